@@ -1,0 +1,1 @@
+//! Checked, resumable downloads from a Hugging Face hub.

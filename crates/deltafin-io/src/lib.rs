@@ -1,0 +1,1 @@
+//! Direct reads from several drives at once.

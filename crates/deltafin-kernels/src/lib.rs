@@ -1,0 +1,1 @@
+//! Deltafin's tensor operations, with one fixed summation order.

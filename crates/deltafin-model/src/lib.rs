@@ -1,0 +1,1 @@
+//! Run Kimi K3 with its experts streamed from disk.

@@ -1,0 +1,1 @@
+//! Where Deltafin's weights lie, and the expert cache.

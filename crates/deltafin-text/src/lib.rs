@@ -1,0 +1,1 @@
+//! Tokenizers, chat formats and the output parser for Kimi K3.
