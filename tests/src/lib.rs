@@ -1,1 +1,3 @@
 //! Whole-program tests and their fixtures.
+
+pub mod hub;

@@ -1,0 +1,164 @@
+//! Whole files: resumed across runs, hashed, and given their name only when they are right.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use crate::error::at;
+use crate::{Digest, Error, Hasher, RemoteFile, Repo, Result};
+
+const BUFFER_BYTES: usize = 1 << 20;
+/// Up to this size, hashing a file that is already there costs no noticeable time.
+const ALWAYS_HASHED_BYTES: u64 = 16 << 20;
+const TRIES: u32 = 3;
+
+impl RemoteFile {
+    /// Whether `path` holds this file, judged by its whole content.
+    pub fn is_intact_at(&self, path: &Path) -> bool {
+        let mut hasher = self.digest.hasher(self.size);
+        self.has_size_at(path)
+            && File::open(path).and_then(|mut file| hash(&mut file, &mut hasher)).is_ok()
+            && hasher.finish() == self.digest
+    }
+
+    /// Whether `path` holds this file, judged quickly: one over 16 MiB only by its length, since it
+    /// was hashed before it got its name.
+    pub fn is_at(&self, path: &Path) -> bool {
+        if self.size > ALWAYS_HASHED_BYTES {
+            self.has_size_at(path)
+        } else {
+            self.is_intact_at(path)
+        }
+    }
+
+    /// How many bytes a download to `path` still has to fetch.
+    pub fn missing_at(&self, path: &Path) -> u64 {
+        if self.is_at(path) {
+            return 0;
+        }
+        let partial = fs::metadata(partial_path(path)).map_or(0, |meta| meta.len());
+        self.size.checked_sub(partial).unwrap_or(self.size)
+    }
+
+    fn has_size_at(&self, path: &Path) -> bool {
+        fs::metadata(path).is_ok_and(|meta| meta.is_file() && meta.len() == self.size)
+    }
+}
+
+impl Repo {
+    /// Downloads `file` to `path`, unless it [is there](RemoteFile::is_at). `progress` hears how
+    /// many of its bytes are on disk.
+    ///
+    /// An interrupted download continues from `.NAME.part` beside `path`. A second process that
+    /// wants the same file waits for the first.
+    pub fn download(
+        &self,
+        file: &RemoteFile,
+        path: &Path,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<()> {
+        if file.is_at(path) {
+            progress(file.size);
+            return Ok(());
+        }
+        let dir = path.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new("."));
+        fs::create_dir_all(dir).map_err(at(dir))?;
+        let partial_path = partial_path(path);
+        let mut partial = lock(&partial_path).map_err(at(&partial_path))?;
+        if file.is_at(path) {
+            // Another process finished it; whatever has the partial name now is empty.
+            let _ = fs::remove_file(&partial_path);
+            progress(file.size);
+            return Ok(());
+        }
+        check_space(dir, file.missing_at(path))?;
+
+        for tried in 1.. {
+            let found = self.complete(file, &mut partial, &partial_path, progress)?;
+            if found == file.digest {
+                break;
+            }
+            partial.set_len(0).map_err(at(&partial_path))?;
+            let what = self.describe(file);
+            if tried == TRIES {
+                let (expected, found) = (file.digest.to_string(), found.to_string());
+                return Err(Error::Checksum { what, expected, found });
+            }
+            tracing::warn!("{what} arrived damaged; downloading it again");
+        }
+        partial.sync_all().map_err(at(&partial_path))?;
+        fs::rename(&partial_path, path).map_err(at(path))
+    }
+
+    /// Appends what `partial` lacks, and returns the digest of the whole.
+    fn complete(
+        &self,
+        file: &RemoteFile,
+        partial: &mut File,
+        path: &Path,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<Digest> {
+        if partial.metadata().map_err(at(path))?.len() > file.size {
+            partial.set_len(0).map_err(at(path))?;
+        }
+        let mut hasher = file.digest.hasher(file.size);
+        partial.rewind().map_err(at(path))?;
+        let mut done = hash(partial, &mut hasher).map_err(at(path))?;
+        let mut reader = self.range(file, done..file.size)?;
+        let mut buffer = vec![0; BUFFER_BYTES];
+        loop {
+            progress(done);
+            let count = reader.read(&mut buffer)?;
+            if count == 0 {
+                return Ok(hasher.finish());
+            }
+            partial.write_all(&buffer[..count]).map_err(at(path))?;
+            hasher.update(&buffer[..count]);
+            done += count as u64;
+        }
+    }
+}
+
+pub(crate) fn check_space(dir: &Path, needed: u64) -> Result<()> {
+    let stats = rustix::fs::statvfs(dir).map_err(|errno| at(dir)(errno.into()))?;
+    let free = stats.f_bavail.saturating_mul(stats.f_frsize);
+    // Some network file systems report no size at all.
+    if stats.f_blocks > 0 && free < needed {
+        return Err(Error::NoSpace { dir: dir.into(), needed, free });
+    }
+    Ok(())
+}
+
+fn partial_path(path: &Path) -> PathBuf {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    path.with_file_name(format!(".{name}.part"))
+}
+
+fn lock(path: &Path) -> io::Result<File> {
+    let file = File::options().read(true).append(true).create(true).open(path)?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => {
+            tracing::warn!("waiting for another process that is writing {}", path.display());
+            file.lock()?;
+        }
+        Err(TryLockError::Error(error)) => return Err(error),
+    }
+    Ok(file)
+}
+
+/// Feeds the rest of `file` to `hasher`, and returns how many bytes that was.
+fn hash(file: &mut File, hasher: &mut Hasher) -> io::Result<u64> {
+    let (mut buffer, mut total) = (vec![0; BUFFER_BYTES], 0);
+    loop {
+        match file.read(&mut buffer) {
+            Ok(0) => return Ok(total),
+            Ok(count) => {
+                hasher.update(&buffer[..count]);
+                total += count as u64;
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! A repository at one commit, and the list of its files.
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use ureq::http::Uri;
+
+use crate::client::{describe, network, text};
+use crate::retry::Failure;
+use crate::{Digest, Error, Hub, Result, url};
+
+const MAX_ANSWER_BYTES: u64 = 32 << 20;
+const MAX_PAGES: usize = 1000;
+
+/// A file in a repository.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RemoteFile {
+    /// Its name in the repository's top folder.
+    pub name: String,
+    /// Its length in bytes.
+    pub size: u64,
+    /// What its content hashes to.
+    pub digest: Digest,
+}
+
+impl RemoteFile {
+    /// Describes a file that is known without asking the hub. The name must be a plain file name.
+    pub fn new(name: impl Into<String>, size: u64, digest: Digest) -> Result<Self> {
+        let name = name.into();
+        let odd = |c: char| c.is_control() || matches!(c, '/' | '\\');
+        if matches!(&*name, "" | "." | "..") || name.len() > 240 || name.contains(odd) {
+            return Err(Error::Invalid(format!("{name:?} is not a plain file name")));
+        }
+        Ok(Self { name, size, digest })
+    }
+}
+
+/// A model repository at one commit, so that its files cannot change between two requests.
+#[derive(Debug, Clone)]
+pub struct Repo {
+    pub(crate) hub: Hub,
+    id: String,
+    commit: String,
+    files_url: String,
+}
+
+impl Hub {
+    /// The repository `id` at `revision`. A branch or tag is resolved on the hub; a full commit id
+    /// needs no request.
+    pub fn repo(&self, id: &str, revision: &str) -> Result<Repo> {
+        #[derive(Deserialize)]
+        struct Info {
+            sha: String,
+        }
+
+        check_id(id)?;
+        if matches!(revision, "" | "." | "..") {
+            return Err(Error::Invalid(format!(
+                "{revision:?} is not a revision; give a branch, a tag or a commit"
+            )));
+        }
+        let commit = if is_commit(revision) {
+            revision.to_owned()
+        } else {
+            let what = format!("{id} at {}", revision.escape_debug());
+            let repo = hf_hub::Repo::with_revision(
+                id.into(),
+                hf_hub::RepoType::Model,
+                url::encode(revision),
+            );
+            let uri = address(&format!("{}/api/{}", self.endpoint(), repo.api_url()))?;
+            let (Info { sha }, _) = self.json(&what, &uri)?;
+            if !is_commit(&sha) {
+                return Err(Error::Answer { what, reason: "it names no commit".into() });
+            }
+            sha
+        };
+        let commit = commit.to_ascii_lowercase();
+        let files_url = format!("{}/{id}/resolve/{commit}", self.endpoint());
+        Ok(Repo { hub: self.clone(), id: id.into(), commit, files_url })
+    }
+
+    /// One page of JSON, and the address of the next.
+    fn json<T: DeserializeOwned>(&self, what: &str, uri: &Uri) -> Result<(T, Option<Uri>)> {
+        let once = || {
+            let mut response = self.get(what, uri, None)?;
+            let wrong = |reason| Failure::Wrong(Error::Answer { what: what.into(), reason });
+            let next = text(&response, "link").and_then(next_link).map(|to| {
+                url::follow(uri, to).ok_or_else(|| wrong("its next page is out of reach".into()))
+            });
+            let body = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec();
+            let body = body.map_err(|error| match error {
+                ureq::Error::BodyExceedsLimit(_) => wrong("it is larger than 32 MiB".into()),
+                error => Failure::Passing(network(what, uri, describe(&error)), None),
+            })?;
+            let value = serde_json::from_slice(&body)
+                .map_err(|_| wrong("it is not the JSON that a hub sends".into()))?;
+            Ok((value, next.transpose()?))
+        };
+        let mut backoff = self.backoff();
+        loop {
+            match once() {
+                Ok(page) => return Ok(page),
+                Err(failure) => self.wait(&mut backoff, failure)?,
+            }
+        }
+    }
+}
+
+impl Repo {
+    /// The repository's name, such as `moonshotai/Kimi-K3`.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The full commit id.
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    /// Takes the files' content from the folder at `url`. The list and its hashes still come from
+    /// the hub.
+    pub fn mirrored_at(mut self, url: &str) -> Result<Self> {
+        address(url)?;
+        self.files_url = url.trim_end_matches('/').into();
+        Ok(self)
+    }
+
+    /// The files in the repository's top folder, sorted by name.
+    pub fn files(&self) -> Result<Vec<RemoteFile>> {
+        #[derive(Deserialize)]
+        struct Entry {
+            r#type: String,
+            path: String,
+            #[serde(default)]
+            size: u64,
+            oid: String,
+            lfs: Option<Large>,
+        }
+        #[derive(Deserialize)]
+        struct Large {
+            oid: String,
+        }
+
+        let what = format!("{} at {}", self.id, self.commit);
+        let tree = format!("{}/api/models/{}/tree/{}", self.hub.endpoint(), self.id, self.commit);
+        let mut uri = address(&tree)?;
+        let mut files = Vec::new();
+        for _ in 0..MAX_PAGES {
+            let (entries, next) = self.hub.json::<Vec<Entry>>(&what, &uri)?;
+            for entry in entries.into_iter().filter(|entry| entry.r#type == "file") {
+                // The hub masks a gated repository's hashes from those who may not read it.
+                let digest = Digest::parse(&entry.lfs.map_or(entry.oid, |large| large.oid))
+                    .ok_or_else(|| Error::Denied { what: what.clone(), status: 403 })?;
+                files.push(RemoteFile::new(entry.path, entry.size, digest).map_err(|error| {
+                    Error::Answer { what: what.clone(), reason: error.to_string() }
+                })?);
+            }
+            let Some(next) = next else {
+                files.sort_by(|a, b| a.name.cmp(&b.name));
+                files.dedup();
+                return Ok(files);
+            };
+            uri = next;
+        }
+        Err(Error::Answer { what, reason: format!("its file list passes {MAX_PAGES} pages") })
+    }
+
+    pub(crate) fn address_of(&self, file: &RemoteFile) -> Result<Uri> {
+        address(&format!("{}/{}", self.files_url, url::encode(&file.name)))
+    }
+
+    pub(crate) fn describe(&self, file: &RemoteFile) -> String {
+        format!("{} of {}", file.name, self.id)
+    }
+}
+
+fn address(url: &str) -> Result<Uri> {
+    url::parse(url).ok_or_else(|| {
+        Error::Invalid(
+            "a download address is unusable; check the mirror, the repository and the revision"
+                .into(),
+        )
+    })
+}
+
+fn next_link(header: &str) -> Option<&str> {
+    let link = header.split('<').find(|link| link.contains("rel=\"next\""))?;
+    Some(link.split_once('>')?.0)
+}
+
+fn is_commit(revision: &str) -> bool {
+    matches!(revision.len(), 40 | 64) && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn check_id(id: &str) -> Result<()> {
+    let plain = |part: &str| {
+        (1..=96).contains(&part.len())
+            && !part.starts_with(['.', '-'])
+            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+    };
+    if id.split('/').count() <= 2 && id.split('/').all(plain) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "{id:?} is not a repository's name; give one like moonshotai/Kimi-K3"
+    )))
+}
