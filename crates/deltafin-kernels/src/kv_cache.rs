@@ -1,0 +1,86 @@
+//! What attention remembers of earlier positions.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+
+use crate::buffer::Aligned;
+use crate::math::LANES;
+use crate::op::{self, ensure};
+
+/// Positions in a page. Attention's softmax goes page by page, so its blocks are tied to absolute
+/// positions and not to how a prompt was cut.
+pub(crate) const PAGE: usize = 64;
+
+/// Keys and values of one layer of one sequence. It grows a page at a time, and a clone shares
+/// its pages.
+#[derive(Clone)]
+pub struct KvCache {
+    /// Each is `[group][position][stride]`.
+    pub(crate) pages: Vec<Arc<Aligned>>,
+    len: usize,
+    pub(crate) groups: usize,
+    pub(crate) key_width: usize,
+    pub(crate) value_start: usize,
+    pub(crate) value_width: usize,
+    pub(crate) stride: usize,
+}
+
+impl KvCache {
+    /// For MLA: all heads share one key `[latent; extra]`, whose latent is also the value.
+    pub fn latent(latent: usize, extra: usize) -> Self {
+        Self::new(1, latent + extra, 0, latent)
+    }
+
+    /// For grouped-query attention: each group of heads has a key and a value of `width`.
+    pub fn grouped(groups: usize, width: usize) -> Self {
+        Self::new(groups, width, width.next_multiple_of(LANES), width)
+    }
+
+    fn new(groups: usize, key_width: usize, value_start: usize, value_width: usize) -> Self {
+        let stride = key_width.max(value_start + value_width).next_multiple_of(LANES);
+        Self { pages: Vec::new(), len: 0, groups, key_width, value_start, value_width, stride }
+    }
+
+    /// How many positions it holds.
+    pub fn positions(&self) -> usize {
+        self.len
+    }
+
+    /// The memory that a position takes.
+    pub fn bytes_per_position(&self) -> usize {
+        self.groups * self.stride * size_of::<f32>()
+    }
+
+    /// Forgets all but the first `len` positions.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+        self.pages.truncate(self.len.div_ceil(PAGE));
+    }
+
+    /// Adds a position for each row: a latent and its extra, or the groups' keys and values.
+    pub fn append(&mut self, first: &Tensor, second: &Tensor) -> Result<()> {
+        let (widths, second_start) = match self.value_start {
+            0 => ([self.value_width, self.key_width - self.value_width], self.value_width),
+            start => ([self.key_width, self.value_width], start),
+        };
+        op::borrow(&[first, second], |parts| {
+            ensure!(parts[0].count == parts[1].count);
+            ensure!([parts[0].width, parts[1].width] == widths.map(|width| width * self.groups));
+            for row in 0..parts[0].count {
+                if self.len.is_multiple_of(PAGE) {
+                    self.pages.push(Arc::new(Aligned::zeros(self.groups * PAGE * self.stride)));
+                }
+                let page = Arc::make_mut(&mut self.pages[self.len / PAGE]);
+                for ((part, width), start) in parts.iter().zip(widths).zip([0, second_start]) {
+                    for (group, values) in part.row(row).chunks(width).enumerate() {
+                        let entry = (group * PAGE + self.len % PAGE) * self.stride;
+                        page[entry + start..][..width].copy_from_slice(values);
+                    }
+                }
+                self.len += 1;
+            }
+            Ok(())
+        })
+    }
+}

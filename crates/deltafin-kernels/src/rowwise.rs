@@ -1,0 +1,142 @@
+//! Operations in which each row stands alone: norms, gates, residual mixes and rotations.
+
+use candle_core::{Result, Tensor};
+
+use crate::Backend;
+use crate::math;
+use crate::op::{self, Rows, ensure};
+
+impl Backend {
+    /// `weight ⊙ x / sqrt(mean(x²) + eps)`, over each run of `weight.len()` values: a row or a head.
+    pub fn rms_norm(&self, x: &Tensor, weight: &[f32], eps: f32) -> Result<Tensor> {
+        op::apply("rms_norm", x, x.dim(1)?, |x, out| {
+            ensure!(x.width.is_multiple_of(weight.len()));
+            let x = Rows::new(x.values, weight.len());
+            self.each_row(
+                out,
+                x.width,
+                #[inline(always)]
+                |row, out| {
+                    let factor = math::inverse_rms(x.row(row), eps);
+                    for ((out, x), weight) in out.iter_mut().zip(x.row(row)).zip(weight) {
+                        *out = weight * (x * factor);
+                    }
+                },
+            );
+            Ok(())
+        })
+    }
+
+    /// `x ⊙ σ(gate)`
+    pub fn sigmoid_gate(&self, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
+        ensure!(x.dims() == gate.dims());
+        op::apply("sigmoid_gate", x, x.dim(1)?, |x, out| {
+            op::borrow(&[gate], |gate| {
+                self.each_row(
+                    out,
+                    x.width,
+                    #[inline(always)]
+                    |row, out| {
+                        for ((out, x), &gate) in
+                            out.iter_mut().zip(x.row(row)).zip(gate[0].row(row))
+                        {
+                            *out = x * math::sigmoid(gate);
+                        }
+                    },
+                );
+                Ok(())
+            })
+        })
+    }
+
+    /// AttnRes: `Σᵢ aᵢ·vᵢ` over `blocks` and then `last`, with `a = softmax(query · unit(vᵢ))`.
+    pub fn residual_mix(
+        &self,
+        blocks: &[Tensor],
+        last: &Tensor,
+        query: &[f32],
+        eps: f32,
+    ) -> Result<Tensor> {
+        ensure!(
+            last.dim(1)? == query.len() && blocks.iter().all(|block| block.dims() == last.dims())
+        );
+        op::apply("residual_mix", last, query.len(), |last, out| {
+            op::borrow(&blocks.iter().collect::<Vec<_>>(), |blocks| {
+                self.each_row(
+                    out,
+                    query.len(),
+                    #[inline(always)]
+                    |row, out| {
+                        let inputs = blocks.iter().chain([&last]).map(|input| input.row(row));
+                        let mut shares = Vec::with_capacity(blocks.len() + 1);
+                        for v in inputs.clone() {
+                            shares.push(math::dot(v, query) * math::inverse_rms(v, eps));
+                        }
+                        math::softmax(&mut shares);
+                        for (share, v) in shares.into_iter().zip(inputs) {
+                            for (out, v) in out.iter_mut().zip(v) {
+                                *out = share.mul_add(*v, *out);
+                            }
+                        }
+                    },
+                );
+                Ok(())
+            })
+        })
+    }
+
+    /// The turns that [`Self::rotate`] applies at `positions` to heads of width `dim`: a row's
+    /// cosines, then its sines.
+    pub fn rotations(&self, positions: &[usize], dim: usize, theta: f32) -> Result<Tensor> {
+        ensure!(dim > 0 && dim.is_multiple_of(2));
+        let speed = |pair: usize| 1.0 / libm::powf(theta, (2 * pair) as f32 / dim as f32);
+        let speeds: Vec<f32> = (0..dim / 2).map(speed).collect();
+        let mut out = vec![0.0; positions.len() * dim];
+        self.pool.rows(&mut out, dim, |row, out| {
+            for (pair, speed) in speeds.iter().enumerate() {
+                (out[dim / 2 + pair], out[pair]) = libm::sincosf(positions[row] as f32 * speed);
+            }
+        });
+        Tensor::from_vec(out, (positions.len(), dim), self.device())
+    }
+
+    /// Rotary positions: turns each pair `(i, i + dim/2)` of each head.
+    pub fn rotate(&self, x: &Tensor, rotations: &Tensor) -> Result<Tensor> {
+        op::apply("rotate", x, x.dim(1)?, |x, out| {
+            op::borrow(&[rotations], |rotations| {
+                let (turns, half) = (rotations[0], rotations[0].width / 2);
+                ensure!(turns.count == x.count && x.width.is_multiple_of(2 * half));
+                self.each_row(
+                    out,
+                    x.width,
+                    #[inline(always)]
+                    |row, out| {
+                        let (cos, sin) = turns.row(row).split_at(half);
+                        for (out, x) in out.chunks_mut(2 * half).zip(x.row(row).chunks(2 * half)) {
+                            for i in 0..half {
+                                out[i] = x[i] * cos[i] - x[half + i] * sin[i];
+                                out[half + i] = x[i] * sin[i] + x[half + i] * cos[i];
+                            }
+                        }
+                    },
+                );
+                Ok(())
+            })
+        })
+    }
+
+    /// Runs `body`, an `#[inline(always)]` closure, on each row: threaded and vectorised.
+    pub(crate) fn each_row(
+        &self,
+        out: &mut [f32],
+        width: usize,
+        body: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        self.pool.rows(out, width, |row, out| {
+            self.isa.vectorise(
+                #[inline(always)]
+                || body(row, out),
+            );
+        });
+    }
+}

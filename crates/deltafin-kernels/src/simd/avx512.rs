@@ -1,0 +1,60 @@
+//! AVX-512: the 16 lanes are one register.
+
+use std::arch::x86_64::*;
+
+use super::avx2::{self, Avx2};
+use super::{Kernel, Simd, Vector, e2m1, forward};
+
+struct Avx512;
+
+pub(super) fn detected() -> bool {
+    avx2::detected()
+        && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl")
+}
+
+#[target_feature(enable = "avx2,fma,avx512f,avx512dq,avx512vl")]
+pub(super) fn run<K: Kernel>(kernel: K) -> K::Output {
+    // SAFETY: this function can only be called where its features are present.
+    unsafe { kernel.run::<Avx512>() }
+}
+
+impl Vector for __m512 {
+    const WIDTH: usize = 16;
+
+    forward! {
+        fn splat(value: f32) -> Self { _mm512_set1_ps(value) }
+        fn load(from: *const f32) -> Self { _mm512_loadu_ps(from) }
+        fn store(self, to: *mut f32) { _mm512_storeu_ps(to, self) }
+        fn mul(self, other: Self) -> Self { _mm512_mul_ps(self, other) }
+        fn fma(self, other: Self, sum: Self) -> Self { _mm512_fmadd_ps(self, other, sum) }
+    }
+}
+
+impl Simd for Avx512 {
+    type Register = __m512;
+    type Lanes = __m512;
+    const REGISTERS: usize = 32;
+
+    forward! {
+        fn fold(lanes: __m512) -> f32 {
+            Avx2::fold([_mm512_castps512_ps256(lanes), _mm512_extractf32x8_ps::<1>(lanes)])
+        }
+        fn int8(from: *const u8) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
+        }
+        fn bf16(from: *const u8) -> [__m512; 2] {
+            let words = _mm512_loadu_si512(from.cast());
+            let odd = _mm512_and_si512(words, _mm512_set1_epi32(-0x1_0000));
+            [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)), _mm512_castsi512_ps(odd)]
+        }
+        fn mxfp4(from: *const u8, scale: u8) -> [__m512; 2] {
+            let values = _mm512_load_ps(e2m1::VALUES.0[usize::from(scale)].as_ptr());
+            // The permutation looks at the low four bits of each index only.
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+            [_mm512_permutexvar_ps(bytes, values), _mm512_permutexvar_ps(_mm512_srli_epi32::<4>(bytes), values)]
+        }
+        fn prefetch(address: *const u8) { Avx2::prefetch(address) }
+    }
+}

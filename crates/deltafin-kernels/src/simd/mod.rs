@@ -1,0 +1,184 @@
+//! Instruction sets, chosen at run time. A kernel is written once against [`Simd`].
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod e2m1;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(Kind);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+}
+
+impl Isa {
+    /// All that can run here, slowest first.
+    pub fn available() -> Vec<Self> {
+        let sets = [
+            (Kind::Portable, true),
+            #[cfg(target_arch = "x86_64")]
+            (Kind::Avx2, avx2::detected()),
+            #[cfg(target_arch = "x86_64")]
+            (Kind::Avx512, avx512::detected()),
+            #[cfg(target_arch = "aarch64")]
+            (Kind::Neon, true),
+        ];
+        sets.into_iter().filter_map(|(kind, present)| present.then_some(Self(kind))).collect()
+    }
+
+    /// The fastest that can run here.
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self(Kind::Portable))
+    }
+
+    /// The name that people know it by.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Kind::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => "AVX-512",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => "NEON",
+        }
+    }
+
+    /// Runs `kernel` compiled for this instruction set.
+    #[inline]
+    pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        // SAFETY: only `available` makes an `Isa`, and only for what the processor has.
+        unsafe {
+            match self.0 {
+                Kind::Portable => kernel.run::<portable::Portable>(),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx2 => avx2::run(kernel),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx512 => avx512::run(kernel),
+                #[cfg(target_arch = "aarch64")]
+                Kind::Neon => kernel.run::<neon::Neon>(),
+            }
+        }
+    }
+
+    /// Lets the compiler vectorise `body`, an `#[inline(always)]` closure, for this instruction set.
+    #[inline]
+    pub(crate) fn vectorise<T>(self, body: impl FnOnce() -> T) -> T {
+        struct Body<F>(F);
+        impl<T, F: FnOnce() -> T> Kernel for Body<F> {
+            type Output = T;
+
+            #[inline(always)]
+            unsafe fn run<S: Simd>(self) -> T {
+                self.0()
+            }
+        }
+        self.run(Body(body))
+    }
+}
+
+/// Work that is compiled once for each instruction set. Everything it calls in its hot loops must
+/// be `#[inline(always)]`, or that code is built for the baseline processor.
+pub(crate) trait Kernel {
+    type Output;
+
+    /// # Safety
+    /// The processor must have the instructions of `S`.
+    unsafe fn run<S: Simd>(self) -> Self::Output;
+}
+
+/// Floats that are worked on side by side.
+///
+/// Every method needs its instruction set to be present, and pointers to `WIDTH` floats.
+pub(crate) trait Vector: Copy {
+    const WIDTH: usize;
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    unsafe fn mul(self, other: Self) -> Self;
+    /// `self · other + sum`, rounded once.
+    unsafe fn fma(self, other: Self, sum: Self) -> Self;
+}
+
+/// One instruction set. Every method needs it to be present, and pointers to the bytes it names.
+pub(crate) trait Simd {
+    /// One register.
+    type Register: Vector;
+    /// The 16 running sums of a dot product, in as many registers as that takes.
+    type Lanes: Vector;
+    /// How many registers there are, which bounds the size of a tile.
+    const REGISTERS: usize;
+    /// Whether `Lanes` is a single register, so that many fit.
+    const WIDE: bool = <Self::Register as Vector>::WIDTH == crate::math::LANES;
+
+    /// As [`crate::math::fold`].
+    unsafe fn fold(lanes: Self::Lanes) -> f32;
+    /// 16 signed bytes.
+    unsafe fn int8(from: *const u8) -> Self::Lanes;
+    /// 32 BF16 values: the even ones, then the odd.
+    unsafe fn bf16(from: *const u8) -> [Self::Lanes; 2];
+    /// The 16 bytes of an MXFP4 group, scaled: the even values, then the odd.
+    unsafe fn mxfp4(from: *const u8, scale: u8) -> [Self::Lanes; 2];
+    /// Asks for a cache line. The address need not be valid.
+    unsafe fn prefetch(address: *const u8);
+}
+
+/// Implements unsafe trait methods by one expression each, whose contract is the method's own.
+macro_rules! forward {
+    ($(fn $name:ident($($arguments:tt)*) $(-> $output:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        unsafe fn $name($($arguments)*) $(-> $output)? {
+            // SAFETY: the caller has checked the instruction set and the pointers.
+            unsafe { $body }
+        }
+    )*};
+}
+use forward;
+
+impl<V: Vector, const N: usize> Vector for [V; N] {
+    const WIDTH: usize = N * V::WIDTH;
+
+    forward! {
+        fn splat(value: f32) -> Self { [V::splat(value); N] }
+        fn load(from: *const f32) -> Self {
+            let mut out = Self::splat(0.0);
+            for (index, part) in out.iter_mut().enumerate() {
+                *part = V::load(from.add(index * V::WIDTH));
+            }
+            out
+        }
+        fn store(self, to: *mut f32) {
+            for (index, part) in self.iter().enumerate() {
+                part.store(to.add(index * V::WIDTH));
+            }
+        }
+        fn mul(self, other: Self) -> Self {
+            let mut out = self;
+            for (index, part) in out.iter_mut().enumerate() {
+                *part = part.mul(other[index]);
+            }
+            out
+        }
+        fn fma(self, other: Self, sum: Self) -> Self {
+            let mut out = self;
+            for (index, part) in out.iter_mut().enumerate() {
+                *part = part.fma(other[index], sum[index]);
+            }
+            out
+        }
+    }
+}

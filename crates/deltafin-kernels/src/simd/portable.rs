@@ -1,0 +1,40 @@
+//! Plain Rust, for processors with none of the other instruction sets.
+
+use std::array::from_fn;
+
+use super::{Simd, Vector, e2m1, forward};
+use crate::math::{self, LANES};
+
+pub(super) struct Portable;
+
+impl Vector for f32 {
+    const WIDTH: usize = 1;
+
+    forward! {
+        fn splat(value: f32) -> Self { value }
+        fn load(from: *const f32) -> Self { *from }
+        fn store(self, to: *mut f32) { *to = self }
+        fn mul(self, other: Self) -> Self { self * other }
+        fn fma(self, other: Self, sum: Self) -> Self { self.mul_add(other, sum) }
+    }
+}
+
+impl Simd for Portable {
+    type Register = f32;
+    type Lanes = [f32; LANES];
+    const REGISTERS: usize = 16;
+
+    forward! {
+        fn fold(lanes: Self::Lanes) -> f32 { math::fold(lanes) }
+        fn int8(from: *const u8) -> Self::Lanes { from.cast::<[i8; LANES]>().read().map(f32::from) }
+        fn bf16(from: *const u8) -> [Self::Lanes; 2] {
+            let pairs = from.cast::<[[[u8; 2]; 2]; LANES]>().read();
+            from_fn(|odd| pairs.map(|pair| f32::from_le_bytes([0, 0, pair[odd][0], pair[odd][1]])))
+        }
+        fn mxfp4(from: *const u8, scale: u8) -> [Self::Lanes; 2] {
+            let (bytes, values) = (from.cast::<[u8; LANES]>().read(), &e2m1::VALUES.0[usize::from(scale)]);
+            [0, 4].map(|shift| bytes.map(|byte| values[usize::from(byte >> shift & 15)]))
+        }
+        fn prefetch(_address: *const u8) {}
+    }
+}
