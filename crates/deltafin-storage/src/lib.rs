@@ -1,1 +1,3 @@
 //! Where Deltafin's weights lie, and the expert cache.
+
+pub mod cache;
