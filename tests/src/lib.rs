@@ -1,3 +1,4 @@
 //! Whole-program tests and their fixtures.
 
+pub mod full_size;
 pub mod hub;

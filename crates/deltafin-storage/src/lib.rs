@@ -1,3 +1,28 @@
 //! Where Deltafin's weights lie, and the expert cache.
+//!
+//! [`Weights`] opens a model in any layout. The *spine*, which every token needs, is loaded or
+//! mapped by name. The routed experts are read on demand, through the [`cache`].
 
+mod blob;
 pub mod cache;
+mod checkpoint;
+mod error;
+mod int8;
+mod inventory;
+mod layout;
+#[cfg(test)]
+mod reader;
+mod spec;
+mod spine;
+mod tensor;
+#[cfg(test)]
+mod testing;
+mod weights;
+
+pub use checkpoint::header::MAX_HEADER_BYTES;
+pub use error::{Error, Result};
+pub use inventory::{Contents, Inventory, Shard};
+pub use spec::ExpertSpec;
+pub use spine::{Bytes, Encoding, Residency, SpineMatrix, Table};
+pub use tensor::{Dtype, ShardRange, TensorInfo};
+pub use weights::{OpenOptions, Weights, meta_dir};

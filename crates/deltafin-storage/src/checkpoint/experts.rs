@@ -1,0 +1,101 @@
+//! Experts as they lie in a checkpoint's shards.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use deltafin_io::{Location, ReadError, ReadPlan};
+
+use crate::cache::{ExpertRead, ExpertSource, SourceError};
+use crate::{Contents, Error, Result};
+
+pub(super) struct CheckpointExperts {
+    contents: Contents,
+    /// Each shard's volume and file.
+    files: Vec<(usize, Arc<Path>)>,
+    volumes: Vec<PathBuf>,
+    slot_bytes: usize,
+}
+
+impl CheckpointExperts {
+    pub(super) fn new(dir: &Path, contents: Contents) -> Result<Self> {
+        let mut volumes = Vec::new();
+        let mut files = Vec::new();
+        for shard in &contents.shards {
+            // Shards may be links to other drives, each of which deserves its own readers.
+            let path = dir.join(&shard.name);
+            let mut folder = path.canonicalize().map_err(Error::io("find", &path))?;
+            folder.pop();
+            let volume = volumes.iter().position(|known| *known == folder).unwrap_or_else(|| {
+                volumes.push(folder);
+                volumes.len() - 1
+            });
+            files.push((volume, path.into()));
+        }
+        let mut slot_bytes = 0;
+        for (layer, expert) in contents.spec.ids() {
+            let ranges = contents.expert_ranges(layer, expert)?;
+            slot_bytes = slot_bytes.max(ranges.iter().map(|r| ReadPlan::span(r.len as _)).sum());
+        }
+        Ok(Self { contents, files, volumes, slot_bytes })
+    }
+}
+
+impl ExpertSource for CheckpointExperts {
+    fn layers(&self) -> Range<usize> {
+        self.contents.spec.layers()
+    }
+
+    fn experts(&self) -> usize {
+        self.contents.spec.experts
+    }
+
+    fn expert_bytes(&self) -> usize {
+        self.contents.spec.expert_bytes()
+    }
+
+    fn slot_bytes(&self) -> usize {
+        self.slot_bytes
+    }
+
+    fn volumes(&self) -> Vec<PathBuf> {
+        self.volumes.clone()
+    }
+
+    fn locate(&self, layer: usize, expert: usize) -> Result<Option<ExpertRead>, SourceError> {
+        let mut plan = ReadPlan::new();
+        let mut sizes = self.contents.spec.part_bytes().into_iter();
+        let mut parts = Vec::new();
+        for range in self.contents.expert_ranges(layer, expert)? {
+            let (volume, path) = self.files[range.shard].clone();
+            let copy = Location { volume, path, offset: range.offset };
+            let mut at = plan.push(range.len as usize, None, vec![copy]);
+            let end = at + range.len as usize;
+            while at < end
+                && let Some(size) = sizes.next()
+            {
+                parts.push(at..at + size);
+                at += size;
+            }
+        }
+        Ok(Some(self.contents.spec.read(plan, &parts)))
+    }
+
+    fn finish(
+        &self,
+        layer: usize,
+        expert: usize,
+        read: &ExpertRead,
+        slot: &mut [u8],
+    ) -> Result<(), SourceError> {
+        if read.has_nan_scale(slot) {
+            let path = read.plan.pieces()[0].copies[0].path.to_path_buf();
+            return Err(Error::BadScale { path, layer, expert }.into());
+        }
+        Ok(())
+    }
+
+    fn remedy(&self, _: &ReadError) -> String {
+        "check that its drive is connected, or download the file again".into()
+    }
+}

@@ -1,0 +1,159 @@
+//! A model's weights, whichever way they lie on disk.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::blob::Blob;
+use crate::cache::ExpertSource;
+use crate::checkpoint::Checkpoint;
+use crate::inventory::expect;
+use crate::layout::Layout;
+use crate::spine::{self, Encoding, Residency, SpineMatrix, Table};
+use crate::{Dtype, Error, ExpertSpec, Result, TensorInfo};
+
+/// The most rows or columns in a matrix, and the most values in a vector.
+pub(crate) const MAX_DIMENSION: usize = 1 << 24;
+
+/// Choices that apply when weights are opened.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OpenOptions {}
+
+/// The layouts that we read.
+enum Kind {
+    Checkpoint,
+}
+
+impl Kind {
+    fn of(dir: &Path) -> Result<Self> {
+        let refuse =
+            |reason: &str| Err(Error::NotAModel { path: dir.to_owned(), reason: reason.into() });
+        match dir.metadata() {
+            Ok(metadata) if metadata.is_dir() => {}
+            Ok(_) => return refuse("it is a file, and a model is a folder"),
+            Err(e) if e.kind() == std::io::ErrorKind::NotFound => {
+                return refuse("there is no such folder");
+            }
+            Err(e) => return Err(Error::io("open", dir)(e)),
+        }
+        Ok(Self::Checkpoint)
+    }
+}
+
+/// The folder that holds the configuration and tokenizer of the model in `dir`.
+///
+/// No weights are opened, and none need be there.
+pub fn meta_dir(dir: impl AsRef<Path>) -> Result<PathBuf> {
+    let dir = dir.as_ref();
+    match Kind::of(dir)? {
+        Kind::Checkpoint => Ok(dir.to_owned()),
+    }
+}
+
+/// A model's weights on disk. Clones are cheap, and any number of threads may load at once.
+#[derive(Clone)]
+pub struct Weights {
+    pub(crate) layout: Arc<dyn Layout>,
+}
+
+impl Weights {
+    /// Opens the model in `dir`, reading only what describes its tensors.
+    pub fn open(dir: impl AsRef<Path>, _options: &OpenOptions) -> Result<Self> {
+        let dir = dir.as_ref();
+        let layout: Arc<dyn Layout> = match Kind::of(dir)? {
+            Kind::Checkpoint => Arc::new(Checkpoint::open(dir)?),
+        };
+        Ok(Self { layout })
+    }
+
+    /// The folder that holds `config.json`, `generation_config.json` and the tokenizer.
+    pub fn meta_dir(&self) -> &Path {
+        self.layout.meta_dir()
+    }
+
+    /// Whether the spine has a tensor of this name.
+    pub fn contains(&self, name: &str) -> bool {
+        self.layout.tensor(name).is_some()
+    }
+
+    /// A spine tensor's dimensions.
+    pub fn shape(&self, name: &str) -> Result<&[usize]> {
+        Ok(&self.info(name)?.shape)
+    }
+
+    /// Whether a ready-made row-int8 spine is on disk.
+    pub fn has_int8(&self) -> bool {
+        self.layout.has_int8()
+    }
+
+    /// A small BF16 or F32 tensor, widened. It must have this shape, and finite values.
+    pub fn vector(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let dtype = if self.info(name)?.dtype == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 };
+        let blob = self.released(name, dtype, shape)?;
+        check_dimensions(name, &[shape.iter().fold(1, |all, &n| n.saturating_mul(all))])?;
+        spine::vector(name, &blob, dtype)
+    }
+
+    /// A BF16 matrix of the spine.
+    ///
+    /// Where row-int8 is not on disk it is made while loading, and then it cannot be mapped: the
+    /// result is [`Residency::Loaded`] whatever was asked.
+    pub fn matrix(
+        &self,
+        name: &str,
+        rows: usize,
+        cols: usize,
+        encoding: Encoding,
+        residency: Residency,
+    ) -> Result<SpineMatrix> {
+        check_dimensions(name, &[rows, cols])?;
+        let blob = self.released(name, Dtype::Bf16, &[rows, cols])?;
+        match encoding {
+            Encoding::Bf16 => SpineMatrix::released(&blob, residency),
+            Encoding::RowInt8 => match self.layout.int8(name)? {
+                Some(stored) => SpineMatrix::stored_int8(name, &stored, residency),
+                None => SpineMatrix::quantised(name, &blob, cols),
+            },
+        }
+    }
+
+    /// A BF16 matrix to be read a row at a time.
+    pub fn table(&self, name: &str, rows: usize, cols: usize) -> Result<Table> {
+        check_dimensions(name, &[rows, cols])?;
+        Table::new(name, self.released(name, Dtype::Bf16, &[rows, cols])?, rows, cols)
+    }
+
+    /// The routed experts, for an [expert cache](crate::cache). Each must be as `spec` says.
+    pub fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
+        spec.check()?;
+        self.layout.experts(spec)
+    }
+
+    fn info(&self, name: &str) -> Result<&TensorInfo> {
+        self.layout.tensor(name).ok_or_else(|| self.layout.lacks(name))
+    }
+
+    fn released(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Blob> {
+        let info = self.info(name)?;
+        let blob = self.layout.released(name)?;
+        expect(blob.path(), name, (info.dtype, &info.shape), (dtype, shape))?;
+        Ok(blob)
+    }
+}
+
+fn check_dimensions(name: &str, dimensions: &[usize]) -> Result<()> {
+    if dimensions.iter().all(|n| (1..=MAX_DIMENSION).contains(n)) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "{name} cannot be loaded as {dimensions:?}: a dimension must be 1 to {MAX_DIMENSION}; \
+         use the config.json that came with the weights"
+    )))
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Weights").field(&self.meta_dir()).finish()
+    }
+}
