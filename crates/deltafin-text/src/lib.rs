@@ -1,1 +1,42 @@
-//! Tokenizers, chat formats and the output parser for Kimi K3.
+//! Text in and out of Deltafin's models: tokenizers, chat formats and the streaming output parser.
+//!
+//! [`Tokenizer::open`] reads Kimi K3's `tiktoken.model`, whose chat format is built in, or a
+//! byte-level BPE `tokenizer.json` with its Jinja chat template. Either way the text of a chat
+//! message stays text: spelling a control token never produces one.
+//!
+//! ```
+//! use deltafin_text::{ChatRequest, Message, Tokenizer};
+//!
+//! # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny-k3-tokenizer");
+//! let tokenizer = Tokenizer::open(folder)?;
+//! let prompt = tokenizer.encode_chat(&ChatRequest::new(vec![Message::user("Hi")]))?;
+//!
+//! let mut parser = tokenizer.parser(&prompt);
+//! # let generated = [&tokenizer.encode("Easy.")?, tokenizer.end_thinking_ids(), &tokenizer.encode("Hello!")?].concat();
+//! for id in generated {
+//!     for event in parser.push(id) {
+//!         println!("{event:?}");
+//!     }
+//! }
+//! let (_last_events, reply) = parser.finish();
+//! assert_eq!((reply.reasoning.as_str(), reply.content.as_str()), ("Easy.", "Hello!"));
+//! # Ok::<(), deltafin_text::Error>(())
+//! ```
+
+mod decoder;
+mod error;
+mod files;
+mod json;
+mod k3;
+mod parser;
+mod request;
+mod segments;
+mod template;
+mod tokenizer;
+mod vocabulary;
+
+pub use decoder::Decoder;
+pub use error::{Error, Result};
+pub use parser::{Event, FinishReason, Parser, Reply, ToolCall};
+pub use request::{ChatRequest, Message, ReasoningEffort};
+pub use tokenizer::{Controls, Prompt, Tokenizer};

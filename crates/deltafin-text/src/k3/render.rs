@@ -1,0 +1,155 @@
+//! Writes a conversation in K3's format. A user's turn reads
+//! `<|open|>message role="user"<|sep|>Hi<|close|>message<|sep|><|end_of_msg|>`.
+//!
+//! Where one segment ends and the next begins decides the ids, and follows Moonshot's encoder.
+
+use std::borrow::Cow;
+
+use super::{Markers, tools};
+use crate::{
+    ChatRequest, Message, ReasoningEffort, Result,
+    json::{Json, Style},
+    request::{ResponseFormat, Role, ToolChoice},
+    segments::Segment,
+};
+
+const TOOLS: &str = "# Tools\nHere are the available tools, described in JSONSchema.\n\n";
+const MORE_TOOLS: &str = "## New Tools Available\n\
+    The system dynamically extends the toolset via lazy-loading.\n\
+    You have access to all existing and extended tools.\n\
+    Here are the specs for the extended tools.\n\n";
+const EFFORT: &str = "`thinking_effort` guides on how much to think in your thinking channel \
+    (not including the response channel), supported values include `low`, `medium`, `high`, and \
+    `max`.\nNow the system is invoked with ";
+const MUST_CALL: &str = "The system is invoked with `tool_choice=required`.\n\
+    You MUST call tools in the next message.";
+const MUST_NOT_CALL: &str = "The system is invoked with `tool_choice=none`.\n\
+    You MUST NOT call any tools in the next message.";
+const RAW_JSON: &str = "Your response must be raw JSON data without markdown code blocks (```json) \
+    or any additional formatting.";
+
+pub(super) fn prompt(markers: Markers, request: &ChatRequest) -> Result<Vec<Segment<'_>>> {
+    let effort = request.effort.unwrap_or_default();
+    let thinking = effort != ReasoningEffort::None;
+    let mut out = Writer::new(markers);
+
+    if let Some(tools) = &request.tools {
+        out.note("tool-declare", format!("{TOOLS}{}", fenced(tools)));
+    }
+    if thinking {
+        out.note("thinking-effort", format!("{EFFORT}`thinking_effort={effort}`."));
+    }
+
+    let mut results = tools::Results::default();
+    for run in request.messages.chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
+        let message = &run[0];
+        match (message.role, &message.tools) {
+            (Role::Tool, _) => results.write(&mut out, run)?,
+            (Role::Assistant, _) => {
+                assistant(&mut out, message, thinking);
+                results = tools::Results::of(&message.calls);
+            }
+            (_, Some(tools)) => out.note("tool-declare", format!("{MORE_TOOLS}{}", fenced(tools))),
+            (_, None) => out.start(message).content(message).end(),
+        }
+    }
+
+    match request.tool_choice {
+        ToolChoice::Auto => {}
+        ToolChoice::Required => out.note("tool-choice", MUST_CALL),
+        ToolChoice::None => out.note("tool-choice", MUST_NOT_CALL),
+    }
+    let json = |kind| format!("The system is invoked with `response_format={kind}`.\n{RAW_JSON}");
+    match &request.response_format {
+        ResponseFormat::Text => {}
+        ResponseFormat::JsonObject => out.note("response-format", json("json_object")),
+        ResponseFormat::JsonSchema(schema) => {
+            let rule = "The JSON data must match the following schema:";
+            out.note(
+                "response-format",
+                format!("{}\n{rule}\n{}", json("json_schema"), fenced(schema)),
+            );
+        }
+    }
+
+    out.open("message", &[("role", "assistant")]);
+    out.open(if thinking { "think" } else { "response" }, &[]);
+    Ok(out.segments)
+}
+
+fn assistant<'a>(out: &mut Writer<'a>, message: &'a Message, thinking: bool) {
+    out.start(message);
+    if thinking {
+        out.open("think", &[]).text(&message.reasoning).close("think");
+    }
+    out.open("response", &[]).content(message).close("response");
+    tools::write_calls(out, &message.calls);
+    out.end();
+}
+
+fn fenced(json: &Json) -> String {
+    format!("```json\n{}\n```", json.dump(Style::SORTED_COMPACT))
+}
+
+pub(super) struct Writer<'a> {
+    markers: Markers,
+    segments: Vec<Segment<'a>>,
+}
+
+impl<'a> Writer<'a> {
+    pub(super) fn new(markers: Markers) -> Self {
+        Self { markers, segments: Vec::new() }
+    }
+
+    pub(super) fn segments(&self) -> &[Segment<'a>] {
+        &self.segments
+    }
+
+    fn control(&mut self, id: u32) -> &mut Self {
+        self.segments.push(Segment::Control(id));
+        self
+    }
+
+    pub(super) fn text(&mut self, text: impl Into<Cow<'a, str>>) -> &mut Self {
+        self.segments.push(Segment::Text(text.into()));
+        self
+    }
+
+    pub(super) fn open(&mut self, tag: &'static str, attributes: &[(&str, &str)]) -> &mut Self {
+        self.control(self.markers.open).text(tag);
+        for (key, value) in attributes {
+            let escaped = value.replace('&', "&amp;").replace('"', "&quot;");
+            self.text(format!(" {key}")).text("=\"").text(escaped).text("\"");
+        }
+        self.control(self.markers.sep)
+    }
+
+    pub(super) fn close(&mut self, tag: &'static str) -> &mut Self {
+        let Markers { close, sep, .. } = self.markers;
+        self.control(close).text(tag).control(sep)
+    }
+
+    fn start(&mut self, message: &Message) -> &mut Self {
+        let role = ("role", message.role.name());
+        match &message.name {
+            Some(name) => self.open("message", &[role, ("name", name)]),
+            None => self.open("message", &[role]),
+        }
+    }
+
+    pub(super) fn content(&mut self, message: &'a Message) -> &mut Self {
+        for part in &message.parts {
+            self.text(part);
+        }
+        self
+    }
+
+    pub(super) fn end(&mut self) {
+        self.close("message");
+        self.control(self.markers.end_of_message);
+    }
+
+    fn note(&mut self, kind: &str, body: impl Into<Cow<'a, str>>) {
+        self.open("message", &[("role", "system"), ("type", kind)]).text(body).end();
+    }
+}

@@ -1,0 +1,33 @@
+//! Reads the tag between `<|open|>` or `<|close|>` and `<|sep|>`.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Side {
+    Open,
+    Close,
+}
+
+pub(super) struct Tag<'a> {
+    pub(super) side: Side,
+    pub(super) name: &'a str,
+    attributes: &'a str,
+}
+
+impl<'a> Tag<'a> {
+    pub(super) fn new(side: Side, text: &'a str) -> Self {
+        let text = text.trim_start();
+        let (name, attributes) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
+        Self { side, name, attributes }
+    }
+
+    pub(super) fn attribute(&self, wanted: &str) -> Option<String> {
+        let mut rest = self.attributes;
+        loop {
+            let (before, after) = rest.split_once("=\"")?;
+            let (value, after) = after.split_once('"')?;
+            if before.split_whitespace().next_back() == Some(wanted) {
+                return Some(value.replace("&quot;", "\"").replace("&amp;", "&"));
+            }
+            rest = after;
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! A conversation to be turned into a prompt, in the shape of OpenAI's chat requests.
+
+mod read;
+
+use std::{fmt, str::FromStr};
+
+use crate::{Error, Reply, Result, json::Json};
+
+/// How much a model that can think should do so before it answers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReasoningEffort {
+    /// Answer at once.
+    None,
+    /// Think briefly.
+    Low,
+    /// Think at length.
+    High,
+    /// Think as long as it takes. This is Kimi K3's own default.
+    #[default]
+    Max,
+}
+
+impl FromStr for ReasoningEffort {
+    type Err = Error;
+
+    /// Also takes OpenAI's `minimal`, `medium` and `xhigh`, as the next level that K3 has.
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "none" => Ok(Self::None),
+            "low" | "minimal" => Ok(Self::Low),
+            "high" | "medium" => Ok(Self::High),
+            "max" | "xhigh" => Ok(Self::Max),
+            _ => Err(Error::request(format!(
+                "{} is not a reasoning effort; use none, low, high or max",
+                excerpt(name)
+            ))),
+        }
+    }
+}
+
+impl fmt::Display for ReasoningEffort {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::None => "none",
+            Self::Low => "low",
+            Self::High => "high",
+            Self::Max => "max",
+        })
+    }
+}
+
+/// Quotes the start of a client's string, for an error message.
+fn excerpt(text: &str) -> String {
+    format!("{:?}", text.chars().take(40).collect::<String>())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+impl Role {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::System => "system",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+        }
+    }
+}
+
+/// A call that the assistant made in an earlier turn.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct PastCall {
+    pub(crate) id: Option<String>,
+    pub(crate) name: String,
+    pub(crate) arguments: Arguments,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Arguments {
+    /// The string that the client sent, which need not be JSON.
+    Text(String),
+    Object(Vec<(String, Json)>),
+}
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Message {
+    pub(crate) role: Role,
+    /// The speaker's name, or for a tool's result the tool's. Never empty.
+    pub(crate) name: Option<String>,
+    pub(crate) parts: Vec<String>,
+    pub(crate) reasoning: String,
+    pub(crate) calls: Vec<PastCall>,
+    /// The id of the call that a tool's result answers.
+    pub(crate) call_id: Option<String>,
+    /// Tools that a system message adds in mid-conversation: an array that is not empty.
+    pub(crate) tools: Option<Json>,
+}
+
+impl Message {
+    fn new(role: Role, parts: Vec<String>) -> Self {
+        Self {
+            role,
+            name: None,
+            parts,
+            reasoning: String::new(),
+            calls: Vec::new(),
+            call_id: None,
+            tools: None,
+        }
+    }
+
+    /// Instructions for the model.
+    pub fn system(text: impl Into<String>) -> Self {
+        Self::new(Role::System, vec![text.into()])
+    }
+
+    /// What the user said.
+    pub fn user(text: impl Into<String>) -> Self {
+        Self::new(Role::User, vec![text.into()])
+    }
+
+    /// What the model answered. For a generated turn, convert its [`Reply`] instead: K3 expects to
+    /// see its reasoning and its calls again.
+    pub fn assistant(text: impl Into<String>) -> Self {
+        Self::new(Role::Assistant, vec![text.into()])
+    }
+
+    /// The result of the call whose [`id`](crate::ToolCall::id) is `call_id`.
+    pub fn tool(call_id: impl Into<String>, text: impl Into<String>) -> Self {
+        Self { call_id: Some(call_id.into()), ..Self::new(Role::Tool, vec![text.into()]) }
+    }
+}
+
+impl From<Reply> for Message {
+    fn from(reply: Reply) -> Self {
+        let calls = reply.tool_calls.into_iter().map(|call| PastCall {
+            id: Some(call.id),
+            name: call.name,
+            arguments: Arguments::Text(call.arguments),
+        });
+        Self {
+            reasoning: reply.reasoning,
+            calls: calls.collect(),
+            ..Self::assistant(reply.content)
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ToolChoice {
+    Auto,
+    Required,
+    None,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum ResponseFormat {
+    Text,
+    JsonObject,
+    JsonSchema(Json),
+}
+
+/// The part of a chat request that decides the prompt.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ChatRequest {
+    pub(crate) messages: Vec<Message>,
+    /// An array that is not empty, kept whole because the model sees every field.
+    pub(crate) tools: Option<Json>,
+    pub(crate) tool_choice: ToolChoice,
+    pub(crate) response_format: ResponseFormat,
+    pub(crate) effort: Option<ReasoningEffort>,
+}
+
+impl ChatRequest {
+    /// A conversation without tools.
+    pub fn new(messages: Vec<Message>) -> Self {
+        Self {
+            messages,
+            tools: None,
+            tool_choice: ToolChoice::Auto,
+            response_format: ResponseFormat::Text,
+            effort: None,
+        }
+    }
+
+    /// Reads the body of an OpenAI chat request, nested at most 64 levels deep.
+    ///
+    /// It takes `messages`, `tools`, `tool_choice`, `response_format`, `reasoning_effort`,
+    /// `thinking` and `chat_template_kwargs.thinking`, and leaves other fields to the caller.
+    /// Images and a `tool_choice` that names a function are refused.
+    pub fn from_json(body: &str) -> Result<Self> {
+        read::request(body)
+    }
+
+    /// Sets the effort. Models that cannot think ignore it.
+    #[must_use]
+    pub fn reasoning_effort(mut self, effort: ReasoningEffort) -> Self {
+        self.effort = Some(effort);
+        self
+    }
+
+    /// Sets the effort unless the request has chosen its own.
+    #[must_use]
+    pub fn default_reasoning_effort(mut self, effort: ReasoningEffort) -> Self {
+        self.effort.get_or_insert(effort);
+        self
+    }
+}

@@ -1,0 +1,151 @@
+//! Models that ship a `tokenizer.json` and a Jinja chat template.
+
+mod jinja;
+mod load;
+mod shield;
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::{
+    ChatRequest, Error, Message, ReasoningEffort, Result, files,
+    json::Json,
+    request::{Arguments, PastCall, ResponseFormat, ToolChoice},
+    segments::{Encoder, Segment},
+    vocabulary::Vocabulary,
+};
+
+pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
+
+pub(crate) struct Format {
+    pub(crate) stop_ids: Vec<u32>,
+    source: Option<String>,
+    /// `bos_token` and its kin, which templates write by name.
+    named_tokens: Vec<(&'static str, String)>,
+}
+
+pub(crate) fn open(dir: &Path) -> Result<(Vocabulary, Encoder, Format)> {
+    let (vocabulary, encoder) = load::tokenizer(&dir.join(TOKENIZER_FILE))?;
+    let config: Value = files::read_optional_json(&dir.join("tokenizer_config.json"))?;
+    let token = |name: &str| config[name].as_str().or(config[name]["content"].as_str());
+
+    let mut stop_ids = configured_stop_ids(dir)?;
+    let eos = token("eos_token").and_then(|spelling| vocabulary.control_id(spelling));
+    stop_ids.extend(eos.filter(|id| !stop_ids.contains(id)));
+
+    let named_tokens = ["bos_token", "eos_token", "pad_token", "unk_token"]
+        .into_iter()
+        .filter_map(|name| Some((name, token(name)?.to_owned())))
+        .collect();
+    Ok((vocabulary, encoder, Format { stop_ids, source: source(dir, &config)?, named_tokens }))
+}
+
+fn configured_stop_ids(dir: &Path) -> Result<Vec<u32>> {
+    for path in ["generation_config.json", "config.json"].map(|name| dir.join(name)) {
+        let ids = match &files::read_optional_json::<Value>(&path)?["eos_token_id"] {
+            Value::Null => continue,
+            list @ Value::Array(_) => list.clone(),
+            one => Value::Array(vec![one.clone()]),
+        };
+        return serde_json::from_value(ids)
+            .map_err(|_| Error::damaged(&path, "eos_token_id is not an id or a list of ids"));
+    }
+    Ok(Vec::new())
+}
+
+fn source(dir: &Path, config: &Value) -> Result<Option<String>> {
+    let own_file = dir.join("chat_template.jinja");
+    if own_file.exists() {
+        return files::read_text(&own_file).map(Some);
+    }
+    let template = match &config["chat_template"] {
+        Value::Array(named) => {
+            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
+        }
+        single => Some(single),
+    };
+    Ok(template.and_then(Value::as_str).map(|source| source.replace("\r\n", "\n")))
+}
+
+impl Format {
+    pub(crate) fn render(
+        &self,
+        vocabulary: &Vocabulary,
+        request: &ChatRequest,
+    ) -> Result<Vec<Segment<'static>>> {
+        let source = self.source.as_deref().ok_or(Error::NoChatTemplate)?;
+        refuse_what_only_k3_has(request)?;
+
+        let mut variables = vec![
+            ("messages", Json::Array(request.messages.iter().map(message).collect())),
+            ("add_generation_prompt", Json::Bool(true)),
+        ];
+        let tools = request.tools.clone().filter(|_| request.tool_choice != ToolChoice::None);
+        variables.extend(tools.map(|tools| ("tools", tools)));
+        let thinking = request.effort.map(|effort| Json::Bool(effort != ReasoningEffort::None));
+        variables.extend(thinking.map(|thinking| ("enable_thinking", thinking)));
+        for (_, value) in &mut variables {
+            shield::cover_all(vocabulary, value);
+        }
+        variables.extend(self.named_tokens.iter().map(|(name, token)| (*name, text(token))));
+
+        let rendered = jinja::render(source, &variables)?;
+        let segments = vocabulary.split_at_controls(&rendered).into_iter().map(|part| match part {
+            Segment::Control(id) => Segment::Control(id),
+            Segment::Text(text) => Segment::Text(shield::uncover(&text).into()),
+        });
+        Ok(segments.collect())
+    }
+}
+
+/// Templates have no place for these, and would drop them without a word.
+fn refuse_what_only_k3_has(request: &ChatRequest) -> Result<()> {
+    let feature = if request.tool_choice == ToolChoice::Required {
+        "tool_choice \"required\""
+    } else if request.response_format != ResponseFormat::Text {
+        "response_format"
+    } else if request.messages.iter().any(|message| message.tools.is_some()) {
+        "tools in a system message"
+    } else {
+        return Ok(());
+    };
+    Err(Error::request(format!(
+        "this model's chat format cannot express {feature}; leave it out, or use Kimi K3"
+    )))
+}
+
+fn text(text: &str) -> Json {
+    Json::String(text.to_owned())
+}
+
+fn object<const N: usize>(members: [(&str, Option<Json>); N]) -> Json {
+    let present = members.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
+    Json::Object(present.collect())
+}
+
+fn message(message: &Message) -> Json {
+    let calls = || Json::Array(message.calls.iter().map(call).collect());
+    object([
+        ("role", Some(text(message.role.name()))),
+        ("content", Some(Json::String(message.parts.concat()))),
+        ("name", message.name.as_deref().map(text)),
+        ("reasoning_content", (!message.reasoning.is_empty()).then(|| text(&message.reasoning))),
+        ("tool_calls", (!message.calls.is_empty()).then(calls)),
+        ("tool_call_id", message.call_id.as_deref().map(text)),
+    ])
+}
+
+fn call(call: &PastCall) -> Json {
+    // Templates expect an object, where OpenAI's clients send its text.
+    let arguments = match &call.arguments {
+        Arguments::Object(members) => Json::Object(members.clone()),
+        Arguments::Text(source) => Json::parse(source).unwrap_or_else(|_| text(source)),
+    };
+    let function = object([("name", Some(text(&call.name))), ("arguments", Some(arguments))]);
+    object([
+        ("id", call.id.as_deref().map(text)),
+        ("type", Some(text("function"))),
+        ("function", Some(function)),
+    ])
+}

@@ -1,0 +1,177 @@
+//! One front for both kinds of tokenizer.
+
+use std::{fmt, path::Path, sync::Arc};
+
+use crate::{
+    ChatRequest, Decoder, Error, Parser, Result,
+    decoder::Utf8Stream,
+    k3,
+    parser::Grammar,
+    segments::{Encoder, Segment},
+    template,
+    vocabulary::Vocabulary,
+};
+
+/// What becomes of a control token's spelling, such as `<|open|>`, in a raw text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Controls {
+    /// It is text like any other.
+    AsText,
+    /// It becomes the control token. Only for text whose author may steer the model.
+    Recognised,
+}
+
+/// The ids that a model is to continue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prompt {
+    /// The whole prompt.
+    pub ids: Vec<u32>,
+    /// Whether the model starts by thinking rather than by answering.
+    pub thinking: bool,
+}
+
+enum Format {
+    K3(k3::Format),
+    Template(template::Format),
+}
+
+struct Inner {
+    vocabulary: Vocabulary,
+    encoder: Encoder,
+    format: Format,
+}
+
+/// A model's tokenizer and chat format. Clones are cheap, and share one vocabulary.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Inner>);
+
+impl Tokenizer {
+    /// Reads `tiktoken.model`, or else `tokenizer.json`, and the configuration beside it.
+    /// No file may exceed 64 MiB.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        let inner = if dir.join(k3::RANKS_FILE).exists() {
+            let (vocabulary, encoder, format) = k3::open(dir)?;
+            Inner { vocabulary, encoder, format: Format::K3(format) }
+        } else if dir.join(template::TOKENIZER_FILE).exists() {
+            let (vocabulary, encoder, format) = template::open(dir)?;
+            Inner { vocabulary, encoder, format: Format::Template(format) }
+        } else {
+            return Err(Error::NoTokenizer(dir.to_owned()));
+        };
+        Ok(Self(Arc::new(inner)))
+    }
+
+    /// Whether `dir` holds a tokenizer, sound or not.
+    pub fn exists(dir: impl AsRef<Path>) -> bool {
+        [k3::RANKS_FILE, template::TOKENIZER_FILE]
+            .iter()
+            .any(|name| dir.as_ref().join(name).exists())
+    }
+
+    /// Encodes a raw prompt, adding no token of its own.
+    ///
+    /// For K3 the spellings of control tokens are [text](Controls::AsText). For a `tokenizer.json`
+    /// they are [recognised](Controls::Recognised), as every other user of that file does.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        match self.0.format {
+            Format::K3(_) => self.encode_with(text, Controls::AsText),
+            Format::Template(_) => self.encode_with(text, Controls::Recognised),
+        }
+    }
+
+    /// Like [`encode`](Self::encode), with the caller's choice about control tokens.
+    pub fn encode_with(&self, text: &str, controls: Controls) -> Result<Vec<u32>> {
+        let split = |text| self.0.vocabulary.split_at_controls(text);
+        self.0.encoder.encode(&match (controls, &self.0.format) {
+            (Controls::AsText, _) => vec![Segment::Text(text.into())],
+            (Controls::Recognised, Format::K3(_)) => {
+                k3::cut(text).into_iter().flat_map(split).collect()
+            }
+            (Controls::Recognised, Format::Template(_)) => split(text),
+        })
+    }
+
+    /// Encodes a conversation and opens the model's next turn. Nothing in the request can produce
+    /// a control token. Long conversations are encoded on rayon's threads.
+    pub fn encode_chat(&self, request: &ChatRequest) -> Result<Prompt> {
+        if request.messages.is_empty() {
+            return Err(Error::request("the conversation is empty; send at least one message"));
+        }
+        let segments = match &self.0.format {
+            Format::K3(format) => format.render(request)?,
+            Format::Template(format) => format.render(&self.0.vocabulary, request)?,
+        };
+        Ok(self.prompt(self.0.encoder.encode(&segments)?))
+    }
+
+    /// A prompt from ids that were encoded elsewhere. It is thinking if it ends by opening a thought.
+    pub fn prompt(&self, ids: Vec<u32>) -> Prompt {
+        let thinking =
+            matches!(&self.0.format, Format::K3(k3) if ids.ends_with(&k3.start_thinking));
+        Prompt { ids, thinking }
+    }
+
+    /// The tokens' bytes as text, with U+FFFD for whatever is not UTF-8.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        let mut bytes = Vec::new();
+        for &id in ids {
+            let token = self.token_bytes(id);
+            bytes.extend(token.ok_or(Error::UnknownId { id, size: self.vocab_size() })?);
+        }
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// A token's bytes, which may be part of a character, or a control token's spelling.
+    pub fn token_bytes(&self, id: u32) -> Option<&[u8]> {
+        self.0.vocabulary.bytes(id)
+    }
+
+    /// One more than the largest id. A model's embedding may be padded beyond this.
+    pub fn vocab_size(&self) -> usize {
+        self.0.vocabulary.size()
+    }
+
+    /// The ids that end generation. They are not part of the text.
+    pub fn stop_ids(&self) -> &[u32] {
+        match &self.0.format {
+            Format::K3(format) => &format.stop_ids,
+            Format::Template(format) => &format.stop_ids,
+        }
+    }
+
+    /// The ids that close a thought and open the answer. Empty for a model that does not think.
+    pub fn end_thinking_ids(&self) -> &[u32] {
+        match &self.0.format {
+            Format::K3(format) => &format.end_thinking,
+            Format::Template(_) => &[],
+        }
+    }
+
+    /// A streaming decoder for the continuation of a raw prompt.
+    pub fn decoder(&self) -> Decoder {
+        Decoder::new(self.clone())
+    }
+
+    /// A streaming parser for the turn that `prompt` opens.
+    pub fn parser(&self, prompt: &Prompt) -> Parser {
+        let grammar = match &self.0.format {
+            Format::K3(format) => {
+                Grammar::K3(k3::Turn::new(format.markers, prompt.thinking).into())
+            }
+            Format::Template(_) => Grammar::Plain(Utf8Stream::default()),
+        };
+        Parser::new(self.clone(), grammar)
+    }
+
+    pub(crate) fn vocabulary(&self) -> &Vocabulary {
+        &self.0.vocabulary
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Tokenizer").field("vocab_size", &self.vocab_size()).finish()
+    }
+}

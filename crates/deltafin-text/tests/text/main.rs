@@ -1,0 +1,66 @@
+//! The tokenizers through their public interface.
+
+mod bad_files;
+mod k3_cases;
+mod k3_chat;
+mod requests;
+mod templates;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+use deltafin_text::{ChatRequest, Result, Tokenizer};
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::Value;
+use tempfile::TempDir;
+
+static K3: LazyLock<Tokenizer> =
+    LazyLock::new(|| Tokenizer::open(fixture("tiny-k3-tokenizer")).unwrap());
+static GRANITE: LazyLock<Tokenizer> =
+    LazyLock::new(|| Tokenizer::open(fixture("tiny-granite-moe")).unwrap());
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+}
+
+/// A copy of a fixture's tokenizer files in which `edit` has rewritten `file`.
+fn edited(name: &str, file: &str, edit: impl Fn(String) -> Vec<u8>) -> TempDir {
+    let dir = TempDir::new().unwrap();
+    for known in ["tiktoken.model", "tokenizer.json", "tokenizer_config.json"] {
+        if let Ok(bytes) = fs::read(fixture(name).join(known)) {
+            fs::write(dir.path().join(known), bytes).unwrap();
+        }
+    }
+    let path = dir.path().join(file);
+    fs::write(&path, edit(fs::read_to_string(&path).unwrap_or_default())).unwrap();
+    dir
+}
+
+fn ids(list: &Value) -> Vec<u32> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+fn chat(tokenizer: &Tokenizer, request: &Value) -> Result<Vec<u32>> {
+    Ok(tokenizer.encode_chat(&ChatRequest::from_json(&request.to_string())?)?.ids)
+}
+
+fn chat_text(tokenizer: &Tokenizer, request: &Value) -> String {
+    tokenizer.decode(&chat(tokenizer, request).unwrap()).unwrap()
+}
+
+fn seeded() -> Config {
+    Config {
+        cases: 128,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
+
+#[track_caller]
+fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in {text:?}");
+}
