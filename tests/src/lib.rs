@@ -2,3 +2,4 @@
 
 pub mod full_size;
 pub mod hub;
+pub mod upstream;

@@ -21,6 +21,7 @@ const MAX_REDIRECTS: usize = 8;
 pub struct HubBuilder {
     endpoint: String,
     token: Option<String>,
+    mirror: Option<(String, String)>,
     stall_timeout: Duration,
     retries: u32,
     first_pause: Duration,
@@ -36,6 +37,13 @@ impl HubBuilder {
     /// An access token. It goes to the endpoint's own scheme, host and port, and nowhere else.
     pub fn token(mut self, token: Option<String>) -> Self {
         self.token = token;
+        self
+    }
+
+    /// Takes the content of the repository `id` from the folder at `url`. The list of its files,
+    /// and their hashes, still come from the hub.
+    pub fn mirror(mut self, id: &str, url: &str) -> Self {
+        self.mirror = Some((id.into(), url.trim_end_matches('/').into()));
         self
     }
 
@@ -68,6 +76,7 @@ impl HubBuilder {
         Ok(Hub(Arc::new(Shared {
             endpoint,
             origin,
+            mirror: self.mirror,
             authorization: token.map(bearer).transpose()?,
             stall_timeout: self.stall_timeout,
             backoff: Backoff::new(self.retries, self.first_pause),
@@ -104,6 +113,7 @@ pub struct Hub(Arc<Shared>);
 struct Shared {
     endpoint: String,
     origin: Uri,
+    mirror: Option<(String, String)>,
     authorization: Option<HeaderValue>,
     stall_timeout: Duration,
     backoff: Backoff,
@@ -124,6 +134,7 @@ impl Hub {
         HubBuilder {
             endpoint: "https://huggingface.co".into(),
             token: None,
+            mirror: None,
             stall_timeout: Duration::from_secs(30),
             retries: 24,
             first_pause: Duration::from_millis(100),
@@ -133,6 +144,10 @@ impl Hub {
     /// The hub's address, without a final slash.
     pub fn endpoint(&self) -> &str {
         &self.0.endpoint
+    }
+
+    pub(crate) fn mirror_of(&self, id: &str) -> Option<&str> {
+        self.0.mirror.as_ref().filter(|(mirrored, _)| mirrored == id).map(|(_, url)| &**url)
     }
 
     pub(crate) fn backoff(&self) -> Backoff {

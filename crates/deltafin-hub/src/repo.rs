@@ -76,7 +76,10 @@ impl Hub {
             sha
         };
         let commit = commit.to_ascii_lowercase();
-        let files_url = format!("{}/{id}/resolve/{commit}", self.endpoint());
+        let files_url = match self.mirror_of(id) {
+            Some(url) => url.to_owned(),
+            None => format!("{}/{id}/resolve/{commit}", self.endpoint()),
+        };
         Ok(Repo { hub: self.clone(), id: id.into(), commit, files_url })
     }
 
@@ -116,14 +119,6 @@ impl Repo {
     /// The full commit id.
     pub fn commit(&self) -> &str {
         &self.commit
-    }
-
-    /// Takes the files' content from the folder at `url`. The list and its hashes still come from
-    /// the hub.
-    pub fn mirrored_at(mut self, url: &str) -> Result<Self> {
-        address(url)?;
-        self.files_url = url.trim_end_matches('/').into();
-        Ok(self)
     }
 
     /// The files in the repository's top folder, sorted by name.

@@ -199,7 +199,7 @@ fn the_token_reaches_the_hub_and_nothing_else() {
 fn a_mirror_serves_the_files_and_never_sees_the_token() {
     let (setup, mirror) = (Setup::new(), Setup::new());
     let folder = format!("{}/{ID}/resolve/main/", mirror.mock.endpoint());
-    let repo = repo(setup.builder().token(Some(TOKEN.into()))).mirrored_at(&folder).unwrap();
+    let repo = repo(setup.builder().token(Some(TOKEN.into())).mirror(ID, &folder));
     repo.read_at(&setup.file(), 0, &mut [0; 8]).unwrap();
     assert_eq!((setup.mock.bytes_served(), mirror.mock.bytes_served()), (0, 8));
     mirror.mock.require_token(TOKEN);

@@ -53,6 +53,10 @@ pub enum Error {
     #[error("{what} has no sound copy: {causes}; {repair}")]
     Damaged { what: String, causes: String, repair: String },
 
+    /// A download failed.
+    #[error(transparent)]
+    Hub(#[from] deltafin_hub::Error),
+
     /// The request cannot be met as it stands. The text says what to change.
     #[error("{0}")]
     Invalid(String),

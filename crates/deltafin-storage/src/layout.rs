@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::blob::Blob;
-use crate::cache::ExpertSource;
+use crate::cache::{ExpertSource, Usage};
 use crate::{Contents, Error, ExpertSpec, Result, TensorInfo};
 
 /// A ready-made row-int8 matrix.
@@ -48,4 +48,9 @@ pub(crate) trait Layout: Send + Sync {
 
     /// What a store that is packed from this one must hold.
     fn contents(&self, spec: &ExpertSpec) -> Result<Contents>;
+
+    /// The counts that another engine has kept for these experts.
+    fn usage(&self) -> Option<Usage> {
+        None
+    }
 }

@@ -6,23 +6,29 @@
 mod blob;
 pub mod cache;
 mod checkpoint;
+mod chores;
 mod error;
+pub mod install;
 mod int8;
 mod inventory;
 mod layout;
 #[cfg(test)]
 mod reader;
+pub mod sidecar;
 mod spec;
 mod spine;
 mod tensor;
 #[cfg(test)]
 mod testing;
+mod upstream;
 mod weights;
 
 pub use checkpoint::header::MAX_HEADER_BYTES;
+pub use chores::OnBytes;
 pub use error::{Error, Result};
 pub use inventory::{Contents, Inventory, Shard};
 pub use spec::ExpertSpec;
 pub use spine::{Bytes, Encoding, Residency, SpineMatrix, Table};
 pub use tensor::{Dtype, ShardRange, TensorInfo};
+pub use upstream::Upstream;
 pub use weights::{OpenOptions, Weights, meta_dir};

@@ -4,13 +4,15 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use deltafin_hub::Hub;
+
 use crate::blob::Blob;
-use crate::cache::ExpertSource;
-use crate::checkpoint::Checkpoint;
+use crate::cache::{ExpertSource, Usage};
 use crate::inventory::expect;
 use crate::layout::Layout;
+use crate::sidecar::WithSidecars;
 use crate::spine::{self, Encoding, Residency, SpineMatrix, Table};
-use crate::{Dtype, Error, ExpertSpec, Result, TensorInfo};
+use crate::{Dtype, Error, ExpertSpec, Result, TensorInfo, Upstream};
 
 /// The most rows or columns in a matrix, and the most values in a vector.
 pub(crate) const MAX_DIMENSION: usize = 1 << 24;
@@ -18,15 +20,35 @@ pub(crate) const MAX_DIMENSION: usize = 1 << 24;
 /// Choices that apply when weights are opened.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct OpenOptions {}
+pub struct OpenOptions {
+    pub(crate) expert_dirs: Vec<PathBuf>,
+    pub(crate) hub: Option<Hub>,
+}
+
+impl OpenOptions {
+    /// Adds a folder that holds more of an upstream install's expert files, or copies of them.
+    #[must_use]
+    pub fn expert_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.expert_dirs.push(dir.into());
+        self
+    }
+
+    /// Lets a model that lacks experts download them from `hub` when they are first needed.
+    #[must_use]
+    pub fn hub(mut self, hub: Hub) -> Self {
+        self.hub = Some(hub);
+        self
+    }
+}
 
 /// The layouts that we read.
-enum Kind {
+pub(crate) enum Kind {
     Checkpoint,
+    Upstream,
 }
 
 impl Kind {
-    fn of(dir: &Path) -> Result<Self> {
+    pub(crate) fn of(dir: &Path) -> Result<Self> {
         let refuse =
             |reason: &str| Err(Error::NotAModel { path: dir.to_owned(), reason: reason.into() });
         match dir.metadata() {
@@ -37,7 +59,7 @@ impl Kind {
             }
             Err(e) => return Err(Error::io("open", dir)(e)),
         }
-        Ok(Self::Checkpoint)
+        Ok(if Upstream::is_at(dir) { Self::Upstream } else { Self::Checkpoint })
     }
 }
 
@@ -48,6 +70,7 @@ pub fn meta_dir(dir: impl AsRef<Path>) -> Result<PathBuf> {
     let dir = dir.as_ref();
     match Kind::of(dir)? {
         Kind::Checkpoint => Ok(dir.to_owned()),
+        Kind::Upstream => Ok(Upstream::meta_dir_of(dir)),
     }
 }
 
@@ -59,10 +82,10 @@ pub struct Weights {
 
 impl Weights {
     /// Opens the model in `dir`, reading only what describes its tensors.
-    pub fn open(dir: impl AsRef<Path>, _options: &OpenOptions) -> Result<Self> {
+    pub fn open(dir: impl AsRef<Path>, options: &OpenOptions) -> Result<Self> {
         let dir = dir.as_ref();
         let layout: Arc<dyn Layout> = match Kind::of(dir)? {
-            Kind::Checkpoint => Arc::new(Checkpoint::open(dir)?),
+            Kind::Checkpoint | Kind::Upstream => Arc::new(WithSidecars::open(dir, options)?),
         };
         Ok(Self { layout })
     }
@@ -128,6 +151,11 @@ impl Weights {
     pub fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
         spec.check()?;
         self.layout.experts(spec)
+    }
+
+    /// How often upstream has used each expert of this install: a start for our own counts.
+    pub fn inherited_usage(&self) -> Option<Usage> {
+        self.layout.usage()
     }
 
     fn info(&self, name: &str) -> Result<&TensorInfo> {

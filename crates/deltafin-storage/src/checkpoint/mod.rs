@@ -90,6 +90,12 @@ fn shard_names(dir: &Path) -> Result<Vec<String>> {
     }
 }
 
+impl crate::sidecar::InPlace for Checkpoint {
+    fn tensors(&self) -> &BTreeMap<String, TensorInfo> {
+        self.inventory.tensors()
+    }
+}
+
 impl Layout for Checkpoint {
     fn meta_dir(&self) -> &Path {
         &self.dir

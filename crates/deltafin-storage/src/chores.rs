@@ -1,0 +1,140 @@
+//! Small helpers for long jobs on files that are not a store's.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+
+use crate::{Error, Result};
+
+/// Calls `work` on each item, in order of starting, from `workers` threads. The first error ends it.
+pub(crate) fn in_parallel<T: Sync>(
+    items: &[T],
+    workers: usize,
+    work: impl Fn(&T) -> Result<()> + Sync,
+) -> Result<()> {
+    let (next, failed) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let run = || {
+        while !failed.load(Ordering::Relaxed)
+            && let Some(item) = items.get(next.fetch_add(1, Ordering::Relaxed))
+        {
+            work(item).inspect_err(|_| failed.store(true, Ordering::Relaxed))?;
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            (0..workers.max(1).min(items.len())).map(|_| scope.spawn(run)).collect();
+        threads.into_iter().try_for_each(|thread| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    })
+}
+
+/// Hears how many bytes of a job are done, and how many it has in all. Any thread may call it.
+pub type OnBytes<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
+/// Adds up the progress of many threads.
+pub(crate) struct Tally<'a> {
+    done: AtomicU64,
+    total: u64,
+    report: OnBytes<'a>,
+}
+
+impl<'a> Tally<'a> {
+    pub(crate) fn new(total: u64, report: OnBytes<'a>) -> Self {
+        report(0, total);
+        Self { done: AtomicU64::new(0), total, report }
+    }
+
+    pub(crate) fn add(&self, bytes: u64) {
+        (self.report)(self.done.fetch_add(bytes, Ordering::Relaxed) + bytes, self.total);
+    }
+}
+
+/// A whole file of at most `limit` bytes.
+pub(crate) fn read_bounded(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let metadata = path.metadata().map_err(Error::io("read", path))?;
+    if !metadata.is_file() || metadata.len() > limit {
+        return Err(Error::bad_file(path, format!("is not a file of at most {limit} bytes")));
+    }
+    let mut bytes = Vec::with_capacity(metadata.len() as usize);
+    let read = File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes));
+    read.map_err(Error::io("read", path))?;
+    Ok(bytes)
+}
+
+/// The length of the regular file at `path`, if there is one.
+pub(crate) fn file_len(path: &Path) -> Option<u64> {
+    path.metadata().ok().filter(fs::Metadata::is_file).map(|metadata| metadata.len())
+}
+
+/// The bytes that may be written in `dir`, or where it would be made.
+pub(crate) fn free_space(dir: &Path) -> Result<u64> {
+    let dir = std::path::absolute(dir).map_err(Error::io("find", dir))?;
+    let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(&dir);
+    let stats = rustix::fs::statvfs(existing).map_err(|e| Error::io("measure", &dir)(e.into()))?;
+    Ok(stats.f_bavail.saturating_mul(stats.f_frsize))
+}
+
+/// Refuses a job that would not fit in `dir`.
+pub(crate) fn check_space(dir: &Path, needed: u64) -> Result<()> {
+    match free_space(dir)? {
+        free if free < needed => {
+            Err(deltafin_hub::Error::NoSpace { dir: dir.into(), needed, free }.into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A file that gets its name only once it is whole. Until then it is `.NAME.part`, and locked.
+pub(crate) struct NewFile {
+    pub(crate) file: File,
+    part: PathBuf,
+    path: PathBuf,
+}
+
+impl NewFile {
+    /// Opens the file for appending, with whatever an earlier run wrote.
+    pub(crate) fn resume(path: &Path) -> Result<Self> {
+        let dir = path.parent().unwrap_or(Path::new("."));
+        fs::create_dir_all(dir).map_err(Error::io("create", dir))?;
+        let part = dir.join(format!(".{}.part", path.file_name().unwrap_or_default().display()));
+        let open = || -> std::io::Result<File> {
+            use std::os::unix::fs::MetadataExt;
+            loop {
+                let file = File::options().read(true).append(true).create(true).open(&part)?;
+                file.lock()?;
+                // The process that we waited for may have given this very file its name.
+                let locked = file.metadata()?.ino();
+                if part.metadata().is_ok_and(|named| named.ino() == locked) {
+                    return Ok(file);
+                }
+            }
+        };
+        Ok(Self { file: open().map_err(Error::io("create", &part))?, part, path: path.into() })
+    }
+
+    pub(crate) fn create(path: &Path) -> Result<Self> {
+        let new = Self::resume(path)?;
+        new.clear()?;
+        Ok(new)
+    }
+
+    pub(crate) fn clear(&self) -> Result<()> {
+        self.file.set_len(0).map_err(Error::io("write", &self.part))
+    }
+
+    pub(crate) fn len(&self) -> Result<u64> {
+        Ok(self.file.metadata().map_err(Error::io("read", &self.part))?.len())
+    }
+
+    pub(crate) fn append(&self, bytes: &[u8]) -> Result<()> {
+        (&self.file).write_all(bytes).map_err(Error::io("write", &self.part))
+    }
+
+    pub(crate) fn publish(self) -> Result<()> {
+        self.file.sync_data().map_err(Error::io("write", &self.part))?;
+        fs::rename(&self.part, &self.path).map_err(Error::io("write", &self.path))
+    }
+}

@@ -1,0 +1,99 @@
+//! Optional files beside a model that is read in place, which make it quicker to load or to read.
+//!
+//! A store has both kinds built in.
+
+pub(crate) mod int8;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+
+pub use int8::convert_spine_int8;
+
+use crate::blob::Blob;
+use crate::cache::{ExpertSource, Usage};
+use crate::checkpoint::Checkpoint;
+use crate::layout::{Int8Blobs, Layout};
+use crate::weights::Kind;
+use crate::{Contents, Error, ExpertSpec, OpenOptions, Result, TensorInfo, Upstream};
+
+/// Whether `name` can be joined to a folder without leaving it.
+pub(crate) fn is_file_name(name: &str) -> bool {
+    (1..=230).contains(&name.len())
+        && !name.starts_with('.')
+        && !name.contains(|c: char| c == '/' || c.is_control())
+}
+
+/// A checkpoint or an upstream install.
+pub(crate) trait InPlace: Layout {
+    /// Every tensor but those of K3's experts.
+    fn tensors(&self) -> &BTreeMap<String, TensorInfo>;
+}
+
+fn open_in_place(dir: &Path, options: &OpenOptions) -> Result<Box<dyn InPlace>> {
+    Ok(match Kind::of(dir)? {
+        Kind::Checkpoint => Box::new(Checkpoint::open(dir)?),
+        Kind::Upstream => Box::new(Upstream::open(dir, options)?),
+    })
+}
+
+/// The layout in `root`, with whatever sidecars lie there.
+pub(crate) struct WithSidecars {
+    layout: Box<dyn InPlace>,
+    root: PathBuf,
+    stale_int8: Once,
+}
+
+impl WithSidecars {
+    pub(crate) fn open(root: &Path, options: &OpenOptions) -> Result<Self> {
+        let layout = open_in_place(root, options)?;
+        Ok(Self { layout, root: root.to_owned(), stale_int8: Once::new() })
+    }
+}
+
+impl Layout for WithSidecars {
+    fn meta_dir(&self) -> &Path {
+        self.layout.meta_dir()
+    }
+
+    fn tensor(&self, name: &str) -> Option<&TensorInfo> {
+        self.layout.tensor(name)
+    }
+
+    fn lacks(&self, name: &str) -> Error {
+        self.layout.lacks(name)
+    }
+
+    fn released(&self, name: &str) -> Result<Blob> {
+        self.layout.released(name)
+    }
+
+    fn has_int8(&self) -> bool {
+        int8::is_complete(&self.root, &*self.layout)
+    }
+
+    fn int8(&self, name: &str) -> Result<Option<Int8Blobs>> {
+        Ok(int8::find(&self.root, &*self.layout, name)?.unwrap_or_else(|stale| {
+            self.stale_int8.call_once(|| {
+                tracing::warn!(
+                    "{} is damaged or was made from other weights, so that matrix is quantised \
+                     afresh; delete the file and run `deltafin convert-spine-int8`",
+                    stale.display()
+                );
+            });
+            None
+        }))
+    }
+
+    fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
+        self.layout.experts(spec)
+    }
+
+    fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {
+        self.layout.contents(spec)
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        self.layout.usage()
+    }
+}

@@ -1,0 +1,146 @@
+//! An install's experts, for the cache.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+
+use deltafin_io::{Location, ReadError, ReadPlan};
+
+use super::files::{ExpertFiles, Odd};
+use crate::cache::{ExpertRead, ExpertSource, SourceError};
+use crate::chores::free_space;
+use crate::install::remote::Remote;
+use crate::install::{KEEP_FREE, back_to_back};
+use crate::{Contents, Error};
+
+pub(super) struct UpstreamExperts {
+    files: Arc<ExpertFiles>,
+    contents: Contents,
+    remote: Option<Remote>,
+    slot_bytes: usize,
+    cannot_keep: Once,
+}
+
+impl UpstreamExperts {
+    pub(super) fn new(files: Arc<ExpertFiles>, contents: Contents, remote: Option<Remote>) -> Self {
+        let spec = &contents.spec;
+        let slot_bytes = if files.odd.values().any(|odd| matches!(odd, Odd::Npz(..))) {
+            spec.part_bytes().into_iter().map(ReadPlan::span).sum()
+        } else {
+            spec.expert_bytes().next_multiple_of(deltafin_io::BLOCK)
+        };
+        Self { files, contents, remote, slot_bytes, cannot_keep: Once::new() }
+    }
+
+    fn keep(&self, id: (usize, usize), bytes: &[u8]) -> crate::Result<()> {
+        let dir = self.files.our_dir();
+        if free_space(dir)? < KEEP_FREE {
+            return Err(Error::Invalid(format!("the drive of {} is nearly full", dir.display())));
+        }
+        self.files.keep(id, bytes)
+    }
+}
+
+impl ExpertSource for UpstreamExperts {
+    fn layers(&self) -> Range<usize> {
+        self.contents.spec.layers()
+    }
+
+    fn experts(&self) -> usize {
+        self.contents.spec.experts
+    }
+
+    fn expert_bytes(&self) -> usize {
+        self.contents.spec.expert_bytes()
+    }
+
+    fn slot_bytes(&self) -> usize {
+        self.slot_bytes
+    }
+
+    fn volumes(&self) -> Vec<PathBuf> {
+        // A folder that is yet to be made will be on its parent's drive.
+        let existing = |dir: &PathBuf| dir.ancestors().find(|d| d.exists()).unwrap_or(dir).into();
+        self.files.dirs.iter().map(existing).collect()
+    }
+
+    fn locate(&self, layer: usize, expert: usize) -> Result<Option<ExpertRead>, SourceError> {
+        let (id, spec) = ((layer, expert), &self.contents.spec);
+        let copy =
+            |volume| Location { volume, path: self.files.path(volume, id).into(), offset: 0 };
+        let copies: Vec<_> = self.files.holders(id).map(copy).collect();
+        let mut plan = ReadPlan::new();
+        if !copies.is_empty() {
+            plan.push(spec.expert_bytes(), None, copies);
+            return Ok(Some(back_to_back(spec, plan)));
+        }
+        match self.files.odd.get(&id) {
+            Some(Odd::Npz(path, offsets)) => {
+                let volume = self.files.dirs.iter().position(|dir| path.starts_with(dir));
+                let (volume, path) = (volume.unwrap_or(0), Arc::<Path>::from(&**path));
+                let parts = offsets.iter().zip(spec.part_bytes()).map(|(&offset, len)| {
+                    let copy = Location { volume, path: Arc::clone(&path), offset };
+                    let at = plan.push(len, None, vec![copy]);
+                    at..at + len
+                });
+                let parts: Vec<_> = parts.collect();
+                Ok(Some(spec.read(plan, &parts)))
+            }
+            Some(Odd::Unreadable(path, why)) => Err(format!("{} {why}", path.display()).into()),
+            Some(Odd::Cut(_)) | None => Ok(None),
+        }
+    }
+
+    fn download(
+        &self,
+        layer: usize,
+        expert: usize,
+        slot: &mut [u8],
+    ) -> Result<ExpertRead, SourceError> {
+        let (id, spec) = ((layer, expert), &self.contents.spec);
+        let absent = match self.files.odd.get(&id) {
+            Some(Odd::Cut(path)) => format!("{} has the wrong length", path.display()),
+            _ => format!("{} is missing", self.files.path(0, id).display()),
+        };
+        let Some(remote) = &self.remote else {
+            return Err(format!(
+                "{absent}; name the folder that has it in K3_EXPERT_DIR_B, or run \
+                 `deltafin fetch-weights`"
+            )
+            .into());
+        };
+        let bytes = &mut slot[..spec.expert_bytes()];
+        let ranges = self.contents.expert_ranges(layer, expert)?;
+        remote.read(&ranges, bytes, &|_| {}).map_err(|error| format!("{absent}, and {error}"))?;
+        let read = back_to_back(spec, ReadPlan::new());
+        if !read.has_nan_scale(bytes)
+            && let Err(error) = self.keep(id, bytes)
+        {
+            self.cannot_keep.call_once(|| tracing::warn!("downloads are not being kept: {error}"));
+        }
+        Ok(read)
+    }
+
+    fn finish(
+        &self,
+        layer: usize,
+        expert: usize,
+        read: &ExpertRead,
+        slot: &mut [u8],
+    ) -> Result<(), SourceError> {
+        if !read.has_nan_scale(slot) {
+            return Ok(());
+        }
+        let path = match read.plan.pieces().first() {
+            Some(piece) => piece.copies[0].path.to_path_buf(),
+            None => "the download".into(),
+        };
+        Err(Error::BadScale { path, layer, expert }.into())
+    }
+
+    fn remedy(&self, _: &ReadError) -> String {
+        "check that its drive is connected, or run `deltafin fetch-weights` to download what is \
+         missing"
+            .into()
+    }
+}

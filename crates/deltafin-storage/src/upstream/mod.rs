@@ -1,0 +1,188 @@
+//! An install of gavamedia/deltafin or of its multi-drive fork, read in place.
+//!
+//! It has a file for each tensor and each expert, and no shards. None of its files is ever changed.
+//! What an incomplete one lacks is downloaded into a folder of ours beside them.
+
+mod audit;
+mod complete;
+mod experts;
+mod files;
+mod heat;
+mod npz;
+mod tensors;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use deltafin_hub::{Hub, KIMI_K3};
+
+use self::experts::UpstreamExperts;
+use self::files::ExpertFiles;
+use crate::blob::Blob;
+use crate::cache::{ExpertSource, Usage};
+use crate::chores::{file_len, read_bounded};
+use crate::install::remote::Remote;
+use crate::layout::Layout;
+use crate::sidecar::InPlace;
+use crate::{Contents, Error, ExpertSpec, Inventory, OpenOptions, Result, TensorInfo};
+
+const META: &str = "k3-meta";
+const RESIDENT: &str = "k3-resident/tensors";
+const EXPERTS: &str = "k3-experts";
+/// Where we keep what we have downloaded for an install, in upstream's formats.
+const OUR_RESIDENT: &str = "deltafin-downloads/tensors";
+const OUR_EXPERTS: &str = "deltafin-downloads/experts";
+
+/// An upstream install. [`Weights::open`](crate::Weights::open) runs one; this type looks after it.
+pub struct Upstream {
+    root: PathBuf,
+    meta: PathBuf,
+    config: Vec<u8>,
+    spec: ExpertSpec,
+    inventory: Inventory,
+    /// The fork's further folders of expert files.
+    more_dirs: Vec<PathBuf>,
+    hub: Option<Hub>,
+    /// Listing 82,432 files takes a while, and not every use needs them.
+    files: OnceLock<Arc<ExpertFiles>>,
+}
+
+impl Upstream {
+    /// Whether `dir` is the root of an upstream install.
+    pub fn is_at(dir: &Path) -> bool {
+        dir.join(META).is_dir()
+    }
+
+    pub(crate) fn meta_dir_of(root: &Path) -> PathBuf {
+        root.join(META)
+    }
+
+    /// Opens the install in `root`, reading only its configuration and its list of tensors.
+    pub fn open(root: &Path, options: &OpenOptions) -> Result<Self> {
+        let meta = Self::meta_dir_of(root);
+        let path = meta.join("config.json");
+        let config = read_bounded(&path, 16 << 20)?;
+        let spec = ExpertSpec::from_config(&path, &config)?;
+        if spec.kind != crate::spec::ExpertKind::K3 {
+            return Err(Error::bad_file(&path, "does not describe Kimi K3"));
+        }
+        let (inventory, pinned) = tensors::read(&meta)?;
+        // Wrong offsets would do no harm until they were used to download.
+        let doubtful = is_pinned(&config) && !pinned;
+        if doubtful {
+            let path = meta.join(tensors::FILE);
+            tracing::warn!("{} is not as released, so nothing is downloaded", path.display());
+        }
+        Ok(Self {
+            root: root.to_owned(),
+            inventory,
+            meta,
+            config,
+            spec,
+            more_dirs: options.expert_dirs.clone(),
+            hub: options.hub.clone().filter(|_| !doubtful),
+            files: OnceLock::new(),
+        })
+    }
+
+    /// Each folder of experts, with the number of usable files in it.
+    pub fn expert_dirs(&self) -> Result<Vec<(PathBuf, usize)>> {
+        Ok(self.files()?.counts())
+    }
+
+    /// The experts that no folder holds, as (layer, expert).
+    pub fn missing_experts(&self) -> Result<Vec<(usize, usize)>> {
+        Ok(self.files()?.missing())
+    }
+
+    fn files(&self) -> Result<&Arc<ExpertFiles>> {
+        if let Some(files) = self.files.get() {
+            return Ok(files);
+        }
+        let files = ExpertFiles::scan(&self.root, &self.more_dirs, &self.spec)?;
+        Ok(self.files.get_or_init(|| Arc::new(files)))
+    }
+
+    /// Upstream installs one revision only, so that is where missing files are to be had.
+    fn remote(&self) -> Result<Option<Remote>> {
+        let Some(hub) = &self.hub else { return Ok(None) };
+        let remote = Remote::new(hub, KIMI_K3.id, KIMI_K3.commit, self.inventory.shards())?;
+        Ok(Some(remote.expecting_config(self.config.clone())))
+    }
+
+    /// The file of a spine tensor, if one has the right length.
+    fn resident(&self, name: &str, info: &TensorInfo) -> Option<PathBuf> {
+        let paths = [RESIDENT, OUR_RESIDENT].map(|dir| self.root.join(dir).join(name));
+        paths.into_iter().find(|path| file_len(path) == Some(info.range.len))
+    }
+}
+
+/// Whether `config` is that of the revision which upstream installs.
+fn is_pinned(config: &[u8]) -> bool {
+    KIMI_K3.files().iter().any(|file| file.name == "config.json" && file.digest.matches(config))
+}
+
+impl InPlace for Upstream {
+    fn tensors(&self) -> &BTreeMap<String, TensorInfo> {
+        self.inventory.tensors()
+    }
+}
+
+impl Layout for Upstream {
+    fn meta_dir(&self) -> &Path {
+        &self.meta
+    }
+
+    fn tensor(&self, name: &str) -> Option<&TensorInfo> {
+        self.inventory.tensors().get(name)
+    }
+
+    fn released(&self, name: &str) -> Result<Blob> {
+        let info = self.tensor(name).ok_or_else(|| self.lacks(name))?;
+        if let Some(path) = self.resident(name, info) {
+            return Ok(Blob::plain(path, 0, info.range.len));
+        }
+        let path = self.root.join(RESIDENT).join(name);
+        let problem = file_len(&path)
+            .map_or("is missing".into(), |len| format!("has {len} bytes, not {}", info.range.len));
+        Err(Error::Invalid(format!(
+            "{} {problem}; run `deltafin fetch-weights --spine-only` to download it",
+            path.display()
+        )))
+    }
+
+    fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
+        let contents = self.contents(spec)?;
+        if *spec != self.spec {
+            return Err(Error::mismatch(&self.meta, "other experts were asked for"));
+        }
+        let files = Arc::clone(self.files()?);
+        self.check_samples()?;
+        let missing = files.missing().len();
+        if missing > 0 && self.hub.is_some() {
+            tracing::warn!(
+                "{missing} of {} experts are not on disk, and will be downloaded when they are \
+                 needed; if they are on another drive, name their folder in K3_EXPERT_DIR_B",
+                spec.count()
+            );
+        }
+        Ok(Arc::new(UpstreamExperts::new(files, contents, self.remote()?)))
+    }
+
+    fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {
+        self.inventory.contents(spec)
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        heat::read(&self.meta, &self.spec)
+    }
+}
+
+impl std::fmt::Debug for Upstream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Upstream").field(&self.root).finish()
+    }
+}
