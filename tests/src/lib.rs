@@ -2,4 +2,7 @@
 
 pub mod full_size;
 pub mod hub;
+mod program;
 pub mod upstream;
+
+pub use program::{Outcome, Sandbox, assert_contains, commas, fixture, fixture_json};

@@ -1,3 +1,38 @@
-//! The deltafin command.
+//! The `deltafin` command. Flags and variables are resolved here, and libraries get typed values.
 
-fn main() {}
+// `println!` panics on a closed pipe. Use `outln!` and `say!`.
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+#![allow(dead_code, reason = "chat and run are not wired up yet")]
+
+#[macro_use]
+mod terminal;
+
+mod args;
+mod commands;
+mod hub;
+mod input;
+mod location;
+mod size;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+fn main() -> ExitCode {
+    terminal::log::init();
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<terminal::ClosedPipe>() => ExitCode::SUCCESS,
+        Err(error) => {
+            say!("deltafin: {}", terminal::describe(&error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
+    match args::parse(std::env::args_os().collect())? {
+        Some(command) => command.run(),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,53 @@
+//! Reads the command line.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, anyhow};
+use clap::{CommandFactory, Parser};
+
+use crate::{commands::Command, terminal};
+
+/// Run Kimi K3 on one machine, with its experts streamed from disk.
+#[derive(Parser)]
+#[command(name = "deltafin", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// The command to run, or nothing if the help or the version was all that was wanted.
+pub(crate) fn parse(args: Vec<OsString>) -> Result<Option<Command>> {
+    match Cli::try_parse_from(&args) {
+        Ok(cli) => Ok(Some(cli.command)),
+        Err(error) if error.use_stderr() => Err(anyhow!(one_line(&error, &args))),
+        Err(help) => help.print().map(|()| None).map_err(terminal::output_error),
+    }
+}
+
+/// Puts clap's paragraphs in the form of every other error: the cause, then the remedy.
+fn one_line(error: &clap::Error, args: &[OsString]) -> String {
+    let rendered = error.render().to_string();
+    let mut parts: Vec<String> = rendered
+        .trim_start_matches("error: ")
+        .split("\n\n")
+        .filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more information"))
+        .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
+        .map(|part| part.trim_start_matches("tip: ").to_owned())
+        .collect();
+    let cli = Cli::command();
+    parts.push(match args.get(1).and_then(|name| cli.find_subcommand(name)) {
+        Some(command) => format!("see `deltafin {} --help`", command.get_name()),
+        None => "see `deltafin --help`".into(),
+    });
+    parts.join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,122 @@
+//! Finds the model that the user means.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use deltafin_hub::STARTER;
+
+use crate::{hub, size, terminal::progress::Bar};
+
+const KIMI_K3: &str = "kimi-k3";
+const STARTER_NAME: &str = "starter";
+
+#[derive(clap::Args, Clone, Debug)]
+pub(crate) struct ModelArgs {
+    /// A checkpoint, store or upstream install [default: kimi-k3 if it is installed, else starter]
+    #[arg(long, value_name = "DIR|kimi-k3|starter")]
+    pub(crate) model: Option<PathBuf>,
+
+    /// Where Kimi K3 is installed [default: $DELTAFIN_ROOT, else the current folder if it has
+    /// k3-meta, else kimi-k3 in Deltafin's data folder]
+    #[arg(long, value_name = "DIR")]
+    pub(crate) model_root: Option<PathBuf>,
+}
+
+/// A model that is on this machine.
+pub(crate) struct Located {
+    pub(crate) dir: PathBuf,
+    pub(crate) is_starter: bool,
+}
+
+impl ModelArgs {
+    /// Where Kimi K3 is, or is to be installed. It need not exist.
+    pub(crate) fn k3_root(&self) -> Result<PathBuf> {
+        match self.chosen_root() {
+            Some(root) => Ok(root),
+            None if Path::new("k3-meta").is_dir() => Ok(PathBuf::from(".")),
+            None => Ok(data_dir()?.join(KIMI_K3)),
+        }
+    }
+
+    /// The model to run. Where none is installed or named, that is the starter, which is fetched.
+    pub(crate) fn locate(&self) -> Result<Located> {
+        if let Some(dir) = self.own_folder()? {
+            return Ok(Located { dir, is_starter: false });
+        }
+        if self.model.is_none() {
+            say!("Kimi K3 is not installed; `deltafin setup` downloads it.");
+        }
+        say!("Using the starter model, {}: a small model, not Kimi K3.", STARTER.id);
+        Ok(Located { dir: fetch_starter()?, is_starter: true })
+    }
+
+    /// Like [`locate`](Self::locate), but downloads only a starter that was asked for by name.
+    pub(crate) fn existing(&self) -> Result<PathBuf> {
+        if self.model.is_none()
+            && self.own_folder()?.is_none()
+            && hub::cache()?.find(&STARTER).is_none()
+        {
+            bail!(
+                "no model is installed; name one with --model DIR or --model starter, or run `deltafin setup`"
+            );
+        }
+        Ok(self.locate()?.dir)
+    }
+
+    /// The folder of the model that is meant, unless that is the starter.
+    fn own_folder(&self) -> Result<Option<PathBuf>> {
+        // Compared as text, so that `./starter` and `starter/` still name a folder.
+        let by_name = match &self.model {
+            Some(name) if name.as_os_str() == STARTER_NAME => return Ok(None),
+            Some(name) if name.as_os_str() == KIMI_K3 => true,
+            Some(dir) => return Ok(Some(dir.clone())),
+            None => false,
+        };
+        let root = self.k3_root()?;
+        // A link to a drive that is unplugged is still an install, and gets that error.
+        if self.chosen_root().is_some() || root.symlink_metadata().is_ok() {
+            Ok(Some(root))
+        } else if by_name {
+            bail!(
+                "Kimi K3 is not installed in {}; run `deltafin setup`, or name its folder with --model",
+                root.display()
+            )
+        } else {
+            Ok(None)
+        }
+    }
+
+    fn chosen_root(&self) -> Option<PathBuf> {
+        self.model_root.clone().or_else(|| path_variable("DELTAFIN_ROOT"))
+    }
+}
+
+/// Deltafin's part of the platform's data folder. It need not exist.
+pub(crate) fn data_dir() -> Result<PathBuf> {
+    let dirs = directories::BaseDirs::new()
+        .context("there is no home folder to keep models in; set HOME, or pass --model")?;
+    Ok(dirs.data_dir().join("deltafin"))
+}
+
+/// A variable that names a path. An empty one counts as unset.
+pub(crate) fn path_variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn fetch_starter() -> Result<PathBuf> {
+    let cache = hub::cache()?;
+    if let Some(dir) = cache.find(&STARTER) {
+        return Ok(dir);
+    }
+    if hub::is_offline() {
+        bail!(
+            "the starter is not downloaded yet and HF_HUB_OFFLINE is set; unset it, or pass --model DIR"
+        );
+    }
+    say!("Downloading it once ({}) into the Hugging Face cache.", size::human(STARTER.bytes()));
+    let bar = Bar::bytes("Downloading");
+    Ok(cache.fetch(&hub::connect()?, &STARTER, &mut |done, total| bar.set(done, total))?)
+}

@@ -1,0 +1,96 @@
+//! Results go to stdout, and everything else to stderr. Neither panics on a closed pipe, and text
+//! from a model or a file cannot send commands to a terminal through them.
+
+/// Writes a line to stdout. Pass its error on: a closed pipe then ends the program quietly.
+macro_rules! outln {
+    () => { $crate::terminal::write_out("\n") };
+    ($($format:tt)*) => { $crate::terminal::write_out(&(format!($($format)*) + "\n")) };
+}
+
+/// Writes a line to stderr, above any progress bar. If nobody is listening, the work goes on.
+macro_rules! say {
+    () => { $crate::terminal::write_err("\n") };
+    ($($format:tt)*) => { $crate::terminal::write_err(&(format!($($format)*) + "\n")) };
+}
+
+pub(crate) mod log;
+pub(crate) mod progress;
+
+use std::{
+    borrow::Cow,
+    fmt,
+    io::{self, IsTerminal, Write},
+};
+
+use anyhow::{Result, anyhow};
+
+/// Whoever was reading our output has seen enough.
+#[derive(Debug)]
+pub(crate) struct ClosedPipe;
+
+impl fmt::Display for ClosedPipe {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("standard output was closed")
+    }
+}
+
+impl std::error::Error for ClosedPipe {}
+
+/// Writes to stdout at once. A pipe or a file gets exactly `text`.
+pub(crate) fn write_out(text: &str) -> Result<()> {
+    let text = if io::stdout().is_terminal() { printable(text) } else { text.into() };
+    write_all(io::stdout().lock(), &text).map_err(output_error)
+}
+
+pub(crate) fn write_err(text: &str) {
+    progress::suspend(|| _ = write_all(io::stderr().lock(), &printable(text)));
+}
+
+fn write_all(mut stream: impl Write, text: &str) -> io::Result<()> {
+    stream.write_all(text.as_bytes())?;
+    stream.flush()
+}
+
+pub(crate) fn output_error(error: io::Error) -> anyhow::Error {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe => ClosedPipe.into(),
+        _ => anyhow!("cannot write to standard output: {error}; send it somewhere else"),
+    }
+}
+
+/// Shows control characters instead of obeying them. It needs no memory between calls, because an
+/// escape sequence without its first character is plain text.
+fn printable(text: &str) -> Cow<'_, str> {
+    let is_command = |c: char| c.is_control() && c != '\n' && c != '\t';
+    if !text.contains(is_command) {
+        return text.into();
+    }
+    let shown = text.chars().filter(|&c| c != '\r').map(|c| match c {
+        // Unicode's control pictures, such as ␛.
+        ..' ' if is_command(c) => char::from_u32(0x2400 + c as u32).unwrap_or(c),
+        _ if is_command(c) => char::REPLACEMENT_CHARACTER,
+        _ => c,
+    });
+    shown.collect()
+}
+
+/// An error and its causes as one message. Most of our errors already quote their cause.
+pub(crate) fn describe(error: &anyhow::Error) -> String {
+    let mut message = error.to_string();
+    for cause in error.chain().skip(1).map(ToString::to_string) {
+        if !message.contains(&cause) {
+            message = format!("{message}: {cause}");
+        }
+    }
+    message
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escape_sequences_are_shown_and_not_obeyed() {
+        assert_eq!(printable("a\x1b]0;x\x07\r\n\tb\u{9b}2J\x08é"), "a␛]0;x␇\n\tb\u{FFFD}2J␈é");
+    }
+}
