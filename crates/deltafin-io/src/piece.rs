@@ -93,3 +93,9 @@ impl ReadPlan {
         self.pieces.iter().map(|piece| piece.len).sum()
     }
 }
+
+impl AsRef<Self> for ReadPlan {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}

@@ -12,6 +12,7 @@ pub mod install;
 mod int8;
 mod inventory;
 mod layout;
+pub mod memory;
 #[cfg(test)]
 mod reader;
 pub mod sidecar;

@@ -126,6 +126,14 @@ impl Usage {
         all
     }
 
+    pub(super) fn counts(&self) -> &[f32] {
+        &self.counts
+    }
+
+    pub(super) fn counts_mut(&mut self) -> &mut [f32] {
+        &mut self.counts
+    }
+
     fn index(&self, layer: usize, expert: usize) -> Option<usize> {
         (self.layers.contains(&layer) && expert < self.experts)
             .then(|| (layer - self.layers.start) * self.experts + expert)

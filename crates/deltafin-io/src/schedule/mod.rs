@@ -1,0 +1,343 @@
+//! Decides which drive reads what, and when. Time is an argument, in seconds from any start.
+//!
+//! Nothing is assigned ahead of time. Whenever a drive has room for a read, the scheduler plays
+//! the queue forward, giving each piece to the holder that would finish it first, and the drive
+//! takes its share of the first job in which it has one. So drives finish together, jobs finish
+//! roughly in order, and a slow drive works only on what will not be waited for.
+
+mod drive;
+mod job;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+pub(crate) use drive::DriveSet;
+pub use drive::DriveStats;
+
+use self::drive::Drive;
+use self::job::{Job, Progress};
+use crate::{Cause, CopyFailure, Location, MAX_DRIVES, ReadError, ReadPlan};
+
+/// Reads in flight on each drive. One keeps it busy while the other is checked and replaced; the
+/// kernel splits each into many commands, and a third only delays the first.
+pub(crate) const DEPTH: usize = 2;
+/// A read cannot be taken back, so a guess goes in this many reads, and demand waits for little.
+const READS_A_GUESS: usize = 8;
+/// For the same reason, a drive is given no more guesses than it reads in this time, or one part.
+const GUESS_SECONDS: f64 = 1e-3;
+/// Seconds a byte, until some drive has been timed.
+const FIRST_COST: f64 = 1e-8;
+
+/// How urgent a job is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    /// Someone is waiting, or will be.
+    Demand,
+    /// To be read only by drives that have no demand to serve.
+    Guess,
+}
+
+/// How a job ended.
+#[derive(Clone, Debug)]
+pub enum Outcome {
+    /// Every piece is in the slot, and has passed its checksum.
+    Read,
+    /// The job was cancelled first.
+    Cancelled,
+    /// A piece has no good copy.
+    Failed(ReadError),
+}
+
+/// How far a job has got, as shares of its bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Headway {
+    /// What the drives have read.
+    pub read: f64,
+    /// What they have begun, and must finish even if the job is cancelled.
+    pub committed: f64,
+}
+
+/// One part's bytes in the slot.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub(crate) at: usize,
+    pub(crate) len: usize,
+    pub(crate) checksum: Option<u32>,
+}
+
+/// One request to a drive.
+#[derive(Debug)]
+pub(crate) struct Read {
+    pub(crate) job: u64,
+    pub(crate) drive: usize,
+    /// Where the first span lies. The others follow at the same distances as in the slot.
+    pub(crate) from: Location,
+    pub(crate) spans: Vec<Span>,
+    pub(crate) bytes: usize,
+    priority: Priority,
+    serial: u64,
+    first_part: usize,
+}
+
+/// What the end of a read led to.
+pub(crate) struct Completion<T> {
+    /// The job's tag and outcome, if this was its last read.
+    pub(crate) ended: Option<(T, Outcome)>,
+    /// A copy that failed, with its volume, where another is being tried.
+    pub(crate) bypassed: Option<(usize, CopyFailure)>,
+}
+
+/// A drive's share of a job.
+struct Share {
+    priority: Priority,
+    job: usize,
+    first_part: usize,
+    budget: usize,
+}
+
+pub(crate) struct Scheduler<T> {
+    volumes: Vec<DriveSet>,
+    drives: Vec<Drive>,
+    /// The jobs of each priority, oldest first.
+    queues: [Vec<Job<T>>; 2],
+    serials: u64,
+}
+
+impl<T: AsRef<ReadPlan>> Scheduler<T> {
+    pub(crate) fn new(volumes: Vec<DriveSet>, drives: usize) -> Self {
+        let drives = vec![Drive::default(); drives];
+        Self { volumes, drives, queues: [Vec::new(), Vec::new()], serials: 0 }
+    }
+
+    pub(crate) fn stats(&self) -> Vec<DriveStats> {
+        self.drives.iter().map(|drive| drive.stats).collect()
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.queues.iter().all(Vec::is_empty)
+    }
+
+    /// Queues a job, or ends it at once if it has nothing to read or a piece has no copy.
+    pub(crate) fn submit(&mut self, id: u64, priority: Priority, tag: T) -> Option<(T, Outcome)> {
+        self.serials += 1;
+        let queue = priority as usize;
+        self.queues[queue].push(Job::new(id, self.serials, tag, &self.volumes));
+        self.end_if_over(queue, self.queues[queue].len() - 1)
+    }
+
+    /// Makes a guess the latest demand.
+    pub(crate) fn promote(&mut self, id: u64) {
+        let [demand, guesses] = &mut self.queues;
+        demand.extend(guesses.extract_if(.., |job| job.id == id));
+    }
+
+    /// Starts no more reads for a job, and ends it at once if it has none in flight.
+    pub(crate) fn cancel(&mut self, id: u64) -> Option<(T, Outcome)> {
+        let (queue, index) = self.find(|job| job.id == id)?;
+        self.queues[queue][index].stopped.get_or_insert(Outcome::Cancelled);
+        self.end_if_over(queue, index)
+    }
+
+    /// Estimates how far a job has got.
+    pub(crate) fn headway(&self, id: u64, now: f64) -> Headway {
+        let Some(job) = self.queues.iter().flatten().find(|job| job.id == id) else {
+            return Headway::default();
+        };
+        let mut begun = 0;
+        let mut in_flight = [0; MAX_DRIVES];
+        for part in job.parts.iter().filter(|part| part.progress != Progress::Pending) {
+            begun += part.len;
+            if let Progress::Reading { drive, .. } = part.progress {
+                in_flight[drive] += part.len;
+            }
+        }
+        let left = |(drive, bytes): (&Drive, usize)| {
+            (drive.backlog(now) / drive.cost().unwrap_or(FIRST_COST)).min(bytes as f64)
+        };
+        let left: f64 = self.drives.iter().zip(in_flight).map(left).sum();
+        let bytes = job.bytes as f64;
+        Headway { read: (begun as f64 - left) / bytes, committed: left / bytes }
+    }
+
+    /// The next read to start. Call it until it gives `None`, after every change and, where there
+    /// are several drives, as time passes.
+    pub(crate) fn next(&mut self, now: f64) -> Option<Read> {
+        // A drive that has not been timed is taken for the best, so that it gets a first read.
+        let best = self.drives.iter().filter_map(Drive::cost).reduce(f64::min);
+        let mut costs = [0.0; MAX_DRIVES];
+        for (cost, drive) in costs.iter_mut().zip(&self.drives) {
+            *cost = drive.cost().or(best).unwrap_or(FIRST_COST);
+        }
+        let mut free = (0..self.drives.len()).filter(|&drive| self.drives[drive].reads < DEPTH);
+        let (drive, share) =
+            free.find_map(|drive| Some((drive, self.share(drive, now, &costs)?)))?;
+
+        let Share { priority, job, first_part, budget } = share;
+        let job = &mut self.queues[priority as usize][job];
+        let budget = match priority {
+            Priority::Demand => budget,
+            Priority::Guess => {
+                let brief = (GUESS_SECONDS / DEPTH as f64 / costs[drive]) as usize;
+                budget.min(brief).min(job.bytes / READS_A_GUESS)
+            }
+        };
+        let parts = job.run(first_part, drive, budget, &self.volumes);
+        let (_, copy, offset) = job.copy(first_part, drive, &self.volumes)?;
+        let from = Location { offset, ..copy.clone() };
+        let span = |index: usize| {
+            let part = &job.parts[index];
+            Span { at: part.at, len: part.len, checksum: job.piece(index).checksum }
+        };
+        let spans: Vec<_> = parts.clone().map(span).collect();
+        let bytes = spans.iter().map(|span| span.len).sum();
+        let late_at = self.drives[drive].start(now, bytes, costs[drive], priority);
+        for part in &mut job.parts[parts] {
+            part.progress = Progress::Reading { drive, late_at };
+        }
+        job.pending -= spans.len();
+        job.reading += spans.len();
+        let (job, serial) = (job.id, job.serial);
+        Some(Read { job, drive, from, spans, bytes, priority, serial, first_part })
+    }
+
+    /// Plays the queues forward, until a job has work for drive `me`.
+    fn share(&self, me: usize, now: f64, costs: &[f64]) -> Option<Share> {
+        let mut clocks = [0.0; MAX_DRIVES];
+        for (clock, drive) in clocks.iter_mut().zip(&self.drives) {
+            *clock = drive.free_at(now);
+        }
+        for priority in [Priority::Demand, Priority::Guess] {
+            // Two reads in flight share the drive, so a guess would slow the demand beside it.
+            if priority == Priority::Guess
+                && (self.drives[me].demand_reads > 0
+                    || self.drives[me].backlog(now) > GUESS_SECONDS)
+            {
+                break;
+            }
+            let queue = &self.queues[priority as usize];
+            let mut loaded = false;
+            for (index, job) in queue.iter().enumerate() {
+                let share = |first_part, budget| Share { priority, job: index, first_part, budget };
+                let first_held_by = |holders| job.waiting().find(|(_, p)| p.holders == holders);
+                if let Some((first, _)) = first_held_by(DriveSet::of(me)) {
+                    return Some(share(first, usize::MAX));
+                }
+                let mut mine: Option<(DriveSet, usize)> = None;
+                for (_, part) in job.waiting().filter(|(_, part)| part.holders.sole().is_none()) {
+                    if !std::mem::replace(&mut loaded, true) {
+                        add_unshared_work(queue, &mut clocks, costs);
+                    }
+                    let end = |drive: usize| clocks[drive] + part.len as f64 * costs[drive];
+                    let ends = part.holders.iter().map(|drive| (drive, end(drive)));
+                    let (taker, end) = ends.min_by(|a, b| a.1.total_cmp(&b.1))?;
+                    let timed = self.drives[taker].cost().is_some();
+                    if taker == me && end.is_finite() {
+                        let (holders, budget) = mine.get_or_insert((part.holders, 0));
+                        *budget += if *holders == part.holders { part.len } else { 0 };
+                    }
+                    // Until it has been timed, a drive is trusted with one part.
+                    clocks[taker] = if timed { end } else { f64::INFINITY };
+                }
+                if let Some((holders, budget)) = mine {
+                    return Some(share(first_held_by(holders)?.0, budget));
+                }
+            }
+        }
+        None
+    }
+
+    /// Takes a read's result: the index and cause of each span that failed.
+    pub(crate) fn complete(
+        &mut self,
+        now: f64,
+        read: &Read,
+        failures: Vec<(usize, Cause)>,
+    ) -> Completion<T> {
+        let good =
+            read.bytes - failures.iter().map(|(span, _)| read.spans[*span].len).sum::<usize>();
+        let seconds = self.drives[read.drive].end(now, read.bytes, good, read.priority);
+        for (index, drive) in self.drives.iter_mut().enumerate() {
+            if index != read.drive {
+                drive.pass_over(seconds);
+            }
+        }
+        let Some((queue, index)) = self.find(|job| job.serial == read.serial) else {
+            return Completion { ended: None, bypassed: None };
+        };
+        let job = &mut self.queues[queue][index];
+        for part in &mut job.parts[read.first_part..][..read.spans.len()] {
+            part.progress = Progress::Done;
+        }
+        job.reading -= read.spans.len();
+        job.pending += failures.len();
+        let mut bypassed = None;
+        for (span, cause) in failures {
+            job.parts[read.first_part + span].progress = Progress::Pending;
+            bypassed =
+                bypassed.or(job.fail(read.first_part + span, read.drive, cause, &self.volumes));
+        }
+        Completion { ended: self.end_if_over(queue, index), bypassed }
+    }
+
+    /// Finds a job that waits only for late reads, none of which it needs from that drive, and
+    /// disowns them. They may still write at any time, so the caller must move the job to other
+    /// memory: this returns its id and the ranges that are already read.
+    pub(crate) fn reissue(&mut self, now: f64) -> Option<(u64, Vec<Range<usize>>)> {
+        let drives = &mut self.drives;
+        let stuck = |job: &&mut Job<T>| {
+            job.parts.iter().all(|part| match part.progress {
+                Progress::Reading { drive, late_at } => {
+                    let sooner = |other: usize| drives[other].free_at(now) < now + (now - late_at);
+                    late_at < now
+                        && (job.stopped.is_some() || part.holders.without(drive).iter().any(sooner))
+                }
+                Progress::Pending => job.stopped.is_some(),
+                Progress::Done => true,
+            })
+        };
+        let job = self.queues.iter_mut().flatten().filter(|job| job.reading > 0).find(stuck)?;
+        let mut late = DriveSet::default();
+        for part in &mut job.parts {
+            if let Progress::Reading { drive, .. } = part.progress {
+                late = late.union(DriveSet::of(drive));
+                part.holders = part.holders.without(drive);
+                part.progress = Progress::Pending;
+            }
+        }
+        late.iter().for_each(|drive| drives[drive].stats.reissued += 1);
+        self.serials += 1;
+        job.serial = self.serials;
+        job.pending += std::mem::take(&mut job.reading);
+        let done = job.parts.iter().filter(|part| part.progress == Progress::Done);
+        Some((job.id, done.map(|part| part.at..part.at + part.len).collect()))
+    }
+
+    /// Ends a stopped job that [`reissue`](Self::reissue) has freed of its last reads.
+    pub(crate) fn reap(&mut self, id: u64) -> Option<(T, Outcome)> {
+        let (queue, index) = self.find(|job| job.id == id)?;
+        self.end_if_over(queue, index)
+    }
+
+    fn find(&self, wanted: impl Fn(&Job<T>) -> bool) -> Option<(usize, usize)> {
+        let mut queues = self.queues.iter().enumerate();
+        queues.find_map(|(queue, jobs)| Some((queue, jobs.iter().position(&wanted)?)))
+    }
+
+    fn end_if_over(&mut self, queue: usize, index: usize) -> Option<(T, Outcome)> {
+        let job = self.queues[queue][index].is_over().then(|| self.queues[queue].remove(index))?;
+        let complete = job.pending == 0 && !job.parts.is_empty();
+        Some((job.tag, job.stopped.filter(|_| !complete).unwrap_or(Outcome::Read)))
+    }
+}
+
+/// Charges each drive with the parts that only it holds, wherever they stand in the queue, so that
+/// shared parts go to the drives that have least else to do.
+fn add_unshared_work<T: AsRef<ReadPlan>>(queue: &[Job<T>], clocks: &mut [f64], costs: &[f64]) {
+    for (_, part) in queue.iter().flat_map(Job::waiting) {
+        if let Some(drive) = part.holders.sole() {
+            clocks[drive] += part.len as f64 * costs[drive];
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Equal shares of one arena.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::slice;
+use std::sync::Arc;
+
+use rustix::mm;
+
+use crate::BLOCK;
+use crate::buffer::Pages;
+
+/// Block-aligned memory that one job reads into. Whoever holds the value owns the bytes.
+#[derive(Debug)]
+pub struct Slot {
+    arena: Arc<Pages>,
+    offset: usize,
+    len: usize,
+}
+
+impl Slot {
+    /// Reserves an arena of `count` slots of `len` bytes, rounded up to whole blocks.
+    ///
+    /// The slots lie back to back, so small ones share huge pages. They take memory only once
+    /// they are touched.
+    pub fn arena(len: usize, count: usize) -> io::Result<Vec<Self>> {
+        let len = len.checked_next_multiple_of(BLOCK).ok_or(io::ErrorKind::OutOfMemory)?;
+        let total = len.checked_mul(count).ok_or(io::ErrorKind::OutOfMemory)?;
+        let arena = Arc::new(Pages::new(total)?);
+        Ok((0..count)
+            .map(|index| Self { arena: arena.clone(), offset: index * len, len })
+            .collect())
+    }
+
+    /// Gives the slot's whole pages back to the system. Its contents are lost.
+    pub fn release(&mut self) {
+        let page = rustix::param::page_size();
+        let skip = self.start().align_offset(page);
+        let len = self.len.saturating_sub(skip) / page * page;
+        if len == 0 {
+            return;
+        }
+        let start = self.start().wrapping_add(skip).cast();
+        // SAFETY: the pages lie within this slot, which is borrowed exclusively, and they stay
+        // mapped, reading as zeros.
+        #[cfg(target_os = "linux")]
+        let result = unsafe { mm::madvise(start, len, mm::Advice::LinuxDontNeed) };
+        // SAFETY: as above. macOS frees nothing on advice, so fresh pages replace these.
+        #[cfg(target_os = "macos")]
+        let result = unsafe {
+            let access = mm::ProtFlags::READ | mm::ProtFlags::WRITE;
+            mm::mmap_anonymous(start, len, access, mm::MapFlags::PRIVATE | mm::MapFlags::FIXED)
+        };
+        if let Err(error) = result {
+            tracing::debug!("a slot's memory could not be given back: {error}");
+        }
+    }
+
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.arena.start().wrapping_add(self.offset)
+    }
+
+    /// The length, without forming a reference to bytes that a drive may be writing.
+    pub(crate) fn size(&self) -> usize {
+        self.len
+    }
+}
+
+impl Deref for Slot {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: these are `len` initialised bytes of an arena that the slot keeps alive, and no
+        // other slot overlaps them. Readers write only to slots that they own and never deref.
+        unsafe { slice::from_raw_parts(self.start(), self.len) }
+    }
+}
+
+impl DerefMut for Slot {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and the borrow is exclusive.
+        unsafe { slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn releasing_a_slot_drops_its_pages_and_spares_its_neighbours() {
+        let mut slots = Slot::arena(25 * BLOCK + 1, 3).unwrap();
+        slots.iter_mut().for_each(|slot| slot.fill(7));
+        slots[1].release();
+        assert_eq!(slots[1][13 * BLOCK], 0);
+        assert!(slots[0].iter().chain(slots[2].iter()).all(|&byte| byte == 7));
+    }
+
+    #[test]
+    fn an_arena_too_large_to_address_is_an_error() {
+        assert!(Slot::arena(usize::MAX / 2, 3).is_err());
+    }
+}
