@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -24,6 +25,10 @@ pub(crate) const CHUNK: usize = 4 << 20;
 pub(crate) struct Warned(Mutex<HashSet<PathBuf>>);
 
 impl Warned {
+    pub(crate) fn silence(&self, path: PathBuf) {
+        self.0.lock().insert(path);
+    }
+
     pub(crate) fn once(&self, path: &Path, problem: &str, repair: &str) {
         if self.0.lock().insert(path.to_owned()) {
             tracing::warn!("{} {problem}, so another copy is used; {repair}", path.display());
@@ -33,7 +38,8 @@ impl Warned {
 
 /// What a store knows about a blob.
 pub(crate) struct Checks {
-    /// One for every [`CHECKED_BLOCK`].
+    /// The bytes that each of `sums` covers.
+    pub(crate) block: usize,
     pub(crate) sums: Vec<u32>,
     /// The tensor, for messages.
     pub(crate) what: String,
@@ -69,17 +75,46 @@ impl Place {
     }
 }
 
+/// A blob in the page cache.
+pub(crate) struct Mapping {
+    map: Mmap,
+    _lock: Option<Arc<dyn Send + Sync>>,
+}
+
+impl AsRef<[u8]> for Mapping {
+    fn as_ref(&self) -> &[u8] {
+        &self.map
+    }
+}
+
 /// A run of bytes with one or more copies.
 pub(crate) struct Blob {
     copies: Vec<Place>,
     len: u64,
     checks: Option<Checks>,
+    /// Keeps the bytes in their place for as long as they may be read.
+    lock: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Blob {
     /// Bytes in somebody else's file, which has no checksums.
     pub(crate) fn plain(path: PathBuf, offset: u64, len: u64) -> Self {
-        Self { copies: vec![Place { path, offset, file: OnceLock::new() }], len, checks: None }
+        let copies = vec![Place { path, offset, file: OnceLock::new() }];
+        Self { copies, len, checks: None, lock: None }
+    }
+
+    /// Bytes in a store: at least one (file, offset), in the order in which they are to be tried.
+    pub(crate) fn checked(
+        copies: impl Iterator<Item = (PathBuf, u64)>,
+        len: u64,
+        checks: Checks,
+    ) -> Self {
+        let copies = copies.map(|(path, offset)| Place { path, offset, file: OnceLock::new() });
+        Self { copies: copies.collect(), len, checks: Some(checks), lock: None }
+    }
+
+    pub(crate) fn holding(self, lock: Arc<dyn Send + Sync>) -> Self {
+        Self { lock: Some(lock), ..self }
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -93,7 +128,7 @@ impl Blob {
 
     /// Memory that [`read`](Self::read) can use for up to `len` bytes.
     pub(crate) fn scratch(&self, len: usize) -> Result<AlignedBuf> {
-        let margin = if self.checks.is_some() { CHECKED_BLOCK } else { BLOCK };
+        let margin = self.checks.as_ref().map_or(BLOCK, |checks| checks.block);
         self.allocate(len + 2 * margin)
     }
 
@@ -115,9 +150,9 @@ impl Blob {
                 .and_then(|f| Ok(&*f.read_range(scratch, place.offset + offset, len)?));
             return read.map_err(|cause| self.unreadable(cause));
         };
-        let lead = (offset % CHECKED_BLOCK as u64) as usize;
+        let lead = (offset % checks.block as u64) as usize;
         let start = offset - lead as u64;
-        let end = (offset + len as u64).next_multiple_of(CHECKED_BLOCK as u64).min(self.len);
+        let end = (offset + len as u64).next_multiple_of(checks.block as u64).min(self.len);
         self.read_checked(checks, &mut scratch[..(end - start) as usize], start)?;
         Ok(&scratch[lead..lead + len])
     }
@@ -138,29 +173,37 @@ impl Blob {
     /// Reads the whole blob into memory of its own.
     pub(crate) fn load(&self) -> Result<AlignedBuf> {
         let mut out = self.allocate(self.len as usize)?;
-        match &self.checks {
-            Some(checks) => {
-                for (index, chunk) in out.chunks_mut(CHUNK).enumerate() {
-                    self.read_checked(checks, chunk, (index * CHUNK) as u64)?;
-                }
-            }
-            None => self.copies[0].read(&mut out, 0).map_err(|cause| self.unreadable(cause))?,
+        if self.checks.is_none() {
+            // In one call, an unaligned read needs its staging memory only once.
+            return self.read_blocks(&mut out, 0).map(|()| out);
+        }
+        for (index, chunk) in out.chunks_mut(CHUNK).enumerate() {
+            self.read_blocks(chunk, (index * CHUNK) as u64)?;
         }
         Ok(out)
     }
 
+    /// Fills `out` with a range that starts on a checked block, and ends on one or with the blob.
+    pub(crate) fn read_blocks(&self, out: &mut [u8], offset: u64) -> Result<()> {
+        match &self.checks {
+            Some(checks) => self.read_checked(checks, out, offset),
+            None => self.copies[0].read(out, offset).map_err(|cause| self.unreadable(cause)),
+        }
+    }
+
     /// Maps a copy that is sound from end to end. `None` if each of them has some damage.
-    pub(crate) fn map(&self) -> Result<Option<Mmap>> {
+    pub(crate) fn map(&self) -> Result<Option<Mapping>> {
+        let mapping = |map| Some(Mapping { map, _lock: self.lock.clone() });
         let len = self.len as usize;
         let Some(checks) = &self.checks else {
-            return self.copies[0].map(len).map(Some).map_err(|cause| self.unreadable(cause));
+            return self.copies[0].map(len).map(mapping).map_err(|cause| self.unreadable(cause));
         };
         let mut failures = Vec::new();
         for place in &self.copies {
             match self.check_cached(checks, place).and_then(|()| place.map(len)) {
                 Ok(map) => {
                     warn(checks, &failures);
-                    return Ok(Some(map));
+                    return Ok(mapping(map));
                 }
                 Err(cause) => failures.push((place, cause)),
             }
@@ -171,11 +214,10 @@ impl Blob {
     /// Checks a copy through the page cache, whose pages a mapping then shares. Reading the
     /// mapping itself would turn a bad sector into a fatal signal.
     fn check_cached(&self, checks: &Checks, place: &Place) -> Result<(), Cause> {
-        use std::os::unix::fs::FileExt;
         let file = File::open(&place.path)?;
-        let mut buffer = vec![0; CHECKED_BLOCK];
-        for (start, &sum) in (0..self.len).step_by(CHECKED_BLOCK).zip(&checks.sums) {
-            let block = &mut buffer[..CHECKED_BLOCK.min((self.len - start) as usize)];
+        let mut buffer = vec![0; checks.block];
+        for (start, &sum) in (0..self.len).step_by(checks.block).zip(&checks.sums) {
+            let block = &mut buffer[..checks.block.min((self.len - start) as usize)];
             file.read_exact_at(block, place.offset + start)?;
             if checksum(block) != sum {
                 return Err(Cause::Checksum);
@@ -184,15 +226,14 @@ impl Blob {
         Ok(())
     }
 
-    /// Fills `out`, which starts on a checked block and ends on one or with the blob.
     fn read_checked(&self, checks: &Checks, out: &mut [u8], offset: u64) -> Result<()> {
         // A copy that cannot be read at all should not slow the others to a block a request.
         let mut skipped = Vec::new();
         let read = self.copies.iter().any(|place| {
             place.read(out, offset).map_err(|cause| skipped.push((place, cause))).is_ok()
         });
-        let first = offset as usize / CHECKED_BLOCK;
-        for (index, block) in (first..).zip(out.chunks_mut(CHECKED_BLOCK)) {
+        let first = offset as usize / checks.block;
+        for (index, block) in (first..).zip(out.chunks_mut(checks.block)) {
             if !read || checksum(block) != checks.sums[index] {
                 self.recover(checks, block, index)?;
             }
@@ -204,7 +245,7 @@ impl Blob {
     fn recover(&self, checks: &Checks, block: &mut [u8], index: usize) -> Result<()> {
         let mut failures = Vec::new();
         for place in &self.copies {
-            match place.read(block, (index * CHECKED_BLOCK) as u64) {
+            match place.read(block, (index * checks.block) as u64) {
                 Ok(()) if checksum(block) == checks.sums[index] => {
                     warn(checks, &failures);
                     return Ok(());

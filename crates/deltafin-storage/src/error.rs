@@ -57,6 +57,52 @@ pub enum Error {
     #[error(transparent)]
     Hub(#[from] deltafin_hub::Error),
 
+    /// A store's manifest or one of its tables cannot be used.
+    #[error(
+        "{path} is damaged: {problem}; copy the files in the `backup` folder of another of the \
+         store's drives over it, or pack or set up the model again in a new folder"
+    )]
+    BadStore { path: PathBuf, problem: String },
+
+    /// A store is in a format that this version does not know.
+    #[error("{path} has format version {found}, which is not supported; run `deltafin upgrade`")]
+    Version { path: PathBuf, found: u64 },
+
+    /// Something that only a store can do was asked of another folder.
+    #[error("{path} is not a store; `deltafin pack` and `deltafin setup` make one")]
+    NotAStore { path: PathBuf },
+
+    /// A store was begun and not finished.
+    #[error("{path} is unfinished; run the same {command} again, and it goes on where it stopped")]
+    Unfinished { path: PathBuf, command: &'static str },
+
+    /// Another process has a lock on the store.
+    #[error("{path} is in use: another process {activity}; wait for that, or stop it")]
+    Busy { path: PathBuf, activity: &'static str },
+
+    /// One of a store's drives is needed and is not there.
+    #[error("{path} is missing; {remedy}")]
+    Unplugged { path: PathBuf, remedy: String },
+
+    /// A store is for another model than the one that was to be written to it.
+    #[error("{path} holds another model or revision; name another folder, or delete that one")]
+    OtherModel { path: PathBuf },
+
+    /// Bytes were given for a tensor or expert of which a store has other bytes.
+    #[error(
+        "{path} was made from other weights: {what} differs; use the source that it was made \
+         from, or make a new store"
+    )]
+    Differs { path: PathBuf, what: String },
+
+    /// The drives are too small or too full. The text says by how much.
+    #[error("not enough space: {0}")]
+    NoRoom(String),
+
+    /// A [`Fetch`](crate::store::Fetch) failed.
+    #[error("{0}")]
+    Fetch(crate::cache::SourceError),
+
     /// The request cannot be met as it stands. The text says what to change.
     #[error("{0}")]
     Invalid(String),

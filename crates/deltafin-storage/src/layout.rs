@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use crate::blob::Blob;
 use crate::cache::{ExpertSource, Usage};
+
+use crate::store::Origin;
 use crate::{Contents, Error, ExpertSpec, Result, TensorInfo};
 
 /// A ready-made row-int8 matrix.
@@ -45,6 +47,11 @@ pub(crate) trait Layout: Send + Sync {
 
     /// The experts, which must be those that `spec` describes.
     fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>>;
+
+    /// Where the weights were released, if that is known.
+    fn origin(&self) -> Option<Origin> {
+        None
+    }
 
     /// What a store that is packed from this one must hold.
     fn contents(&self, spec: &ExpertSpec) -> Result<Contents>;

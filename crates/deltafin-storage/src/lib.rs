@@ -13,11 +13,11 @@ mod int8;
 mod inventory;
 mod layout;
 pub mod memory;
-#[cfg(test)]
 mod reader;
 pub mod sidecar;
 mod spec;
 mod spine;
+pub mod store;
 mod tensor;
 #[cfg(test)]
 mod testing;

@@ -12,17 +12,20 @@ use crate::inventory::expect;
 use crate::layout::Layout;
 use crate::sidecar::WithSidecars;
 use crate::spine::{self, Encoding, Residency, SpineMatrix, Table};
+use crate::store::{self, Fetch, Store};
 use crate::{Dtype, Error, ExpertSpec, Result, TensorInfo, Upstream};
 
 /// The most rows or columns in a matrix, and the most values in a vector.
 pub(crate) const MAX_DIMENSION: usize = 1 << 24;
 
 /// Choices that apply when weights are opened.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct OpenOptions {
     pub(crate) expert_dirs: Vec<PathBuf>,
     pub(crate) hub: Option<Hub>,
+    pub(crate) fetch: Option<Arc<dyn Fetch>>,
+    pub(crate) disk_budget: Option<u64>,
 }
 
 impl OpenOptions {
@@ -36,8 +39,33 @@ impl OpenOptions {
     /// Lets a model that lacks experts download them from `hub` when they are first needed.
     #[must_use]
     pub fn hub(mut self, hub: Hub) -> Self {
+        self.fetch = Some(store::from_hub(hub.clone()));
         self.hub = Some(hub);
         self
+    }
+
+    /// Lets a sparse store get the experts that it lacks by other means than a hub.
+    #[must_use]
+    pub fn fetch(mut self, fetch: Arc<dyn Fetch>) -> Self {
+        self.fetch = Some(fetch);
+        self
+    }
+
+    /// The bytes that a sparse store's experts may take, in place of the budget that it has.
+    #[must_use]
+    pub fn disk_budget(mut self, bytes: u64) -> Self {
+        self.disk_budget = Some(bytes);
+        self
+    }
+}
+
+impl fmt::Debug for OpenOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OpenOptions")
+            .field("expert_dirs", &self.expert_dirs)
+            .field("hub", &self.hub)
+            .field("disk_budget", &self.disk_budget)
+            .finish_non_exhaustive()
     }
 }
 
@@ -45,6 +73,7 @@ impl OpenOptions {
 pub(crate) enum Kind {
     Checkpoint,
     Upstream,
+    Store,
 }
 
 impl Kind {
@@ -59,7 +88,14 @@ impl Kind {
             }
             Err(e) => return Err(Error::io("open", dir)(e)),
         }
-        Ok(if Upstream::is_at(dir) { Self::Upstream } else { Self::Checkpoint })
+
+        Ok(if store::is_store(dir) {
+            Self::Store
+        } else if Upstream::is_at(dir) {
+            Self::Upstream
+        } else {
+            Self::Checkpoint
+        })
     }
 }
 
@@ -71,6 +107,7 @@ pub fn meta_dir(dir: impl AsRef<Path>) -> Result<PathBuf> {
     match Kind::of(dir)? {
         Kind::Checkpoint => Ok(dir.to_owned()),
         Kind::Upstream => Ok(Upstream::meta_dir_of(dir)),
+        Kind::Store => store::meta_dir(dir),
     }
 }
 
@@ -86,6 +123,8 @@ impl Weights {
         let dir = dir.as_ref();
         let layout: Arc<dyn Layout> = match Kind::of(dir)? {
             Kind::Checkpoint | Kind::Upstream => Arc::new(WithSidecars::open(dir, options)?),
+
+            Kind::Store => Arc::new(Store::open(dir, options)?),
         };
         Ok(Self { layout })
     }
@@ -162,7 +201,7 @@ impl Weights {
         self.layout.tensor(name).ok_or_else(|| self.layout.lacks(name))
     }
 
-    fn released(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Blob> {
+    pub(crate) fn released(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Blob> {
         let info = self.info(name)?;
         let blob = self.layout.released(name)?;
         expect(blob.path(), name, (info.dtype, &info.shape), (dtype, shape))?;

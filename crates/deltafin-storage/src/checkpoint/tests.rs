@@ -120,7 +120,8 @@ fn the_index_and_the_vision_shards_are_not_needed() {
 
 #[test]
 fn a_bad_shard_is_named_with_cause_and_remedy() {
-    let cases: [(&str, fn(&Path)); 8] = [
+    type Damage = fn(&Path);
+    let cases: [(&str, Damage); 8] = [
         ("is missing", |path| fs::remove_file(path).unwrap()),
         ("is cut", |path| truncate(path, path.metadata().unwrap().len() - 1)),
         ("is cut", |path| truncate(path, 100)),

@@ -34,6 +34,12 @@ fn open_in_place(dir: &Path, options: &OpenOptions) -> Result<Box<dyn InPlace>> 
     Ok(match Kind::of(dir)? {
         Kind::Checkpoint => Box::new(Checkpoint::open(dir)?),
         Kind::Upstream => Box::new(Upstream::open(dir, options)?),
+        Kind::Store => {
+            return Err(crate::Error::Invalid(format!(
+                "{} is a store, which has int8 and scale4 already; there is nothing to convert",
+                dir.display()
+            )));
+        }
     })
 }
 
@@ -91,6 +97,10 @@ impl Layout for WithSidecars {
 
     fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {
         self.layout.contents(spec)
+    }
+
+    fn origin(&self) -> Option<crate::store::Origin> {
+        self.layout.origin()
     }
 
     fn usage(&self) -> Option<Usage> {

@@ -176,6 +176,10 @@ impl Layout for Upstream {
         self.inventory.contents(spec)
     }
 
+    fn origin(&self) -> Option<crate::store::Origin> {
+        is_pinned(&self.config).then(|| crate::store::Origin::new(KIMI_K3.id, KIMI_K3.commit))
+    }
+
     fn usage(&self) -> Option<Usage> {
         heat::read(&self.meta, &self.spec)
     }

@@ -1,0 +1,205 @@
+//! The drives of a store: where they are now, how fast, and how much they can take.
+
+use std::hash::{BuildHasher, RandomState};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::disk::Volume;
+use super::place::{Room, share};
+use super::placement::MAX_DRIVES;
+use super::speed;
+use crate::{Error, Result};
+
+/// A drive that a store is to use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DriveOptions {
+    pub(super) dir: PathBuf,
+    pub(super) limit: Option<u64>,
+    pub(super) speed: Option<u64>,
+}
+
+impl DriveOptions {
+    /// The drive that holds the folder `dir`, which is created if need be.
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self { dir: dir.into(), limit: None, speed: None }
+    }
+
+    /// The most bytes of weights to put there. By default, as many as fit.
+    pub fn limit(mut self, bytes: u64) -> Self {
+        self.limit = Some(bytes);
+        self
+    }
+
+    /// Its bytes a second, which are then not measured.
+    pub fn speed(mut self, bytes_per_second: u64) -> Self {
+        self.speed = Some(bytes_per_second);
+        self
+    }
+
+    /// The folder.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+}
+
+/// Where a drive other than the store's own folder was last seen.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Site {
+    dir: PathBuf,
+    /// The same from the store's folder, for when the two have moved together.
+    relative: PathBuf,
+    /// Names our folder in `dir`, which tells this drive from all others of all stores.
+    tag: u64,
+    /// An unplugged drive leaves its mount point behind, and nothing must be written there.
+    mount_point: bool,
+}
+
+impl Site {
+    pub(super) fn new(store: &Path, dir: PathBuf, tag: u64) -> Self {
+        let shared = store.components().zip(dir.components()).take_while(|(a, b)| a == b).count();
+        let up = store.components().skip(shared).map(|_| Component::ParentDir);
+        let relative = up.chain(dir.components().skip(shared)).collect();
+        Self { mount_point: is_mount_point(&dir), dir, relative, tag }
+    }
+
+    pub(super) fn folder_name(&self) -> String {
+        format!("deltafin-{:016x}", self.tag)
+    }
+
+    pub(super) fn moved_to(&self, store: &Path, dir: PathBuf) -> Self {
+        Self::new(store, dir, self.tag)
+    }
+}
+
+fn is_mount_point(dir: &Path) -> bool {
+    let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
+    device(dir).zip(device(&dir.join(".."))).is_some_and(|(own, parent)| own != parent)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Drive {
+    pub(super) id: usize,
+    pub(super) site: Option<Site>,
+    /// Bytes a second. Not measured while all drives are one file system.
+    pub(super) speed: Option<u64>,
+    pub(super) limit: Option<u64>,
+    /// It is being emptied, and will then be dropped.
+    pub(super) leaving: bool,
+}
+
+/// Where a drive is now.
+#[derive(Clone, Debug)]
+pub(super) struct Found {
+    /// The folder that the user named.
+    pub(super) dir: PathBuf,
+    /// The folder that holds our files.
+    pub(super) folder: PathBuf,
+    pub(super) connected: bool,
+}
+
+impl Found {
+    pub(super) fn weights(&self) -> PathBuf {
+        self.folder.join(super::WEIGHTS_FILE)
+    }
+}
+
+impl Drive {
+    pub(super) const HOME: Self =
+        Self { id: 0, site: None, speed: None, limit: None, leaving: false };
+
+    pub(super) fn find(&self, store: &Path) -> Found {
+        let Some(site) = &self.site else {
+            return Found { dir: store.to_owned(), folder: store.to_owned(), connected: true };
+        };
+        let name = site.folder_name();
+        // The relative path goes first, so that a copy of a store with its drives uses the copies.
+        let nearby = store.join(&site.relative).canonicalize().ok();
+        let dir = nearby.filter(|dir| dir.join(&name).is_dir()).unwrap_or_else(|| site.dir.clone());
+        let folder = dir.join(name);
+        let connected =
+            folder.is_dir() || dir.is_dir() && (!site.mount_point || is_mount_point(&dir));
+        Found { dir, folder, connected }
+    }
+}
+
+/// The one spelling of a path, which need not exist yet.
+pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
+    let mut resolved = PathBuf::new();
+    for component in std::path::absolute(path).map_err(Error::io("find", path))?.components() {
+        match component {
+            Component::ParentDir => drop(resolved.pop()),
+            other => resolved.push(other),
+        }
+        resolved = resolved.canonicalize().unwrap_or(resolved);
+    }
+    Ok(resolved)
+}
+
+/// Adds a drive to the list. One that is listed already takes on the limit and speed given.
+pub(super) fn enlist(drives: &mut Vec<Drive>, store: &Path, options: &DriveOptions) -> Result<()> {
+    let dir = resolve(&options.dir)?;
+    if dir.exists() && !dir.is_dir() {
+        return Err(Error::Invalid(format!("{} is a file; name a folder", dir.display())));
+    }
+    if let Some(drive) = drives.iter_mut().find(|drive| drive.find(store).dir == dir) {
+        drive.limit = options.limit.or(drive.limit);
+        drive.speed = options.speed.or(drive.speed);
+        drive.leaving = false;
+        return Ok(());
+    }
+    let id = (1..MAX_DRIVES).find(|&id| drives.iter().all(|drive| drive.id != id));
+    let id =
+        id.ok_or_else(|| Error::Invalid(format!("a store has at most {MAX_DRIVES} drives")))?;
+    let site = Some(Site::new(store, dir, RandomState::new().hash_one(id)));
+    drives.push(Drive { id, site, speed: options.speed, limit: options.limit, leaving: false });
+    Ok(())
+}
+
+/// What the drives that stay can offer. Speeds that are needed and unknown are measured.
+///
+/// `held` is what each has of this store already, and `overhead` what each needs beside weights.
+pub(super) fn survey(
+    drives: &mut [Drive],
+    store: &Path,
+    held: &[u64; MAX_DRIVES],
+    overhead: u64,
+    model_bytes: u64,
+) -> Result<Vec<Room>> {
+    let mut volumes: Vec<(Volume, Vec<&mut Drive>)> = Vec::new();
+    for drive in drives.iter_mut().filter(|drive| !drive.leaving) {
+        let volume = Volume::of(&drive.find(store).dir)?;
+        match volumes.iter_mut().find(|(known, _)| known.device == volume.device) {
+            Some((_, sharing)) => sharing.push(drive),
+            None => volumes.push((volume, vec![drive])),
+        }
+    }
+    let comparing =
+        volumes.len() > 1 || volumes.iter().flat_map(|v| &v.1).any(|drive| drive.speed.is_some());
+    let mut rooms = Vec::new();
+    for (volume, sharing) in volumes {
+        // Folders on one file system share its space and its speed.
+        let count = sharing.len() as u64;
+        let known = sharing.iter().find_map(|drive| drive.speed);
+        let speed = match known {
+            None if comparing => Some(speed::measure(&volume, model_bytes)? / count),
+            _ => known,
+        };
+        let free = volume.usable().saturating_sub(overhead * (count + 1));
+        let wants: Vec<_> = sharing
+            .iter()
+            .map(|drive| (drive.limit.unwrap_or(u64::MAX).saturating_sub(held[drive.id]), 1))
+            .collect();
+        for (drive, more) in sharing.into_iter().zip(share(free, &wants)) {
+            drive.speed = drive.speed.or(speed);
+            rooms.push(Room {
+                drive: drive.id,
+                capacity: held[drive.id].saturating_add(more).min(drive.limit.unwrap_or(u64::MAX)),
+                speed: drive.speed.unwrap_or(1).max(1),
+            });
+        }
+    }
+    rooms.sort_by_key(|room| room.drive);
+    Ok(rooms)
+}

@@ -1,0 +1,242 @@
+//! A store as a model reads it.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use deltafin_io::{Location, ReadError, ReadPlan};
+
+use super::catalog::{Catalog, Shelf};
+use super::lock::Lock;
+use super::manifest::Stage;
+use super::sparse::Filler;
+use super::{Origin, command, scale4};
+use crate::blob::Blob;
+use crate::cache::{ExpertRead, ExpertSource, SourceError};
+use crate::layout::{Int8Blobs, Layout};
+use crate::{Contents, Error, ExpertSpec, OpenOptions, Result, TensorInfo};
+
+/// The first folder in which all of the model's own files are sound.
+pub(crate) fn meta_dir(dir: &Path) -> Result<PathBuf> {
+    sound_meta_dir(&Shelf::load(dir)?)
+}
+
+fn sound_meta_dir(shelf: &Shelf) -> Result<PathBuf> {
+    let mut first_damage = None;
+    for folder in shelf.folders() {
+        let mut names = shelf.manifest.files.keys().filter(|name| super::is_model_file(name));
+        match names.find(|name| shelf.read_in(&folder, name).is_none()) {
+            Some(name) => _ = first_damage.get_or_insert(folder.join(name)),
+            None => {
+                first_damage.inspect(|path| shelf.warn(path));
+                return Ok(folder);
+            }
+        }
+    }
+    Err(Error::Damaged {
+        what: "the model's configuration or tokenizer".into(),
+        causes: format!("{} is missing or changed", first_damage.unwrap_or_default().display()),
+        repair: shelf.remedy(),
+    })
+}
+
+pub(crate) struct Store {
+    meta_dir: PathBuf,
+    experts: Arc<StoreExperts>,
+}
+
+struct StoreExperts {
+    catalog: Catalog,
+    lock: Arc<Lock>,
+    /// Each drive's volume and file, by its number.
+    files: Vec<Option<(usize, Arc<Path>)>>,
+    filler: Option<Filler>,
+}
+
+impl Store {
+    pub(crate) fn open(dir: &Path, options: &OpenOptions) -> Result<Self> {
+        let lock = Arc::new(Lock::read(dir)?);
+        let catalog = Catalog::load(dir)?;
+        let unfinished = |command| Err(Error::Unfinished { path: dir.to_owned(), command });
+        match catalog.manifest.stage {
+            Stage::Packing => return unfinished("`deltafin pack`"),
+            Stage::Downloading => return unfinished("`deltafin setup`"),
+            Stage::Sparse | Stage::Complete => {}
+        }
+        let mut files = vec![None; super::placement::MAX_DRIVES];
+        for (volume, (&id, found)) in catalog.drives.iter().enumerate() {
+            files[id] = Some((volume, found.weights().into()));
+        }
+        let budget = options.disk_budget.or(catalog.manifest.budget);
+        let filler = options.fetch.clone().map(|fetch| Filler::new(&catalog, fetch, budget));
+        let meta_dir = sound_meta_dir(&catalog)?;
+        Ok(Self { meta_dir, experts: Arc::new(StoreExperts { catalog, lock, files, filler }) })
+    }
+
+    fn catalog(&self) -> &Catalog {
+        &self.experts.catalog
+    }
+
+    /// A blob holds the read lock, since a table or a mapping may outlive the store's handle.
+    fn blob(&self, entry: usize) -> Result<Blob> {
+        Ok(self.catalog().spine_blob(entry)?.holding(self.experts.lock.clone()))
+    }
+
+    fn check(&self, spec: &ExpertSpec) -> Result<()> {
+        let stored = &self.catalog().geometry.spec;
+        if stored == spec {
+            return Ok(());
+        }
+        Err(Error::mismatch(&self.catalog().dir, format!("it has {stored:?} instead of {spec:?}")))
+    }
+}
+
+impl Layout for Store {
+    fn meta_dir(&self) -> &Path {
+        &self.meta_dir
+    }
+
+    fn tensor(&self, name: &str) -> Option<&TensorInfo> {
+        self.catalog().contents.spine.get(name)
+    }
+
+    fn released(&self, name: &str) -> Result<Blob> {
+        self.blob(self.catalog().geometry.tensor(name).next().ok_or_else(|| self.lacks(name))?)
+    }
+
+    fn has_int8(&self) -> bool {
+        true
+    }
+
+    fn int8(&self, name: &str) -> Result<Option<Int8Blobs>> {
+        let entries = self.catalog().geometry.tensor(name);
+        if entries.len() < 3 {
+            return Ok(None);
+        }
+        let (values, scales) = (self.blob(entries.start + 1)?, self.blob(entries.start + 2)?);
+        Ok(Some(Int8Blobs { values, scales }))
+    }
+
+    fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
+        self.check(spec)?;
+        Ok(self.experts.clone())
+    }
+
+    fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {
+        self.check(spec)?;
+        Ok(Contents::clone(&self.catalog().contents))
+    }
+
+    fn origin(&self) -> Option<Origin> {
+        self.catalog().manifest.origin.clone()
+    }
+}
+
+impl StoreExperts {
+    fn spec(&self) -> &ExpertSpec {
+        &self.catalog.geometry.spec
+    }
+
+    /// The read of what `plan` has, in a slot with room to expand it.
+    fn read(&self, mut plan: ReadPlan) -> ExpertRead {
+        plan.reserve(self.slot_bytes() - plan.slot_bytes());
+        self.spec().read(plan, &scale4::parts(self.spec()))
+    }
+}
+
+impl ExpertSource for StoreExperts {
+    fn layers(&self) -> Range<usize> {
+        self.spec().layers()
+    }
+
+    fn experts(&self) -> usize {
+        self.spec().experts
+    }
+
+    fn expert_bytes(&self) -> usize {
+        self.spec().expert_bytes()
+    }
+
+    fn slot_bytes(&self) -> usize {
+        self.expert_bytes().next_multiple_of(deltafin_io::BLOCK)
+    }
+
+    fn volumes(&self) -> Vec<PathBuf> {
+        self.catalog.drives.values().map(|found| found.folder.clone()).collect()
+    }
+
+    fn locate(&self, layer: usize, expert: usize) -> Result<Option<ExpertRead>, SourceError> {
+        let catalog = &self.catalog;
+        let entry = catalog.geometry.expert(layer, expert)?;
+        let record = match &self.filler {
+            Some(filler) => filler.begin_read(catalog, entry),
+            None => catalog.index.get(entry),
+        };
+        let Some(record) = record else { return Ok(None) };
+        let mut plan = ReadPlan::new();
+        for stored in catalog.stored(entry, record) {
+            let copies = catalog.placement.of(stored.piece).iter().filter_map(|place| {
+                let (volume, path) = self.files[place.drive()].clone()?;
+                Some(Location { volume, path, offset: place.offset() })
+            });
+            plan.push(stored.len as usize, Some(stored.sums[0]), copies.collect());
+        }
+        Ok(Some(self.read(plan)))
+    }
+
+    fn download(
+        &self,
+        layer: usize,
+        expert: usize,
+        slot: &mut [u8],
+    ) -> Result<ExpertRead, SourceError> {
+        let catalog = &self.catalog;
+        let entry = catalog.geometry.expert(layer, expert)?;
+        let Some(filler) = &self.filler else {
+            if catalog.manifest.stage == Stage::Complete {
+                return Err(catalog.absent(entry).into());
+            }
+            let (what, finish) =
+                (catalog.geometry.describe(entry), command("setup --full", &catalog.dir));
+            return Err(
+                format!("{what} is not on disk, and downloads are off; run {finish}").into()
+            );
+        };
+        filler.refresh(catalog, entry);
+        if let Some(read) = self.locate(layer, expert)? {
+            return Ok(read);
+        }
+        let bytes = filler.download(catalog, entry)?;
+        let path = catalog.shard_of(layer, expert)?;
+        let bases = scale4::encode(self.spec(), &[&bytes], slot);
+        scale4::expand(self.spec(), bases.ok_or(Error::BadScale { path, layer, expert })?, slot);
+        filler.keep(catalog, &self.lock, entry, &bytes);
+        Ok(self.read(ReadPlan::new()))
+    }
+
+    fn finish(
+        &self,
+        layer: usize,
+        expert: usize,
+        read: &ExpertRead,
+        slot: &mut [u8],
+    ) -> Result<(), SourceError> {
+        let Some(first) = read.plan.pieces().first() else { return Ok(()) };
+        let entry = self.catalog.geometry.expert(layer, expert)?;
+        let record = self.catalog.index.get(entry).ok_or_else(|| self.catalog.absent(entry))?;
+        if let Some(filler) = &self.filler {
+            filler.end_read(entry);
+        }
+        scale4::expand(self.spec(), record.bases, slot);
+        // Our writer refuses such scales, but anyone can make a store.
+        if read.has_nan_scale(slot) {
+            let path = first.copies[0].path.to_path_buf();
+            return Err(Error::BadScale { path, layer, expert }.into());
+        }
+        Ok(())
+    }
+
+    fn remedy(&self, _: &ReadError) -> String {
+        self.catalog.remedy()
+    }
+}

@@ -1,0 +1,176 @@
+//! Experts that a running model fetches, and keeps as far as the budget allows.
+//!
+//! Keeping is never worth stopping for: with no room, or another writer at work, the model computes
+//! on the download and the store stays as it is.
+
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::catalog::Catalog;
+use super::disk::Volume;
+use super::index::{Record, State};
+use super::lock::Lock;
+use super::manifest::Stage;
+use super::placement::MAX_DRIVES;
+use super::writer::{Mode, Need};
+use super::{Fetch, StoreWriter};
+use crate::{Error, Result};
+
+/// A read that has not ended after this long was given up, as guesses are.
+const LONGEST_READ: Duration = Duration::from_secs(3600);
+/// The space that fetching leaves free on a drive, for the user's other programs.
+const HEADROOM: u64 = 256 << 20;
+
+#[derive(Clone, Copy, Default)]
+struct Use {
+    last: Option<Instant>,
+    /// An expert must not be evicted while the cache is reading it.
+    reading: bool,
+}
+
+struct Ledger {
+    writer: Arc<StoreWriter>,
+    /// The bytes that each drive has set aside for the spine, and for the experts that it has.
+    spine: [u64; MAX_DRIVES],
+    experts: [u64; MAX_DRIVES],
+}
+
+pub(super) struct Filler {
+    fetch: Arc<dyn Fetch>,
+    budget: u64,
+    /// By entry.
+    uses: Mutex<Vec<Use>>,
+    /// Opened by the first download, so that a run which fetches nothing locks nothing.
+    ledger: Mutex<Option<Ledger>>,
+    warning: Once,
+}
+
+impl Filler {
+    pub(super) fn new(catalog: &Catalog, fetch: Arc<dyn Fetch>, budget: Option<u64>) -> Self {
+        let budget = budget.filter(|_| catalog.manifest.stage == Stage::Sparse).unwrap_or(u64::MAX);
+        let uses = Mutex::new(vec![Use::default(); catalog.geometry.entries().end]);
+        Self { fetch, budget, uses, ledger: Mutex::new(None), warning: Once::new() }
+    }
+
+    /// An expert's record, if it is present. It then stays so until the read ends.
+    pub(super) fn begin_read(&self, catalog: &Catalog, entry: usize) -> Option<Record> {
+        let mut uses = self.uses.lock();
+        let record = catalog.index.get(entry)?;
+        uses[entry] = Use { last: Some(Instant::now()), reading: true };
+        Some(record)
+    }
+
+    pub(super) fn end_read(&self, entry: usize) {
+        self.uses.lock()[entry].reading = false;
+    }
+
+    /// Learns whether another process has fetched an expert in the meantime.
+    pub(super) fn refresh(&self, catalog: &Catalog, entry: usize) {
+        let ledger = self.ledger.lock();
+        if ledger.is_none() {
+            catalog.index.refresh(&catalog.dir, entry);
+        }
+    }
+
+    pub(super) fn download(&self, catalog: &Catalog, entry: usize) -> Result<Vec<u8>> {
+        let (layer, expert) = catalog.geometry.expert_of(entry);
+        catalog.download(&*self.fetch, &catalog.contents.expert_ranges(layer, expert)?)
+    }
+
+    pub(super) fn keep(&self, catalog: &Catalog, lock: &Lock, entry: usize, bytes: &[u8]) {
+        let kept = self.make_room(catalog, lock, entry).and_then(|writer| {
+            let Some(writer) = writer else { return Ok(()) };
+            self.uses.lock()[entry].last = Some(Instant::now());
+            writer.put_expert(entry, &[bytes], Mode::Write).inspect_err(|_| {
+                if let Some(ledger) = &mut *self.ledger.lock() {
+                    subtract(&mut ledger.experts, &catalog.room(entry..entry + 1));
+                }
+            })
+        });
+        if let Err(error) = kept {
+            self.warning.call_once(|| tracing::warn!("a fetched expert is not kept: {error}"));
+        }
+    }
+
+    /// Books an expert's space, evicting the least recently read. `None` if it is not to be kept.
+    fn make_room(
+        &self,
+        catalog: &Catalog,
+        lock: &Lock,
+        entry: usize,
+    ) -> Result<Option<Arc<StoreWriter>>> {
+        let cost = catalog.room(entry..entry + 1);
+        if cost.iter().sum::<u64>() > self.budget {
+            return Ok(None);
+        }
+        let mut ledger = self.ledger.lock();
+        let ledger = match &mut *ledger {
+            Some(ledger) => ledger,
+            None => ledger.insert(Ledger::open(catalog)?),
+        };
+        if catalog.index.has(entry) {
+            return Ok(None);
+        }
+        for (_, found) in catalog.drives.iter().filter(|&(&id, _)| cost[id] > 0) {
+            if Volume::of(&found.folder)?.free < HEADROOM {
+                return Err(Error::NoRoom(format!("{} is full; free some", found.dir.display())));
+            }
+        }
+        while !ledger.admits(&cost, self.budget) {
+            // Another process would go on reading the place of what is evicted.
+            let evicted = lock.alone(&catalog.dir, || {
+                let Some(victim) = self.withdraw(catalog) else { return Ok(false) };
+                subtract(&mut ledger.experts, &catalog.room(victim..victim + 1));
+                ledger.writer.forget_entries(&[victim]).map(|()| true)
+            })?;
+            if !evicted {
+                return Ok(None);
+            }
+        }
+        ledger.experts.iter_mut().zip(cost).for_each(|(held, cost)| *held += cost);
+        Ok(Some(ledger.writer.clone()))
+    }
+
+    /// Chooses an expert to evict, and hides it from new reads.
+    fn withdraw(&self, catalog: &Catalog) -> Option<usize> {
+        let uses = self.uses.lock();
+        let idle = |&entry: &usize| {
+            let Use { last, reading } = uses[entry];
+            !reading || last.is_some_and(|last| last.elapsed() > LONGEST_READ)
+        };
+        let present = catalog.present(catalog.geometry.expert_entries());
+        let victim = present.filter(idle).min_by_key(|&entry| uses[entry].last)?;
+        catalog.index.set(victim, State::Absent, None);
+        Some(victim)
+    }
+}
+
+impl Ledger {
+    fn open(reader: &Catalog) -> Result<Self> {
+        let (mut catalog, lock) = StoreWriter::lock(&reader.dir)?;
+        // The reader and the writer share one index, brought up to date.
+        reader.index.load(&catalog.folders());
+        catalog.index = reader.index.clone();
+        let writer = Arc::new(StoreWriter::attach(catalog, lock, Need::All)?);
+        let spine = reader.room(reader.geometry.spine_entries());
+        let experts = reader.room(reader.present(reader.geometry.expert_entries()));
+        Ok(Self { writer, spine, experts })
+    }
+
+    fn admits(&self, cost: &[u64; MAX_DRIVES], budget: u64) -> bool {
+        let manifest = &self.writer.catalog.manifest;
+        let within_limits = manifest.drives.iter().all(|drive| {
+            let after = self.spine[drive.id] + self.experts[drive.id] + cost[drive.id];
+            cost[drive.id] == 0 || drive.limit.is_none_or(|limit| after <= limit)
+        });
+        // A store that was completed while this process ran has nothing to evict for.
+        manifest.stage == Stage::Complete
+            || within_limits && self.experts.iter().chain(cost).sum::<u64>() <= budget
+    }
+}
+
+fn subtract(held: &mut [u64; MAX_DRIVES], cost: &[u64; MAX_DRIVES]) {
+    held.iter_mut().zip(cost).for_each(|(held, cost)| *held = held.saturating_sub(*cost));
+}

@@ -1,0 +1,157 @@
+use super::faults::failing_after;
+use super::*;
+use crate::store::{Changes, disk, measure_drive, rebalance, relocate, status};
+use crate::testing::refused;
+
+impl Bench {
+    fn change(&self, changes: &Changes) -> Result<u64> {
+        rebalance(self.store(), changes, &|_, _| ())
+    }
+
+    fn used(&self) -> Vec<u64> {
+        status(self.store()).unwrap().drives.iter().map(|drive| drive.used).collect()
+    }
+}
+
+#[test]
+fn adding_and_removing_a_drive_moves_only_that_drive_s_share() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[2, 1], 1)).unwrap();
+    let add = Changes::default().add_drive(bench.drive("c", 3));
+    let written = bench.change(&add).unwrap();
+    assert_eq!(written, 24 * 2 * ALIGN as u64, "half of the experts' pieces");
+    assert_eq!(bench.used()[2], written);
+    for (file, used) in bench.weight_files().iter().zip(bench.used()) {
+        // File systems count their own tables too.
+        assert!(disk::allocated(file) <= used + (64 << 10), "what has moved is freed");
+    }
+    assert_eq!(bench.change(&add).unwrap(), 0);
+    bench.assert_sound();
+
+    let held = bench.used()[1];
+    assert_eq!(bench.change(&Changes::default().remove_drive(bench.path("b"))).unwrap(), held);
+    assert!(bench.used().len() == 2 && bench.path("b").read_dir().unwrap().count() == 0);
+    bench.assert_sound();
+
+    bench.change(&Changes::default().remove_drive(bench.store())).unwrap();
+    assert_eq!(bench.used()[0], 0);
+    bench.assert_sound();
+}
+
+#[test]
+fn copies_and_spare_room_can_be_given_and_taken_back() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1, 1], 1)).unwrap();
+    let one: u64 = bench.used().iter().sum();
+    for (copies, spare) in [(2, 0), (2, 20 * ALIGN as u64), (3, 0), (1, 0)] {
+        bench.change(&Changes::default().copies(copies).spare(spare)).unwrap();
+        assert_eq!(bench.used().iter().sum::<u64>(), copies as u64 * one + spare);
+        assert_eq!(bench.change(&Changes::default()).unwrap(), 0);
+        bench.assert_sound();
+    }
+}
+
+#[test]
+fn a_change_that_dies_at_any_step_loses_nothing_and_resumes_to_the_same_store() {
+    let bench = Bench::new();
+    let changes = Changes::default().add_drive(bench.drive("c", 4)).remove_drive(bench.path("b"));
+    let fresh = || {
+        bench.clear();
+        bench.pack(&bench.options(&[1, 2], 1)).unwrap();
+    };
+    let result = || bench.weight_files().iter().map(|f| fs::read(f).unwrap()).collect::<Vec<_>>();
+    fresh();
+    let (done, steps) = failing_after(&bench.root, i64::MAX, || bench.change(&changes));
+    done.unwrap();
+    let expected = result();
+    for step in interruptions(steps, 2) {
+        fresh();
+        let _ = failing_after(&bench.root, step, || bench.change(&changes));
+        bench.assert_reads_right();
+        let pending =
+            status(bench.store()).unwrap().drives.iter().any(|d| d.dir == bench.path("b"));
+        bench.change(&if pending { changes.clone() } else { Changes::default() }).unwrap();
+        assert!(result() == expected, "step {step} of {steps}");
+        assert_eq!(bench.path("c").read_dir().unwrap().count(), 1);
+        bench.assert_sound();
+    }
+}
+
+#[test]
+fn an_interrupted_change_can_give_way_to_another() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1], 1)).unwrap();
+    let add = Changes::default().add_drive(bench.drive("c", 9));
+    failing_after(&bench.root, 80, || bench.change(&add)).0.unwrap_err();
+    assert!(status(bench.store()).unwrap().moving && bench.used()[2] > 0);
+    bench.change(&Changes::default().remove_drive(bench.path("c"))).unwrap();
+    assert_eq!(bench.used().len(), 2);
+    bench.assert_sound();
+}
+
+#[test]
+fn a_change_that_cannot_work_changes_nothing() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1], 1).drive(bench.drive("a", 1).limit(3 << 19))).unwrap();
+    let before = files(&bench.root);
+    let remove = |name| bench.change(&Changes::default().remove_drive(bench.path(name)));
+    refused(remove("b"), &["not enough space"]);
+    refused(remove("c"), &["not a drive of this store"]);
+    refused(bench.change(&Changes::default().copies(3)), &["--copies"]);
+    let mapped =
+        open(bench.store()).unwrap().matrix(HEAD, 600, 130, Encoding::Bf16, Residency::Mapped);
+    refused(bench.change(&Changes::default()), &["has the model open"]);
+    drop(mapped);
+    refused(rebalance(bench.path("source"), &Changes::default(), &|_, _| ()), &["not a store"]);
+    assert!(files(&bench.root) == before);
+}
+
+#[test]
+fn a_dead_drive_is_replaced_from_the_other_copies() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1, 1], 2)).unwrap();
+    fs::remove_dir_all(bench.path("b")).unwrap();
+    assert!(status(bench.store()).unwrap().to_string().contains("b (missing)"));
+    refused(bench.change(&Changes::default()), &["is missing"]);
+    bench.change(&Changes::default().remove_drive(bench.path("b"))).unwrap();
+    bench.assert_sound();
+}
+
+#[test]
+fn the_only_copy_is_given_up_only_by_force_and_then_repaired() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1], 1).origin(origin())).unwrap();
+    fs::remove_dir_all(bench.path("b")).unwrap();
+    let remove = Changes::default().remove_drive(bench.path("b"));
+    refused(bench.change(&remove), &["only copy", "--force"]);
+    bench.change(&remove.force(true)).unwrap();
+    refused(snapshot(&open(bench.store()).unwrap()), &["verify --repair"]);
+    assert_eq!(bench.verify(Some(&Repair::default().fetch(bench.hub()))).problem, None);
+    bench.assert_sound();
+}
+
+#[test]
+fn a_store_can_move_alone_or_with_its_drives_and_a_drive_can_be_pointed_to() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1], 1)).unwrap();
+    let reads_right = |dir| snapshot(&open(bench.path(dir)).unwrap()).unwrap() == bench.expected;
+    let rename = |from, to| fs::rename(bench.path(from), bench.path(to)).unwrap();
+    fs::create_dir(bench.path("new")).unwrap();
+    rename("a", "new/a");
+    assert!(reads_right("new/a"));
+    rename("b", "new/b");
+    assert!(reads_right("new/a"));
+
+    rename("new/a", "a");
+    refused(snapshot(&open(bench.store()).unwrap()), &["weights.bin", "deltafin drives"]);
+    refused(relocate(bench.store(), bench.path("source")), &["holds no drive"]);
+    assert_eq!(relocate(bench.store(), bench.path("new/b")).unwrap(), bench.path("b"));
+    bench.assert_sound();
+}
+
+#[test]
+fn measuring_a_drive_leaves_nothing_behind() {
+    let dir = TempDir::new().unwrap();
+    assert!(measure_drive(dir.path().join("not/yet")).unwrap() > 0);
+    assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+}
