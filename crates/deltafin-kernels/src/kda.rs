@@ -51,6 +51,11 @@ impl KdaWeights {
         self.heads * self.head_state() * size_of::<f32>()
     }
 
+    /// The memory that one row of a [`KdaInput`] takes.
+    pub fn input_bytes(&self) -> usize {
+        self.heads * (4 * self.dim + 1) * size_of::<f32>()
+    }
+
     fn head_state(&self) -> usize {
         (self.dim + 3 * (self.taps - 1)) * self.dim
     }
@@ -65,6 +70,7 @@ pub struct KdaState {
 }
 
 /// The projections of consecutive tokens of one sequence.
+#[derive(Clone)]
 pub struct KdaInput {
     /// Raw q, k and v, each `[rows, heads · dim]`.
     pub qkv: [Tensor; 3],

@@ -27,6 +27,9 @@ pub struct KvCache {
 }
 
 impl KvCache {
+    /// Positions in a page.
+    pub const PAGE: usize = PAGE;
+
     /// For MLA: all heads share one key `[latent; extra]`, whose latent is also the value.
     pub fn latent(latent: usize, extra: usize) -> Self {
         Self::new(1, latent + extra, 0, latent)

@@ -47,6 +47,11 @@ impl<'a> Matrix<'a> {
         Ok(Self { rows: bytes.len() / row_bytes, cols, bytes, encoding })
     }
 
+    /// How many outputs it has.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
     pub(crate) fn row_bytes(&self) -> usize {
         self.bytes.len() / self.rows
     }

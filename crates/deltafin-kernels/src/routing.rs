@@ -32,15 +32,6 @@ pub struct Routes {
     pub weights: Vec<f32>,
 }
 
-impl Routes {
-    /// Adds the rows of `other` after these.
-    pub fn extend(&mut self, other: Self) {
-        self.top_k = other.top_k;
-        self.ids.extend(other.ids);
-        self.weights.extend(other.weights);
-    }
-}
-
 impl Backend {
     /// The `top_k` experts of each row of `logits`.
     pub fn route(&self, logits: &Tensor, scoring: Scoring<'_>, top_k: usize) -> Result<Routes> {

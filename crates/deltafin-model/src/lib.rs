@@ -1,1 +1,51 @@
-//! Run Kimi K3 with its experts streamed from disk.
+//! Runs Kimi K3, with its experts streamed from disk, inside your program.
+//!
+//! ```
+//! use deltafin_model::text::{ChatRequest, Message};
+//! use deltafin_model::{Model, Settings};
+//!
+//! # let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny-k3");
+//! let model = Model::open(dir)?;
+//! let tokenizer = model.tokenizer()?;
+//! let prompt = tokenizer.encode_chat(&ChatRequest::new(vec![Message::user("Why is the sea blue?")]))?;
+//! let (mut session, mut parser) = (model.session(), tokenizer.parser(&prompt));
+//! for token in session.generate(&prompt.ids, &Settings::default().max_new(64))? {
+//!     parser.push(token?).iter().for_each(|event| println!("{event:?}"));
+//! }
+//! # assert!(!parser.finish().1.reasoning_content.is_empty());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A [`Session`] generates text and reuses what it has computed. Below it, a [`Pass`] runs any rows
+//! of any [`Sequence`]s a layer at a time. The same request always gives the same bits.
+
+mod batch;
+mod builder;
+mod catalog;
+mod config;
+mod costs;
+mod error;
+mod experts;
+mod graph;
+mod k3;
+mod ledger;
+mod model;
+mod pass;
+mod plan;
+mod sampling;
+mod sequence;
+mod session;
+mod spine;
+mod stats;
+mod transformer;
+
+pub use builder::{Builder, Device, Spine};
+pub use deltafin_text as text;
+pub use error::{Error, Result};
+pub use model::{Family, Model};
+pub use pass::{Feed, Output, Pass};
+pub use plan::Plan;
+pub use sampling::Settings;
+pub use sequence::Sequence;
+pub use session::{Generation, LayerRoutes, Session, Step, StopReason};
+pub use stats::{DriveStats, Stats, Times};

@@ -180,6 +180,12 @@ impl Weights {
         }
     }
 
+    /// Checks that [`matrix`](Self::matrix) will find this matrix, without reading it.
+    pub fn check_matrix(&self, name: &str, rows: usize, cols: usize) -> Result<()> {
+        check_dimensions(name, &[rows, cols])?;
+        self.released(name, Dtype::Bf16, &[rows, cols]).map(drop)
+    }
+
     /// A BF16 matrix to be read a row at a time.
     pub fn table(&self, name: &str, rows: usize, cols: usize) -> Result<Table> {
         check_dimensions(name, &[rows, cols])?;

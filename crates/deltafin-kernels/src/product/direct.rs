@@ -11,7 +11,7 @@ use crate::simd::{Simd, Vector};
 pub(super) const MAX_ROWS: usize = 4;
 
 /// How far ahead each stream of weights is prefetched, in bytes.
-const AHEAD: usize = 1024;
+const AHEAD: usize = 2048;
 
 /// Computes the outputs of the weight rows `range`.
 ///

@@ -74,6 +74,6 @@ impl Simd for Avx2 {
             let (even, odd) = (_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high));
             [[Self::low_words(even), Self::high_words(even)], [Self::low_words(odd), Self::high_words(odd)]]
         }
-        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }

@@ -132,7 +132,7 @@ pub(crate) trait Simd {
     unsafe fn bf16(from: *const u8) -> [Self::Lanes; 2];
     /// The 16 bytes of an MXFP4 group, scaled: the even values, then the odd.
     unsafe fn mxfp4(from: *const u8, scale: u8) -> [Self::Lanes; 2];
-    /// Asks for a cache line. The address need not be valid.
+    /// Asks for a cache line in L2, which has room for more misses in flight than L1. The address need not be valid.
     unsafe fn prefetch(address: *const u8);
 }
 

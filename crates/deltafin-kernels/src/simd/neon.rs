@@ -72,7 +72,7 @@ impl Simd for Neon {
             [Self::look_up(vandq_u8(bytes, vdupq_n_u8(15)), scale), Self::look_up(vshrq_n_u8::<4>(bytes), scale)]
         }
         fn prefetch(address: *const u8) {
-            std::arch::asm!("prfm pldl1keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags))
         }
     }
 }

@@ -1,0 +1,286 @@
+//! Opening a model: check it, plan its memory, then load its spine.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use deltafin_kernels::{Backend, Isa};
+use deltafin_storage::cache::{CacheOptions, ExpertCache, ExpertSource};
+use deltafin_storage::{Encoding, OpenOptions, Weights};
+use deltafin_text::Tokenizer;
+
+use crate::catalog::Catalog;
+use crate::config::ConfigFile;
+use crate::costs::Costs;
+use crate::graph::Graph;
+use crate::k3::K3;
+use crate::ledger::Ledger;
+use crate::model::Parts;
+use crate::plan::{Demand, ExpertDemand};
+use crate::spine::{LOADERS, SpineMemory};
+use crate::transformer::Transformer;
+use crate::{Error, Family, Model, Plan, Result};
+
+const MAX_THREADS: usize = 1024;
+
+/// [`Spine::Auto`] keeps a spine of up to this many bytes as released.
+const SMALL_SPINE: u64 = 4 << 30;
+
+/// Memory for the program's code and stacks, and for what the allocator holds back.
+const PROCESS_BYTES: u64 = 40 << 20;
+const BYTES_PER_THREAD: u64 = 1 << 20;
+const TOKENIZER_BYTES_PER_ID: u64 = 800;
+/// The most that one loader holds besides the matrix that it fills.
+const BYTES_PER_LOADER: u64 = 16 << 20;
+const SLOT_ALIGNMENT: u64 = 4096;
+
+/// Where a model computes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The fastest that works here.
+    #[default]
+    Auto,
+    /// The processor.
+    Cpu,
+    /// Apple's GPU. No build supports it yet, so asking for it is an error.
+    Metal,
+    /// An NVIDIA GPU, by its number. No build supports it yet, so asking for it is an error.
+    Cuda(usize),
+}
+
+/// The format of the *spine*: the weights that every token uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Spine {
+    /// Row-int8 if the released spine exceeds 4 GiB, as K3's does. The choice depends on the model
+    /// alone, so that neither free memory nor the layout on disk can change the text.
+    #[default]
+    Auto,
+    /// A signed byte for each weight and a scale for each row: half the size, and lossy.
+    Int8,
+    /// As released.
+    Bf16,
+}
+
+/// Choices for opening a model. Only the spine's format affects its output.
+#[must_use]
+pub struct Builder<'a> {
+    dir: PathBuf,
+    device: Device,
+    threads: Option<usize>,
+    spine: Spine,
+    ram: u64,
+    expert_cache: u64,
+    context: Option<usize>,
+    storage: OpenOptions,
+    tune_cache: Box<dyn FnOnce(CacheOptions) -> CacheOptions + 'a>,
+    on_plan: Box<dyn FnOnce(&Plan) + 'a>,
+    on_progress: Box<dyn FnMut(u64, u64) + 'a>,
+}
+
+/// A model that has been checked and planned, and not yet loaded.
+struct Prepared {
+    family: Family,
+    config: ConfigFile,
+    graph: Box<dyn Graph>,
+    catalog: Catalog,
+    encoding: Encoding,
+    source: Option<Arc<dyn ExpertSource>>,
+    plan: Plan,
+}
+
+impl<'a> Builder<'a> {
+    pub(crate) fn new(dir: &Path) -> Self {
+        Self {
+            dir: dir.to_owned(),
+            device: Device::Auto,
+            threads: None,
+            spine: Spine::Auto,
+            ram: u64::MAX,
+            expert_cache: u64::MAX,
+            context: None,
+            storage: OpenOptions::default(),
+            tune_cache: Box::new(|options| options),
+            on_plan: Box::new(|_| ()),
+            on_progress: Box::new(|_, _| ()),
+        }
+    }
+
+    /// Where to compute. A device that is named and absent is an error.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Threads that compute, from 1 to 1,024. The default is one for each processor.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// The spine's format.
+    pub fn spine(self, spine: Spine) -> Self {
+        Self { spine, ..self }
+    }
+
+    /// An upper bound on memory, in bytes. No more than is available is used in any case.
+    pub fn ram(self, ram: u64) -> Self {
+        Self { ram, ..self }
+    }
+
+    /// An upper bound on the expert cache, in bytes. Any size works, zero too.
+    pub fn expert_cache(self, expert_cache: u64) -> Self {
+        Self { expert_cache, ..self }
+    }
+
+    /// Sets memory aside for this many tokens, even if more of the spine must then be streamed.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens.max(1)), ..self }
+    }
+
+    /// How the files are opened.
+    pub fn storage(self, storage: OpenOptions) -> Self {
+        Self { storage, ..self }
+    }
+
+    /// Adjusts the expert cache's options, after the plan has sized it.
+    pub fn tune_cache(self, tune: impl FnOnce(CacheOptions) -> CacheOptions + 'a) -> Self {
+        Self { tune_cache: Box::new(tune), ..self }
+    }
+
+    /// Is told the plan before anything large is loaded.
+    pub fn on_plan(self, report: impl FnOnce(&Plan) + 'a) -> Self {
+        Self { on_plan: Box::new(report), ..self }
+    }
+
+    /// Is told how many bytes of the spine are loaded, and how many will be.
+    pub fn on_progress(self, report: impl FnMut(u64, u64) + 'a) -> Self {
+        Self { on_progress: Box::new(report), ..self }
+    }
+
+    /// Checks the model and plans its memory without loading it, as if `available` bytes were usable.
+    pub fn plan_for(self, available: u64) -> Result<Plan> {
+        Ok(self.prepare(available)?.plan)
+    }
+
+    /// Opens the model.
+    pub fn open(self) -> Result<Model> {
+        let Prepared { family, config, graph, catalog, encoding, source, plan } =
+            self.prepare(usable_memory())?;
+        let meta_dir = catalog.weights.meta_dir().to_owned();
+        let tokenizer =
+            Tokenizer::exists(&meta_dir).then(|| Tokenizer::open(&meta_dir)).transpose()?;
+        let stop_ids = stop_ids(&config, &meta_dir, tokenizer.as_ref())?;
+        (self.on_plan)(&plan);
+
+        let spine = SpineMemory::load(catalog, encoding, &plan.is_streamed, self.on_progress)?;
+        let options = (self.tune_cache)(CacheOptions::new(plan.expert_cache, plan.read_slots));
+        let cache =
+            source.map(|source| ExpertCache::new(source, options)).transpose()?.map(Arc::new);
+        Ok(Model(Arc::new(Parts {
+            ops: Backend::cpu(Isa::best(), plan.threads).map_err(Error::Thread)?,
+            ledger: Ledger::new(plan.clone(), cache.clone()),
+            family,
+            graph,
+            spine,
+            cache,
+            plan,
+            tokenizer,
+            stop_ids,
+            meta_dir,
+        })))
+    }
+
+    fn prepare(&self, available: u64) -> Result<Prepared> {
+        match self.device {
+            Device::Auto | Device::Cpu => {}
+            Device::Metal => return Err(Error::NoDevice("Metal")),
+            Device::Cuda(_) => return Err(Error::NoDevice("CUDA")),
+        }
+        let processors = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = self.threads.unwrap_or(processors.min(MAX_THREADS));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Invalid(format!(
+                "cannot compute on {threads} threads; use 1 to {MAX_THREADS}"
+            )));
+        }
+
+        let weights = Weights::open(&self.dir, &self.storage)?;
+        let config = ConfigFile::read(&weights.meta_dir().join("config.json"))?;
+        let (family, mut catalog) = (family(&config)?, Catalog::new(weights));
+        let graph: Box<dyn Graph> = match family {
+            Family::KimiK3 => Box::new(K3::new(&config, &mut catalog)?),
+            _ => Box::new(Transformer::new(&config, family, &mut catalog)?),
+        };
+        let outline = graph.outline();
+        let source =
+            outline.experts.as_ref().map(|spec| catalog.weights.experts(spec)).transpose()?;
+
+        let released = || catalog.entries.iter().map(|entry| entry.bytes(Encoding::Bf16));
+        let encoding = match self.spine {
+            Spine::Auto if released().sum::<u64>() <= SMALL_SPINE => Encoding::Bf16,
+            Spine::Bf16 => Encoding::Bf16,
+            Spine::Auto | Spine::Int8 => Encoding::RowInt8,
+        };
+        let experts =
+            outline.experts.as_ref().zip(source.as_ref()).map(|(spec, source)| ExpertDemand {
+                count: spec.count() as u64,
+                top_k: outline.top_k,
+                bytes: spec.expert_bytes() as u64,
+                slot_bytes: (source.slot_bytes() as u64).next_multiple_of(SLOT_ALIGNMENT),
+            });
+        let demand = Demand {
+            entries: &catalog.entries,
+            encoding,
+            costs: Costs::of(&*graph),
+            overhead: PROCESS_BYTES
+                + threads as u64 * BYTES_PER_THREAD
+                + outline.common.vocab as u64 * TOKENIZER_BYTES_PER_ID
+                + catalog.vector_bytes,
+            loading: LOADERS as u64 * released().max().unwrap_or(0).min(BYTES_PER_LOADER),
+            experts: experts.unwrap_or_default(),
+            max_positions: outline.common.max_positions,
+            context: self.context,
+            budget: self.ram.min(available),
+            cache_limit: self.expert_cache,
+            threads,
+            isa: Isa::best().name(),
+        };
+        let plan = demand.plan()?;
+        Ok(Prepared { family, config, graph, catalog, encoding, source, plan })
+    }
+}
+
+/// What is available, less a margin for other programs. Paging costs far more than a smaller
+/// cache, and macOS starts compressing well before memory runs out.
+fn usable_memory() -> u64 {
+    let available = deltafin_storage::memory::available();
+    available - available / if cfg!(target_os = "macos") { 6 } else { 16 }
+}
+
+fn family(config: &ConfigFile) -> Result<Family> {
+    config.typed("model_type", "kimi_k3, granitemoe, qwen3 and llama", |name| {
+        match name.as_str()? {
+            "kimi_k3" => Some(Family::KimiK3),
+            "granitemoe" => Some(Family::GraniteMoe),
+            "qwen3" => Some(Family::Qwen3),
+            "llama" => Some(Family::Llama),
+            _ => None,
+        }
+    })
+}
+
+/// Every id that any of the model's files names as an end.
+fn stop_ids(
+    config: &ConfigFile,
+    meta_dir: &Path,
+    tokenizer: Option<&Tokenizer>,
+) -> Result<Vec<u32>> {
+    let mut ids = config.list("eos_token_id")?;
+    let generation = meta_dir.join("generation_config.json");
+    if generation.exists() {
+        ids.extend(ConfigFile::read(&generation)?.list("eos_token_id")?);
+    }
+    ids.extend(tokenizer.into_iter().flat_map(Tokenizer::stop_ids));
+    ids.sort_unstable();
+    ids.dedup();
+    Ok(ids)
+}

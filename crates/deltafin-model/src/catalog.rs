@@ -1,0 +1,99 @@
+//! A graph names its weights here. Small ones are read at once. Matrices are only checked and
+//! listed, so that memory can be planned before any is loaded.
+
+use deltafin_storage::{Encoding, Table, Weights};
+
+use crate::Result;
+use crate::config::ConfigFile;
+
+/// A matrix of the spine, by its place in the catalog.
+#[derive(Clone, Copy)]
+pub(crate) struct Linear(pub(crate) usize);
+
+pub(crate) struct Entry {
+    pub(crate) name: String,
+    pub(crate) rows: usize,
+    pub(crate) cols: usize,
+    /// The layer that uses it. The head is the stage after the last layer.
+    pub(crate) stage: usize,
+    /// Never streamed.
+    pub(crate) pinned: bool,
+}
+
+impl Entry {
+    pub(crate) fn bytes(&self, encoding: Encoding) -> u64 {
+        let row = match encoding {
+            Encoding::Bf16 => 2 * self.cols,
+            Encoding::RowInt8 => self.cols + size_of::<f32>(),
+        };
+        (self.rows * row) as u64
+    }
+}
+
+pub(crate) struct Catalog {
+    pub(crate) weights: Weights,
+    /// In the order of their stages.
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) vector_bytes: u64,
+    stage: usize,
+}
+
+impl Catalog {
+    pub(crate) fn new(weights: Weights) -> Self {
+        Self { weights, entries: Vec::new(), vector_bytes: 0, stage: 0 }
+    }
+
+    /// Builds each layer as a stage of its own. What is named afterwards belongs to the head.
+    pub(crate) fn layers<T>(
+        &mut self,
+        count: usize,
+        new: impl Fn(&mut Self, usize) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let layer = |index| {
+            let layer = new(self, index);
+            self.stage += 1;
+            layer
+        };
+        (0..count).map(layer).collect()
+    }
+
+    /// Refuses weights that go on where the config ends, since the text would be fluent and wrong.
+    pub(crate) fn refuse_further_layer(&self, prefix: &str, config: &ConfigFile) -> Result<()> {
+        match self.weights.contains(&format!("{prefix}.{}.input_layernorm.weight", self.stage)) {
+            true => {
+                Err(config.refuse(format!("the weights have more layers than its {}", self.stage)))
+            }
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn linear(&mut self, name: &str, rows: usize, cols: usize) -> Result<Linear> {
+        let name = format!("{name}.weight");
+        self.weights.check_matrix(&name, rows, cols)?;
+        self.entries.push(Entry { name, rows, cols, stage: self.stage, pinned: false });
+        Ok(Linear(self.entries.len() - 1))
+    }
+
+    /// A matrix that stays in memory, so that lookahead can use it ahead of its layer.
+    pub(crate) fn router(&mut self, name: &str, rows: usize, cols: usize) -> Result<Linear> {
+        let linear = self.linear(name, rows, cols)?;
+        self.entries[linear.0].pinned = true;
+        Ok(linear)
+    }
+
+    pub(crate) fn table(&self, name: &str, rows: usize, cols: usize) -> Result<Table> {
+        Ok(self.weights.table(&format!("{name}.weight"), rows, cols)?)
+    }
+
+    pub(crate) fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let values = self.weights.vector(name, shape)?;
+        self.vector_bytes += size_of_val(&values[..]) as u64;
+        Ok(values)
+    }
+
+    /// The first `len` values of a vector that may be padded.
+    pub(crate) fn vector_prefix(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
+        let padded = self.weights.shape(name)?.first().map_or(len, |&stored| stored.max(len));
+        Ok(self.vector(name, &[padded])?[..len].to_vec())
+    }
+}

@@ -1,0 +1,66 @@
+//! How much memory sequences and passes take.
+
+use deltafin_kernels::KvCache;
+
+use crate::batch::TILE_ROWS;
+use crate::graph::Graph;
+use crate::sequence::LayerState;
+
+const FLOAT: u64 = size_of::<f32>() as u64;
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Costs {
+    /// The recurrent state, and its copy at the mark.
+    fixed: u64,
+    position: u64,
+    staged_row: u64,
+    row: u64,
+    tile_row: u64,
+    logit_row: u64,
+}
+
+impl Costs {
+    pub(crate) fn of(graph: &dyn Graph) -> Self {
+        let outline = graph.outline();
+        let row = outline.row_floats as u64 * FLOAT;
+        let mut costs = Self {
+            row,
+            tile_row: outline.tile_floats as u64 * FLOAT,
+            // The row's copy of the stream, the head's output, and the caller's copy of that.
+            logit_row: row + 2 * outline.common.vocab as u64 * FLOAT,
+            ..Self::default()
+        };
+        for layer in graph.empty_state() {
+            match layer {
+                LayerState::Cached(cache) => costs.position += cache.bytes_per_position() as u64,
+                LayerState::Recurrent(layer) => {
+                    costs.fixed += 2 * layer.weights.state_bytes() as u64;
+                    costs.staged_row += layer.weights.input_bytes() as u64;
+                }
+            }
+        }
+        costs
+    }
+
+    pub(crate) fn sequence(&self, positions: usize, staged: usize) -> u64 {
+        let positions = positions.next_multiple_of(KvCache::PAGE) as u64;
+        self.fixed + positions * self.position + staged as u64 * self.staged_row
+    }
+
+    pub(crate) fn pass(&self, rows: usize, logits: usize) -> u64 {
+        rows as u64 * self.row
+            + rows.min(TILE_ROWS) as u64 * self.tile_row
+            + logits as u64 * self.logit_row
+    }
+}
+
+/// The largest count up to `limit` that `fits`, or 0. Whatever is below a count that fits, fits.
+pub(crate) fn most(limit: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (0, limit);
+    while low < high {
+        let middle = high - (high - low) / 2;
+        (low, high) = if fits(middle) { (middle, high) } else { (low, middle - 1) };
+    }
+    low
+}

@@ -1,0 +1,72 @@
+//! What can go wrong, with its cause and remedy.
+
+use std::path::PathBuf;
+
+use crate::plan::Size;
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model could not be opened or run. Each message is complete without its source.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message describes its variant")]
+pub enum Error {
+    #[error(transparent)]
+    Storage(#[from] deltafin_storage::Error),
+
+    #[error(transparent)]
+    Experts(#[from] deltafin_storage::cache::CacheError),
+
+    #[error(transparent)]
+    Text(#[from] deltafin_text::Error),
+
+    #[error("{path} cannot be used: {reason}; use the file that came with a supported model")]
+    Config { path: PathBuf, reason: String },
+
+    #[error("{0} has no tokenizer; copy the model's tokenizer files there, or give token ids")]
+    NoTokenizer(PathBuf),
+
+    #[error("this build has no {0} back end; use `--device cpu` or `--device auto`")]
+    NoDevice(&'static str),
+
+    #[error("the prompt is empty; give at least one token")]
+    EmptyPrompt,
+
+    #[error("token id {id} is outside the model's vocabulary; use ids below {vocab}")]
+    UnknownId { id: u32, vocab: usize },
+
+    #[error(
+        "the prompt is too long: it has {tokens} tokens, and {limit} fit {}",
+        if *.by_memory { "in memory; shorten it, or allow more memory with `--ram`" }
+        else { "in the model's context; shorten it" }
+    )]
+    ContextExceeded { tokens: usize, limit: usize, by_memory: bool },
+
+    #[error(
+        "this model needs at least {} of memory, and {} is allowed; raise `--ram` or free some memory",
+        Size(*.needed), Size(*.allowed)
+    )]
+    Memory { needed: u64, allowed: u64 },
+
+    #[error(
+        "the model computed a value that is not a number, so its weights are damaged; download them again"
+    )]
+    NotFinite,
+
+    /// A setting or a call that cannot work.
+    #[error("{0}")]
+    Invalid(String),
+
+    #[error("cannot start a thread: {0}; use fewer `--threads`")]
+    Thread(std::io::Error),
+
+    #[error("a tensor operation failed: {0}; this is a bug in Deltafin, please report it")]
+    Internal(String),
+}
+
+impl From<candle_core::Error> for Error {
+    fn from(error: candle_core::Error) -> Self {
+        Self::Internal(error.to_string())
+    }
+}

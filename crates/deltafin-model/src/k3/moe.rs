@@ -1,0 +1,54 @@
+//! The latent mixture of experts: routed experts work on a narrower copy of their input.
+
+use candle_core::Tensor;
+use deltafin_kernels::{Routes, Scoring};
+
+use super::config::{Config, MoeConfig};
+use crate::Result;
+use crate::catalog::{Catalog, Linear};
+use crate::graph::{Context, Mlp, Norm};
+
+pub(super) struct Moe {
+    config: MoeConfig,
+    router: Linear,
+    bias: Vec<f32>,
+    down: Linear,
+    norm: Norm,
+    up: Linear,
+    shared: Mlp,
+}
+
+impl Moe {
+    pub(super) fn new(catalog: &mut Catalog, prefix: &str, config: &Config) -> Result<Self> {
+        let MoeConfig { experts, latent, inner, shared_experts, .. } = config.moe;
+        let (name, hidden) = (|part: &str| format!("{prefix}.{part}"), config.common.hidden);
+        Ok(Self {
+            config: config.moe,
+            router: catalog.router(&name("gate"), experts, hidden)?,
+            bias: catalog.vector(&name("gate.e_score_correction_bias"), &[experts])?,
+            down: catalog.linear(&name("routed_expert_down_proj"), latent, hidden)?,
+            norm: Norm::new(catalog, &name("routed_expert_norm"), latent, config.common.eps)?,
+            up: catalog.linear(&name("routed_expert_up_proj"), hidden, latent)?,
+            shared: Mlp::new(
+                catalog,
+                &name("shared_experts"),
+                (hidden, shared_experts * inner),
+                config.activation,
+            )?,
+        })
+    }
+
+    /// The `top_k` largest of `σ(router·x) + bias`, weighted by `σ(router·x)` over their sum.
+    pub(super) fn route(&self, cx: &Context<'_>, x: &Tensor) -> Result<Routes> {
+        let scoring = Scoring::Sigmoid { bias: &self.bias, total: self.config.total_weight };
+        Ok(cx.ops.route(&cx.linear(x, self.router)?, scoring, self.config.top_k)?)
+    }
+
+    /// `up · norm(Σₑ weightₑ · expertₑ(down·x)) + shared(x)`
+    pub(super) fn forward(&self, cx: &Context<'_>, x: &Tensor) -> Result<Tensor> {
+        let reads = cx.experts.request(self.route(cx, x)?)?;
+        let shared = self.shared.forward(cx, x)?; // Runs while the drives are busy.
+        let mixed = reads.mix(cx.ops, cx.linear(x, self.down)?, self.shared.activation)?;
+        Ok((cx.linear(&self.norm.forward(cx, &mixed)?, self.up)? + shared)?)
+    }
+}

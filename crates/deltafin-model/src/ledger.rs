@@ -1,0 +1,75 @@
+//! Spare memory while the model runs. Sequences and passes take what they need, and the expert
+//! cache has the rest.
+
+use std::sync::Arc;
+
+use deltafin_storage::cache::ExpertCache;
+use parking_lot::Mutex;
+
+use crate::{Error, Plan, Result};
+
+pub(crate) struct Ledger {
+    plan: Plan,
+    cache: Option<Arc<ExpertCache>>,
+    used: Mutex<u64>,
+}
+
+/// Memory that is given back when this is dropped.
+pub(crate) struct Lease {
+    ledger: Arc<Ledger>,
+    pub(crate) bytes: u64,
+}
+
+impl Ledger {
+    pub(crate) fn new(plan: Plan, cache: Option<Arc<ExpertCache>>) -> Arc<Self> {
+        Arc::new(Self { plan, cache, used: Mutex::new(0) })
+    }
+
+    pub(crate) fn lease(self: &Arc<Self>) -> Lease {
+        Lease { ledger: Arc::clone(self), bytes: 0 }
+    }
+
+    /// What could still be leased if the cache gave up everything.
+    pub(crate) fn free(&self) -> u64 {
+        self.plan.spare - *self.used.lock()
+    }
+
+    fn record(&self, used: &mut u64, now: u64) {
+        // Within the planned working memory the cache keeps its size, so that decoding never evicts.
+        let cache_bytes = |used: u64| self.plan.expert_cache.min(self.plan.spare - used);
+        if let Some(cache) = self.cache.as_ref().filter(|_| cache_bytes(now) != cache_bytes(*used))
+        {
+            cache.set_limit(cache_bytes(now));
+        }
+        *used = now;
+    }
+}
+
+impl Lease {
+    pub(crate) fn resize(&mut self, bytes: u64) -> Result<()> {
+        let (plan, mut used) = (&self.ledger.plan, self.ledger.used.lock());
+        let now = (*used - self.bytes).saturating_add(bytes);
+        if now > plan.spare {
+            return Err(Error::Memory {
+                needed: now.saturating_add(plan.budget - plan.spare),
+                allowed: plan.budget,
+            });
+        }
+        self.ledger.record(&mut used, now);
+        self.bytes = bytes;
+        Ok(())
+    }
+
+    pub(crate) fn shrink(&mut self, bytes: u64) {
+        let (freed, mut used) = (self.bytes.saturating_sub(bytes), self.ledger.used.lock());
+        let now = *used - freed;
+        self.ledger.record(&mut used, now);
+        self.bytes -= freed;
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.shrink(0);
+    }
+}

@@ -1,0 +1,138 @@
+//! An open model.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use deltafin_kernels::Backend;
+use deltafin_storage::cache::ExpertCache;
+use deltafin_text::Tokenizer;
+
+use crate::graph::{Common, Graph};
+use crate::ledger::Ledger;
+use crate::spine::SpineMemory;
+use crate::{Builder, Error, Feed, Pass, Plan, Result, Sequence, Session};
+
+/// A model's architecture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Family {
+    /// Kimi K3, at any size.
+    KimiK3,
+    /// IBM's Granite mixtures of experts, such as the starter model.
+    GraniteMoe,
+    /// Dense Qwen3.
+    Qwen3,
+    /// Llama with plain rotary positions, such as SmolLM2.
+    Llama,
+}
+
+/// A model that is ready to run. Clones are cheap, and share its weights, cache and threads.
+#[derive(Clone)]
+pub struct Model(pub(crate) Arc<Parts>);
+
+pub(crate) struct Parts {
+    pub(crate) family: Family,
+    pub(crate) graph: Box<dyn Graph>,
+    pub(crate) ops: Backend,
+    pub(crate) spine: SpineMemory,
+    pub(crate) cache: Option<Arc<ExpertCache>>,
+    pub(crate) plan: Plan,
+    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) tokenizer: Option<Tokenizer>,
+    pub(crate) stop_ids: Vec<u32>,
+    pub(crate) meta_dir: PathBuf,
+}
+
+impl Parts {
+    pub(crate) fn common(&self) -> &Common {
+        &self.graph.outline().common
+    }
+}
+
+impl Model {
+    /// Opens the model in `dir` with automatic settings.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        Self::builder(dir).open()
+    }
+
+    /// Starts choosing how to open the model in `dir`.
+    pub fn builder<'a>(dir: impl AsRef<Path>) -> Builder<'a> {
+        Builder::new(dir.as_ref())
+    }
+
+    /// Its architecture.
+    pub fn family(&self) -> Family {
+        self.0.family
+    }
+
+    /// How its memory is divided.
+    pub fn plan(&self) -> &Plan {
+        &self.0.plan
+    }
+
+    /// The length of a row of logits.
+    pub fn vocab_size(&self) -> usize {
+        self.0.common().vocab
+    }
+
+    /// How many layers a pass runs.
+    pub fn layers(&self) -> usize {
+        self.0.common().layers
+    }
+
+    /// The most tokens in a sequence, by the model's own limit and by memory.
+    pub fn max_context(&self) -> usize {
+        self.0.plan.max_context
+    }
+
+    /// Its tokenizer and chat format. A model without them still takes and gives ids.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.0.tokenizer.as_ref().ok_or_else(|| Error::NoTokenizer(self.0.meta_dir.clone()))
+    }
+
+    /// The ids that end generation.
+    pub fn stop_ids(&self) -> &[u32] {
+        &self.0.stop_ids
+    }
+
+    /// Starts a conversation, or any series of prompts that build on each other.
+    pub fn session(&self) -> Session {
+        Session::new(self.clone())
+    }
+
+    /// An empty sequence, for callers that run passes themselves.
+    pub fn sequence(&self) -> Sequence {
+        Sequence::new(self.clone())
+    }
+
+    /// A forward pass over `feeds`. Nothing is checked or computed until it advances.
+    pub fn pass(&self, feeds: impl IntoIterator<Item = Feed>) -> Pass {
+        Pass::new(self.clone(), feeds.into_iter().collect())
+    }
+
+    pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<()> {
+        let vocab = self.vocab_size();
+        match ids.iter().find(|&&id| id as usize >= vocab) {
+            Some(&id) => Err(Error::UnknownId { id, vocab }),
+            None if ids.is_empty() => Err(Error::EmptyPrompt),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_length(&self, tokens: usize) -> Result<()> {
+        let (limit, positions) = (self.max_context(), self.0.common().max_positions);
+        match tokens {
+            _ if tokens > positions => {
+                Err(Error::ContextExceeded { tokens, limit: positions, by_memory: false })
+            }
+            _ if tokens > limit => Err(Error::ContextExceeded { tokens, limit, by_memory: true }),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Model").field(&self.0.family).field(&self.0.meta_dir).finish()
+    }
+}

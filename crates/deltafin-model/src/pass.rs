@@ -1,0 +1,291 @@
+//! The one forward pass. Decoding, prefill, draft checks and batches differ only in their rows.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use candle_core::Tensor;
+use deltafin_kernels::Routes;
+
+use crate::batch::{Batch, TILE_ROWS};
+use crate::experts::{self, LayerExperts};
+use crate::graph::{Context, Stream};
+use crate::ledger::Lease;
+use crate::stats::Work;
+use crate::{Error, Model, Result, Sequence};
+
+/// Rows that continue one sequence.
+pub struct Feed {
+    sequence: Sequence,
+    rows: Rows,
+}
+
+struct Rows {
+    input: Input,
+    count: usize,
+    logits: usize,
+    staged: usize,
+}
+
+enum Input {
+    Ids(Vec<u32>),
+    Embeddings(Vec<f32>),
+}
+
+impl Feed {
+    /// The most rows that a feed can [stage](Self::stage).
+    pub const MAX_STAGED: usize = TILE_ROWS;
+
+    /// A row for each token.
+    pub fn ids(sequence: Sequence, ids: &[u32]) -> Self {
+        Self::new(sequence, Input::Ids(ids.to_vec()), ids.len())
+    }
+
+    /// A row for each embedding, which stands in for a token's. They lie one after another.
+    pub fn embeddings(sequence: Sequence, values: Vec<f32>) -> Self {
+        let count = values.len() / sequence.model.0.common().hidden;
+        Self::new(sequence, Input::Embeddings(values), count)
+    }
+
+    fn new(sequence: Sequence, input: Input, count: usize) -> Self {
+        Self { sequence, rows: Rows { input, count, logits: 1, staged: 0 } }
+    }
+
+    /// Asks for the logits of the last `rows` rows, instead of the last one.
+    pub fn logits(mut self, rows: usize) -> Self {
+        self.rows.logits = rows;
+        self
+    }
+
+    /// Computes the last `rows` rows without keeping them, until [`Sequence::commit`] says how many.
+    pub fn stage(mut self, rows: usize) -> Self {
+        self.rows.staged = rows;
+        self
+    }
+}
+
+/// What a finished pass gives back for one [`Feed`].
+#[non_exhaustive]
+pub struct Output {
+    /// The sequence, now longer.
+    pub sequence: Sequence,
+    /// A vocabulary-wide row for each row that asked for one.
+    pub logits: Vec<Vec<f32>>,
+}
+
+/// A forward pass over any rows of any sequences.
+///
+/// It moves only when [`advance`](Self::advance) is called, so its owner can report progress, or
+/// park it and run other passes. A row's logits do not depend on the other rows.
+pub struct Pass {
+    model: Model,
+    batch: Batch,
+    feeds: Vec<Rows>,
+    /// Present from the first layer on.
+    stream: Option<Stream>,
+    stage: usize,
+    failed: bool,
+    routes: Option<Routes>,
+    logits: Vec<Vec<f32>>,
+    pub(crate) work: Work,
+    lease: Lease,
+}
+
+impl Pass {
+    pub(crate) fn new(model: Model, feeds: Vec<Feed>) -> Self {
+        let (mut batch, lease) = (Batch::default(), model.0.ledger.lease());
+        let (sequences, feeds) = feeds.into_iter().map(|feed| (feed.sequence, feed.rows)).unzip();
+        batch.sequences = sequences;
+        let (routes, logits, work) = Default::default();
+        Self {
+            model,
+            batch,
+            feeds,
+            stream: None,
+            stage: 0,
+            failed: false,
+            routes,
+            logits,
+            work,
+            lease,
+        }
+    }
+
+    /// The rows of all its feeds.
+    pub fn rows(&self) -> usize {
+        self.feeds.iter().map(|rows| rows.count).sum()
+    }
+
+    /// How many layers have run.
+    pub fn layers_done(&self) -> usize {
+        self.stage.min(self.model.layers())
+    }
+
+    /// Whether the logits are ready.
+    pub fn is_done(&self) -> bool {
+        self.stage > self.model.layers()
+    }
+
+    /// Runs the next layer, or the head after the last. After an error, [`abandon`](Self::abandon)
+    /// still returns the sequences.
+    pub fn advance(&mut self) -> Result<()> {
+        if self.failed {
+            return Err(Error::Invalid(
+                "this pass has failed; abandon it and start another".into(),
+            ));
+        }
+        if !self.is_done() {
+            let start = Instant::now();
+            self.failed = true;
+            self.run_stage()?;
+            (self.failed, self.stage) = (false, self.stage + 1);
+            self.work.total += start.elapsed();
+        }
+        Ok(())
+    }
+
+    /// The experts that the latest layer chose and their weights: the same number for each row,
+    /// best first. A dense layer has none.
+    pub fn routes(&self) -> Option<(&[u32], &[f32])> {
+        self.routes.as_ref().map(|routes| (&routes.ids[..], &routes.weights[..]))
+    }
+
+    /// Each row's running sum after the latest layer. In K3 that is the unfinished AttnRes block.
+    pub fn hidden(&self) -> Result<Vec<Vec<f32>>> {
+        Ok(self.stream.as_ref().map(|stream| stream.sum.to_vec2()).transpose()?.unwrap_or_default())
+    }
+
+    /// Runs what is left, and returns an output for each feed in order.
+    pub fn finish(mut self) -> Result<Vec<Output>> {
+        while !self.is_done() {
+            self.advance()?;
+        }
+        let mut logits = self.logits.into_iter();
+        let outputs =
+            self.batch.sequences.into_iter().zip(self.feeds).map(|(mut sequence, rows)| {
+                sequence.grow(rows.count, rows.staged);
+                Output { sequence, logits: logits.by_ref().take(rows.logits).collect() }
+            });
+        Ok(outputs.collect())
+    }
+
+    /// Gives the sequences back without this pass's rows. Once a layer has run, a K3 sequence falls
+    /// back to its [mark](Sequence::mark), or to its start.
+    pub fn abandon(mut self) -> Vec<Sequence> {
+        if self.stream.is_some() {
+            self.batch.sequences.iter_mut().for_each(Sequence::recover);
+        }
+        self.batch.sequences
+    }
+
+    fn run_stage(&mut self) -> Result<()> {
+        let stream = match self.stream.take() {
+            Some(stream) => stream,
+            None => self.begin()?,
+        };
+        let (model, index, stream) = (&*self.model.0, self.stage, self.stream.insert(stream));
+        let asked = Instant::now();
+        let stage = model.spine.stage(index)?;
+        self.work.spine_wait += asked.elapsed();
+        let cx = Context {
+            ops: &model.ops,
+            stage,
+            experts: LayerExperts::new(model.cache.as_deref(), index),
+        };
+
+        if index < model.common().layers {
+            // The drives would be idle during attention, so they start on the router's likely picks.
+            if let Some(cache) = model.cache.as_ref().filter(|cache| cache.wants_hints(index))
+                && let Some(routes) = model.graph.guess(&cx, index, stream)?
+            {
+                cache.hint(index, &experts::ranked(&routes));
+            }
+            model.graph.layer(&cx, index, stream, &mut self.batch)?;
+            self.work.layers += 1;
+        } else {
+            let (mut end, mut wanted) = (0, Vec::new());
+            for rows in &self.feeds {
+                end += rows.count as u32;
+                wanted.extend(end - rows.logits as u32..end);
+            }
+            if !wanted.is_empty() {
+                let stream = stream.select(&Tensor::new(wanted, model.ops.device())?)?;
+                self.logits = model.graph.logits(&cx, &stream)?.to_vec2()?;
+            }
+            if !self.logits.iter().flatten().all(|logit| logit.is_finite()) {
+                return Err(Error::NotFinite);
+            }
+        }
+        self.routes = cx.experts.routes.take();
+        self.work += cx.experts.work.get();
+        Ok(())
+    }
+
+    /// Checks the feeds, claims their memory and looks up their embeddings. No state changes.
+    fn begin(&mut self) -> Result<Stream> {
+        if self.feeds.is_empty() {
+            return Err(Error::EmptyPrompt);
+        }
+        for (index, rows) in self.feeds.iter().enumerate() {
+            rows.check(&self.model, &self.batch.sequences[index])?;
+            self.batch.sequences[index].reserve(rows.count, rows.staged)?;
+            self.batch.lay_out(index, rows.count, rows.staged);
+        }
+        let (model, hidden) = (&self.model.0, self.model.0.common().hidden);
+        let total = self.rows();
+        self.lease.resize(
+            model.plan.costs.pass(total, self.feeds.iter().map(|rows| rows.logits).sum()),
+        )?;
+
+        let mut values = Vec::with_capacity(total * hidden);
+        for rows in &mut self.feeds {
+            match &mut rows.input {
+                Input::Embeddings(given) => values.extend(std::mem::take(given)),
+                Input::Ids(ids) => {
+                    for &id in &*ids {
+                        let start = values.len();
+                        values.resize(start + hidden, 0.0);
+                        model.graph.embedding().row(id as usize, &mut values[start..])?;
+                    }
+                }
+            }
+        }
+        let sum =
+            model.graph.enter(Tensor::from_vec(values, (total, hidden), model.ops.device())?)?;
+        Ok(Stream { blocks: Vec::new(), sum })
+    }
+}
+
+impl Rows {
+    fn check(&self, model: &Model, sequence: &Sequence) -> Result<()> {
+        let refuse = |reason: String| Err(Error::Invalid(reason));
+        let Self { count, logits, staged, .. } = *self;
+        let hidden = model.0.common().hidden;
+        match &self.input {
+            Input::Ids(ids) => model.check_ids(ids)?,
+            Input::Embeddings(values) if count > 0 && values.len() == count * hidden => {}
+            Input::Embeddings(_) => {
+                return refuse(format!(
+                    "the embeddings are not whole rows; give {hidden} values for each"
+                ));
+            }
+        }
+        if !Arc::ptr_eq(&model.0, &sequence.model.0) {
+            return refuse(
+                "the sequence belongs to another model; start one with `Model::sequence`".into(),
+            );
+        }
+        if sequence.staged > 0 {
+            return refuse(
+                "the sequence has staged rows; call `commit` before the next pass".into(),
+            );
+        }
+        if logits > count || staged > count.min(Feed::MAX_STAGED) {
+            return refuse(format!(
+                "a feed of {count} rows cannot give {logits} rows of logits and stage {staged}; \
+                 neither may exceed its rows, and at most {} can be staged",
+                Feed::MAX_STAGED
+            ));
+        }
+        model.check_length(sequence.len() + count)
+    }
+}

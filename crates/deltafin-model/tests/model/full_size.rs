@@ -1,0 +1,38 @@
+//! The real model's names and sizes, on sparse files: what tiny models hide.
+
+use deltafin_model::{Error, Model, Spine};
+
+const GIB: u64 = 1 << 30;
+
+#[test]
+fn real_k3_is_planned_for_machines_from_16_to_256_gib() {
+    let dir = tempfile::tempdir().unwrap();
+    deltafin_tests::full_size::write(dir.path()).unwrap();
+    let plan = |spine, available| Model::builder(&dir).spine(spine).threads(16).plan_for(available);
+
+    for machine in [16, 32, 64, 128] {
+        let budget = machine * GIB * 3 / 4;
+        let plan = plan(Spine::Auto, budget).unwrap();
+        println!("{machine} GiB\n{plan}");
+        assert_eq!((plan.spine, plan.expert_bytes), (Spine::Int8, 1_446_456_066_048));
+        assert!(
+            (55_500_000_000..55_700_000_000).contains(&(plan.spine_resident + plan.spine_streamed))
+        );
+        assert_eq!(plan.spine_streamed == 0, machine == 128);
+        assert!(
+            (budget - 4 * GIB..budget - GIB).contains(&(plan.spine_resident + plan.expert_cache))
+        );
+        assert!(plan.max_context >= 2048);
+        if machine == 128 {
+            assert!(
+                plan.max_context as u64 * 55_296 > plan.expert_cache,
+                "the cache gives way to context"
+            );
+            assert!(plan.pass_bytes(8192) < 4 * GIB, "{}", plan.pass_bytes(8192));
+        }
+    }
+    assert_eq!(plan(Spine::Bf16, 192 * GIB).unwrap().spine_streamed, 0);
+    assert!(
+        matches!(plan(Spine::Auto, 2 * GIB), Err(Error::Memory { needed, .. }) if needed < 5 * GIB)
+    );
+}
