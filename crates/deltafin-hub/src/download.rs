@@ -79,7 +79,7 @@ impl Repo {
                 break;
             }
             partial.set_len(0).map_err(at(&partial_path))?;
-            let what = self.describe(file);
+            let what = self.describe(&file.name);
             if tried == TRIES {
                 let (expected, found) = (file.digest.to_string(), found.to_string());
                 return Err(Error::Checksum { what, expected, found });
@@ -104,7 +104,7 @@ impl Repo {
         let mut hasher = file.digest.hasher(file.size);
         partial.rewind().map_err(at(path))?;
         let mut done = hash(partial, &mut hasher).map_err(at(path))?;
-        let mut reader = self.range(file, done..file.size)?;
+        let mut reader = self.range(&file.name, file.size, done..file.size)?;
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
             progress(done);

@@ -8,34 +8,37 @@ use ureq::BodyReader;
 use ureq::http::Uri;
 
 use crate::client::{describe, network, text};
+use crate::repo::check_file_name;
 use crate::retry::{Backoff, Failure};
-use crate::{Error, Hub, RemoteFile, Repo, Result};
+use crate::{Error, Hub, Repo, Result};
 
 impl Repo {
-    /// Reads `range` of `file` from start to end, over as many connections as it takes.
+    /// Reads `range` of the file `name`, which has `size` bytes, over as many connections as it
+    /// takes.
     ///
     /// The position and length of every answer are checked. The content is not, since the hub
     /// publishes hashes of whole files only.
-    pub fn range(&self, file: &RemoteFile, range: Range<u64>) -> Result<RangeReader> {
-        let what = self.describe(file);
-        if range.start > range.end || range.end > file.size {
-            let size = file.size;
+    pub fn range(&self, name: &str, size: u64, range: Range<u64>) -> Result<RangeReader> {
+        check_file_name(name)?;
+        let what = self.describe(name);
+        if range.start > range.end || range.end > size {
             return Err(Error::Invalid(format!("{what} has {size} bytes, and so no {range:?}")));
         }
         Ok(RangeReader {
             hub: self.hub.clone(),
-            uri: self.address_of(file)?,
+            uri: self.address_of(name)?,
             backoff: self.hub.backoff(),
             what,
-            file_size: file.size,
+            file_size: size,
             left: range,
             body: None,
         })
     }
 
-    /// Fills `buffer` from `offset` of `file`, as [`range`](Self::range) would.
-    pub fn read_at(&self, file: &RemoteFile, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let mut reader = self.range(file, offset..offset.saturating_add(buffer.len() as u64))?;
+    /// Fills `buffer` from `offset` of a file, as [`range`](Self::range) would.
+    pub fn read_at(&self, name: &str, size: u64, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let mut reader =
+            self.range(name, size, offset..offset.saturating_add(buffer.len() as u64))?;
         let mut filled = 0;
         while filled < buffer.len() {
             filled += reader.read(&mut buffer[filled..])?;

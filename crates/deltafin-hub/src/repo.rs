@@ -27,10 +27,7 @@ impl RemoteFile {
     /// Describes a file that is known without asking the hub. The name must be a plain file name.
     pub fn new(name: impl Into<String>, size: u64, digest: Digest) -> Result<Self> {
         let name = name.into();
-        let odd = |c: char| c.is_control() || matches!(c, '/' | '\\');
-        if matches!(&*name, "" | "." | "..") || name.len() > 240 || name.contains(odd) {
-            return Err(Error::Invalid(format!("{name:?} is not a plain file name")));
-        }
+        check_file_name(&name)?;
         Ok(Self { name, size, digest })
     }
 }
@@ -161,12 +158,12 @@ impl Repo {
         Err(Error::Answer { what, reason: format!("its file list passes {MAX_PAGES} pages") })
     }
 
-    pub(crate) fn address_of(&self, file: &RemoteFile) -> Result<Uri> {
-        address(&format!("{}/{}", self.files_url, url::encode(&file.name)))
+    pub(crate) fn address_of(&self, name: &str) -> Result<Uri> {
+        address(&format!("{}/{}", self.files_url, url::encode(name)))
     }
 
-    pub(crate) fn describe(&self, file: &RemoteFile) -> String {
-        format!("{} of {}", file.name, self.id)
+    pub(crate) fn describe(&self, name: &str) -> String {
+        format!("{name} of {}", self.id)
     }
 }
 
@@ -186,6 +183,14 @@ fn next_link(header: &str) -> Option<&str> {
 
 fn is_commit(revision: &str) -> bool {
     matches!(revision.len(), 40 | 64) && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+pub(crate) fn check_file_name(name: &str) -> Result<()> {
+    let odd = |c: char| c.is_control() || matches!(c, '/' | '\\');
+    if matches!(name, "" | "." | "..") || name.len() > 240 || name.contains(odd) {
+        return Err(Error::Invalid(format!("{name:?} is not a plain file name")));
+    }
+    Ok(())
 }
 
 fn check_id(id: &str) -> Result<()> {

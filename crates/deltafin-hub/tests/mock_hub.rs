@@ -92,7 +92,7 @@ fn wrong_names_and_addresses_are_refused_with_a_remedy() {
         let message = Hub::builder().endpoint(endpoint).build().unwrap_err().to_string();
         assert!(message.contains("HF_ENDPOINT") && !message.contains("secret"), "{message}");
     }
-    let past_the_end = repo(setup.builder()).read_at(&setup.file(), u64::MAX - 1, &mut [0; 8]);
+    let past_the_end = repo(setup.builder()).read_at(WEIGHTS, SIZE, u64::MAX - 1, &mut [0; 8]);
     assert!(matches!(past_the_end, Err(Error::Invalid(_))));
 }
 
@@ -104,7 +104,7 @@ fn ranges_are_right_whatever_the_hub_does() {
     setup.mock.fail_randomly(1, 60, &faults);
     for i in 0..60 {
         let (offset, mut buffer) = (i * 4001, vec![0; 1 + i * 997]);
-        repo.read_at(&setup.file(), offset as u64, &mut buffer).unwrap();
+        repo.read_at(WEIGHTS, SIZE, offset as u64, &mut buffer).unwrap();
         assert!(buffer == setup.weights[offset..][..buffer.len()], "range {i}");
     }
     assert!(faults.iter().all(|fault| setup.mock.faults().contains(fault)));
@@ -114,7 +114,7 @@ fn ranges_are_right_whatever_the_hub_does() {
 fn a_server_that_always_ignores_ranges_is_named() {
     let setup = Setup::new();
     (0..20).for_each(|_| setup.mock.fail_once(WEIGHTS, Fault::IgnoredRange));
-    let error = repo(setup.builder()).read_at(&setup.file(), 8, &mut [0; 8]).unwrap_err();
+    let error = repo(setup.builder()).read_at(WEIGHTS, SIZE, 8, &mut [0; 8]).unwrap_err();
     assert!(error.to_string().contains("ignores byte ranges"), "{error}");
     setup.download(setup.builder()).expect("a whole file needs no ranges");
 }
@@ -188,7 +188,7 @@ fn the_token_reaches_the_hub_and_nothing_else() {
     setup.download(builder.clone()).unwrap();
     assert!(!setup.mock.token_reached_cdn());
     let repo = repo(builder.clone());
-    let shown = format!("{builder:?} {repo:?} {:?}", repo.range(&setup.file(), 0..1));
+    let shown = format!("{builder:?} {repo:?} {:?}", repo.range(WEIGHTS, SIZE, 0..1));
     assert!(!shown.contains(TOKEN), "{shown}");
 
     let broken = setup.builder().token(Some(format!("{TOKEN}\r\nX: y"))).build().unwrap_err();
@@ -200,10 +200,10 @@ fn a_mirror_serves_the_files_and_never_sees_the_token() {
     let (setup, mirror) = (Setup::new(), Setup::new());
     let folder = format!("{}/{ID}/resolve/main/", mirror.mock.endpoint());
     let repo = repo(setup.builder().token(Some(TOKEN.into())).mirror(ID, &folder));
-    repo.read_at(&setup.file(), 0, &mut [0; 8]).unwrap();
+    repo.read_at(WEIGHTS, SIZE, 0, &mut [0; 8]).unwrap();
     assert_eq!((setup.mock.bytes_served(), mirror.mock.bytes_served()), (0, 8));
     mirror.mock.require_token(TOKEN);
-    assert!(matches!(repo.read_at(&setup.file(), 0, &mut [0; 8]), Err(Error::Denied { .. })));
+    assert!(matches!(repo.read_at(WEIGHTS, SIZE, 0, &mut [0; 8]), Err(Error::Denied { .. })));
 }
 
 #[test]

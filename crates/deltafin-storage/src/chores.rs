@@ -1,9 +1,10 @@
 //! Small helpers for long jobs on files that are not a store's.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Read;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use crate::{Error, Result};
 
@@ -29,27 +30,6 @@ pub(crate) fn in_parallel<T: Sync>(
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     })
-}
-
-/// Hears how many bytes of a job are done, and how many it has in all. Any thread may call it.
-pub type OnBytes<'a> = &'a (dyn Fn(u64, u64) + Sync);
-
-/// Adds up the progress of many threads.
-pub(crate) struct Tally<'a> {
-    done: AtomicU64,
-    total: u64,
-    report: OnBytes<'a>,
-}
-
-impl<'a> Tally<'a> {
-    pub(crate) fn new(total: u64, report: OnBytes<'a>) -> Self {
-        report(0, total);
-        Self { done: AtomicU64::new(0), total, report }
-    }
-
-    pub(crate) fn add(&self, bytes: u64) {
-        (self.report)(self.done.fetch_add(bytes, Ordering::Relaxed) + bytes, self.total);
-    }
 }
 
 /// A whole file of at most `limit` bytes.
@@ -95,15 +75,19 @@ pub(crate) struct NewFile {
 }
 
 impl NewFile {
-    /// Opens the file for appending, with whatever an earlier run wrote.
+    /// Opens the file with whatever an earlier run wrote.
     pub(crate) fn resume(path: &Path) -> Result<Self> {
         let dir = path.parent().unwrap_or(Path::new("."));
         fs::create_dir_all(dir).map_err(Error::io("create", dir))?;
         let part = dir.join(format!(".{}.part", path.file_name().unwrap_or_default().display()));
         let open = || -> std::io::Result<File> {
-            use std::os::unix::fs::MetadataExt;
             loop {
-                let file = File::options().read(true).append(true).create(true).open(&part)?;
+                let file = File::options()
+                    .read(true)
+                    .write(true)
+                    .create(true)
+                    .truncate(false)
+                    .open(&part)?;
                 file.lock()?;
                 // The process that we waited for may have given this very file its name.
                 let locked = file.metadata()?.ino();
@@ -117,12 +101,16 @@ impl NewFile {
 
     pub(crate) fn create(path: &Path) -> Result<Self> {
         let new = Self::resume(path)?;
-        new.clear()?;
+        new.set_len(0)?;
         Ok(new)
     }
 
-    pub(crate) fn clear(&self) -> Result<()> {
-        self.file.set_len(0).map_err(Error::io("write", &self.part))
+    pub(crate) fn part(&self) -> &Path {
+        &self.part
+    }
+
+    pub(crate) fn set_len(&self, len: u64) -> Result<()> {
+        self.file.set_len(len).map_err(Error::io("write", &self.part))
     }
 
     pub(crate) fn len(&self) -> Result<u64> {
@@ -130,7 +118,15 @@ impl NewFile {
     }
 
     pub(crate) fn append(&self, bytes: &[u8]) -> Result<()> {
-        (&self.file).write_all(bytes).map_err(Error::io("write", &self.part))
+        self.write_at(bytes, self.len()?)
+    }
+
+    pub(crate) fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.file.write_all_at(bytes, offset).map_err(Error::io("write", &self.part))
+    }
+
+    pub(crate) fn discard(self) -> Result<()> {
+        fs::remove_file(&self.part).map_err(Error::io("delete", &self.part))
     }
 
     pub(crate) fn publish(self) -> Result<()> {

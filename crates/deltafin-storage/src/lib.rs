@@ -25,7 +25,6 @@ mod upstream;
 mod weights;
 
 pub use checkpoint::header::MAX_HEADER_BYTES;
-pub use chores::OnBytes;
 pub use error::{Error, Result};
 pub use inventory::{Contents, Inventory, Shard};
 pub use spec::ExpertSpec;

@@ -141,9 +141,9 @@ fn send_file(
     let allowed = state.allowance.map_or(body.len(), |left| body.len().min(left as usize));
     let frozen = allowed < body.len();
     body.truncate(allowed);
-    state.flips.retain(|(flipped, offset)| {
+    state.flips.retain(|(flipped, offset, always)| {
         let index = (*offset as usize).checked_sub(range.start).filter(|_| flipped == name);
-        index.and_then(|index| body.get_mut(index)).map(|byte| *byte ^= 0x10).is_none()
+        index.and_then(|index| body.get_mut(index)).map(|byte| *byte ^= 0x10).is_none() || *always
     });
     state.allowance = state.allowance.map(|left| left - allowed as u64);
     state.served += allowed as u64;

@@ -35,8 +35,8 @@ struct State {
     repos: BTreeMap<String, BTreeMap<String, Arc<File>>>,
     token: Option<String>,
     scripted: VecDeque<(String, Fault)>,
-    /// Bytes that will be sent wrong once: a file's name and an offset.
-    flips: Vec<(String, u64)>,
+    /// Bytes that will be sent wrong: a file's name, an offset, and whether every time.
+    flips: Vec<(String, u64, bool)>,
     dice: Option<Dice>,
     allowance: Option<u64>,
     served: u64,
@@ -115,7 +115,12 @@ impl MockHub {
 
     /// Sends the byte at `offset` of the file `name` wrong, once.
     pub fn flip_once(&self, name: &str, offset: u64) {
-        self.0.state().flips.push((name.into(), offset));
+        self.0.state().flips.push((name.into(), offset, false));
+    }
+
+    /// Sends that byte wrong every time, as a mirror with a damaged file would.
+    pub fn flip_always(&self, name: &str, offset: u64) {
+        self.0.state().flips.push((name.into(), offset, true));
     }
 
     /// Spoils `percent` of the answers for files with one of `faults`, drawn from `seed`. No answer

@@ -60,14 +60,24 @@ impl Checkpoint {
 
 /// The shards that the folder should have, judging by the names of those that it has.
 fn shard_names(dir: &Path) -> Result<Vec<String>> {
-    if dir.join(SINGLE_FILE).symlink_metadata().is_ok() {
-        return Ok(vec![SINGLE_FILE.to_owned()]);
-    }
+    let names = dir.read_dir().and_then(|entries| {
+        entries.map(|entry| Ok(entry?.file_name())).collect::<std::io::Result<Vec<_>>>()
+    });
+    let names = names.map_err(Error::io("list", dir))?;
+    shard_names_among(dir, names.into_iter().filter_map(|name| name.into_string().ok()))
+}
+
+/// The same for a folder or repository `dir` that has these files.
+pub(crate) fn shard_names_among(
+    dir: &Path,
+    names: impl Iterator<Item = String>,
+) -> Result<Vec<String>> {
     // Each series, by the width of its numbers and its total as written, with one of its files.
     let mut series = BTreeMap::new();
-    for entry in dir.read_dir().map_err(Error::io("list", dir))? {
-        let name = entry.map_err(Error::io("list", dir))?.file_name();
-        let Some(name) = name.to_str() else { continue };
+    for name in names {
+        if name == SINGLE_FILE {
+            return Ok(vec![name]);
+        }
         let middle = name.strip_prefix("model-").and_then(|n| n.strip_suffix(".safetensors"));
         if let Some((number, total)) = middle.and_then(|middle| middle.split_once("-of-"))
             && let (Ok(_), Ok(count)) = (number.parse::<u64>(), total.parse::<usize>())

@@ -1,21 +1,31 @@
 //! Bringing a model from a hub to this machine.
+//!
+//! | To | Use |
+//! |---|---|
+//! | download a model straight into a store, wholly or its spine alone | [`Setup`] |
+//! | fetch chosen experts for a model that lacks them | [`missing_experts`], [`fetch_experts`] |
+//! | choose those experts from router traces | [`read_trace`] |
+//! | download a drafter | [`Drafter`] |
+//!
+//! A running model fetches for itself, given [`OpenOptions::hub`](crate::OpenOptions::hub).
 
+mod ahead;
+mod check;
+mod drafter;
+mod notes;
 pub(crate) mod remote;
+mod setup;
+mod survey;
+#[cfg(test)]
+mod tests;
+mod trace;
+mod transfer;
+mod units;
 
-use deltafin_io::ReadPlan;
+pub use ahead::{fetch_experts, missing_experts};
+pub use drafter::Drafter;
+pub use setup::{Download, Extent, Setup, SetupOptions};
+pub use trace::read_trace;
 
-use crate::ExpertSpec;
-use crate::cache::ExpertRead;
-
-/// Downloads made during a run are not kept on a drive with less room than this.
-pub(crate) const KEEP_FREE: u64 = 1 << 30;
-
-/// The read of an expert whose released bytes lie at the start of its slot.
-pub(crate) fn back_to_back(spec: &ExpertSpec, plan: ReadPlan) -> ExpertRead {
-    let mut end = 0;
-    let parts = spec.part_bytes().into_iter().map(|len| {
-        end += len;
-        end - len..end
-    });
-    spec.read(plan, &parts.collect::<Vec<_>>())
-}
+/// How often something that arrives damaged is fetched before we give up.
+const TRIES: usize = 3;

@@ -1,39 +1,24 @@
 //! A checkpoint's shards, on a hub.
 
-use std::sync::Arc;
+use deltafin_hub::{RangeReader, RemoteFile, Repo};
 
-use deltafin_hub::{Hub, RemoteFile, Repo};
-use parking_lot::Mutex;
-
+use crate::chores::NewFile;
 use crate::{Error, Result, Shard, ShardRange};
 
-/// Reads ranges of the shards that a local model came from. Nothing is sent before the first read.
+/// Reads ranges of the shards that a local model came from.
 pub(crate) struct Remote {
     repo: Repo,
     shards: Vec<Shard>,
-    /// The local `config.json`, which the repository must have too.
-    config: Option<Vec<u8>>,
-    /// One for each shard.
-    files: Mutex<Option<Arc<[RemoteFile]>>>,
 }
 
 impl Remote {
-    pub(crate) fn new(hub: &Hub, id: &str, commit: &str, shards: &[Shard]) -> Result<Self> {
-        let repo = hub.repo(id, commit)?;
-        Ok(Self { repo, shards: shards.to_vec(), config: None, files: Mutex::default() })
+    pub(crate) fn new(repo: Repo, shards: &[Shard]) -> Self {
+        Self { repo, shards: shards.to_vec() }
     }
 
-    /// For a model whose origin is only presumed: refuses a repository with another configuration.
-    pub(crate) fn expecting_config(self, config: Vec<u8>) -> Self {
-        Self { config: Some(config), ..self }
-    }
-
-    /// The hub's description of each shard.
-    pub(crate) fn files(&self) -> Result<Arc<[RemoteFile]>> {
-        let mut known = self.files.lock();
-        if let Some(files) = &*known {
-            return Ok(Arc::clone(files));
-        }
+    /// The hub's description of each shard. Fails if its shards are not ours, or its `config.json`
+    /// is not the one given.
+    pub(crate) fn identify(&self, config: Option<&[u8]>) -> Result<Vec<RemoteFile>> {
         let listed = self.repo.files()?;
         let find = |name: &str, same: &dyn Fn(&RemoteFile) -> bool| {
             listed.iter().find(|file| file.name == name && same(file)).cloned().ok_or_else(|| {
@@ -45,11 +30,10 @@ impl Remote {
                 ))
             })
         };
-        if let Some(config) = &self.config {
+        if let Some(config) = config {
             find("config.json", &|file| file.digest.matches(config))?;
         }
-        let files = self.shards.iter().map(|shard| find(&shard.name, &|f| f.size == shard.bytes));
-        Ok(Arc::clone(known.insert(files.collect::<Result<_>>()?)))
+        self.shards.iter().map(|shard| find(&shard.name, &|f| f.size == shard.bytes)).collect()
     }
 
     /// Fills `out` with `ranges`, back to back. `heard` is told of the bytes as they arrive.
@@ -60,7 +44,7 @@ impl Remote {
         heard: &dyn Fn(u64),
     ) -> Result<()> {
         ranges.iter().try_for_each(|range| {
-            self.stream(range, &mut |bytes| {
+            self.open(range)?.take(range.len, &mut |bytes| {
                 let now = out.split_off_mut(..bytes.len()).expect("room for every range");
                 now.copy_from_slice(bytes);
                 heard(bytes.len() as u64);
@@ -69,20 +53,50 @@ impl Remote {
         })
     }
 
-    /// Passes the bytes of `range` to `visit` as they arrive.
-    pub(crate) fn stream(
+    /// Makes `file` hold `range`, going on from what it has.
+    pub(crate) fn append(
         &self,
         range: &ShardRange,
+        file: &NewFile,
+        heard: &dyn Fn(u64),
+    ) -> Result<()> {
+        if file.len()? > range.len {
+            file.set_len(0)?;
+        }
+        let had = file.len()?;
+        heard(had);
+        let rest = ShardRange { offset: range.offset + had, len: range.len - had, ..*range };
+        self.open(&rest)?.take(rest.len, &mut |bytes| {
+            heard(bytes.len() as u64);
+            file.append(bytes)
+        })
+    }
+
+    /// Begins a range. Nothing is sent before its first byte is taken.
+    pub(crate) fn open(&self, range: &ShardRange) -> Result<Stream> {
+        let (Shard { name, bytes }, end) = (&self.shards[range.shard], range.offset + range.len);
+        Ok(Stream(self.repo.range(name, *bytes, range.offset..end)?))
+    }
+}
+
+/// A range that is arriving.
+pub(crate) struct Stream(RangeReader);
+
+impl Stream {
+    /// Passes the next `len` bytes to `visit` as they arrive.
+    pub(crate) fn take(
+        &mut self,
+        mut len: u64,
         visit: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let file = &self.files()?[range.shard];
-        let mut reader = self.repo.range(file, range.offset..range.offset + range.len)?;
-        let mut buffer = vec![0; range.len.min(128 << 10) as usize];
-        loop {
-            match reader.read(&mut buffer)? {
-                0 => return Ok(()),
-                count => visit(&buffer[..count])?,
-            }
+        let mut buffer = vec![0; len.min(128 << 10) as usize];
+        while len > 0 {
+            let wanted = len.min(buffer.len() as u64) as usize;
+            let count = self.0.read(&mut buffer[..wanted])?;
+            assert!(count > 0, "more was taken than the range has");
+            visit(&buffer[..count])?;
+            len -= count as u64;
         }
+        Ok(())
     }
 }

@@ -8,9 +8,10 @@ use serde_json::Value;
 
 use super::{InPlace, is_file_name, open_in_place};
 use crate::blob::Blob;
-use crate::chores::{NewFile, OnBytes, Tally, check_space, file_len, in_parallel, read_bounded};
+use crate::chores::{NewFile, check_space, file_len, in_parallel, read_bounded};
 use crate::int8::quantise;
 use crate::layout::Int8Blobs;
+use crate::store::{Meter, Progress};
 use crate::weights::MAX_DIMENSION;
 use crate::{Dtype, Error, OpenOptions, Result, TensorInfo};
 
@@ -79,7 +80,7 @@ impl<'a> Matrix<'a> {
     }
 
     /// Writes whichever of the two files is absent.
-    fn convert(&self, released: &Blob, tally: &Tally) -> Result<()> {
+    fn convert(&self, released: &Blob, meter: &Meter) -> Result<()> {
         let create = |path: &Path| (!path.exists()).then(|| NewFile::create(path)).transpose();
         let (values_file, scales_file) = (create(&self.values)?, create(&self.scales)?);
         let (mut values, mut scales) = (Vec::new(), Vec::new());
@@ -88,7 +89,7 @@ impl<'a> Matrix<'a> {
             quantise(rows, self.cols, &mut values, &mut scales).ok_or_else(|| {
                 Error::NonFinite { path: released.path().into(), tensor: self.name.into() }
             })?;
-            tally.add(rows.len() as u64);
+            meter.add(rows.len() as u64);
             values_file.iter().try_for_each(|file| file.append(&values))
         })?;
         let scales: Vec<u8> = scales.iter().flat_map(|scale| scale.to_le_bytes()).collect();
@@ -141,7 +142,7 @@ pub(crate) fn receipts(
 /// Writes the row-int8 spine of the checkpoint or upstream install in `dir`, which then loads
 /// without quantising. Files that are there already are left alone. Returns the number of matrices
 /// that were converted.
-pub fn convert_spine_int8(dir: &Path, workers: usize, progress: OnBytes) -> Result<usize> {
+pub fn convert_spine_int8(dir: &Path, workers: usize, progress: Progress) -> Result<usize> {
     let layout = open_in_place(dir, &OpenOptions::default())?;
     let missing: Vec<_> = Matrix::all(dir, layout.tensors()).filter(|m| !m.is_on_disk()).collect();
     let files = missing.iter().flat_map(Matrix::files);
@@ -154,9 +155,9 @@ pub fn convert_spine_int8(dir: &Path, workers: usize, progress: OnBytes) -> Resu
         )));
     }
     check_space(&dir.join(DIR), files.map(|(_, len)| len).sum())?;
-    let tally = Tally::new(missing.iter().map(|m| 2 * (m.rows * m.cols) as u64).sum(), progress);
+    let meter = Meter::new(missing.iter().map(|m| 2 * (m.rows * m.cols) as u64).sum(), progress);
     in_parallel(&missing, workers, |matrix| {
-        matrix.convert(&layout.released(matrix.name)?, &tally)
+        matrix.convert(&layout.released(matrix.name)?, &meter)
     })?;
     Ok(missing.len())
 }

@@ -3,17 +3,22 @@
 //! A store has both kinds built in.
 
 pub(crate) mod int8;
+mod scale4;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 
 pub use int8::convert_spine_int8;
+pub use scale4::{SCALE4_DIR, convert_experts_scale4};
 
 use crate::blob::Blob;
 use crate::cache::{ExpertSource, Usage};
 use crate::checkpoint::Checkpoint;
 use crate::layout::{Int8Blobs, Layout};
+use crate::store::Origin;
 use crate::weights::Kind;
 use crate::{Contents, Error, ExpertSpec, OpenOptions, Result, TensorInfo, Upstream};
 
@@ -35,7 +40,7 @@ fn open_in_place(dir: &Path, options: &OpenOptions) -> Result<Box<dyn InPlace>> 
         Kind::Checkpoint => Box::new(Checkpoint::open(dir)?),
         Kind::Upstream => Box::new(Upstream::open(dir, options)?),
         Kind::Store => {
-            return Err(crate::Error::Invalid(format!(
+            return Err(Error::Invalid(format!(
                 "{} is a store, which has int8 and scale4 already; there is nothing to convert",
                 dir.display()
             )));
@@ -92,14 +97,14 @@ impl Layout for WithSidecars {
     }
 
     fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
-        self.layout.experts(spec)
+        Ok(scale4::wrap(&self.root, spec, self.layout.experts(spec)?))
     }
 
     fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {
         self.layout.contents(spec)
     }
 
-    fn origin(&self) -> Option<crate::store::Origin> {
+    fn origin(&self) -> Option<Origin> {
         self.layout.origin()
     }
 

@@ -69,6 +69,6 @@ impl Fetch for FromHub {
         out: &mut [u8],
     ) -> Result<(), SourceError> {
         let (repo, file) = self.find(origin, shard)?;
-        Ok(repo.read_at(&file, offset, out)?)
+        Ok(repo.read_at(&file.name, file.size, offset, out)?)
     }
 }

@@ -36,6 +36,7 @@ pub struct StoreOptions {
     pub(super) origin: Option<Origin>,
     pub(super) sparse: bool,
     pub(super) budget: Option<u64>,
+    pub(super) reserve: u64,
     pub(super) piece_bytes: usize,
     /// The weights come from disk, not from a download.
     pub(super) packing: bool,
@@ -53,6 +54,7 @@ impl StoreOptions {
             origin: None,
             sparse: false,
             budget: None,
+            reserve: 0,
             // Drives reach their full rate at this size, and K3's experts have 17 such pieces to
             // share out.
             piece_bytes: 1 << 20,
@@ -87,6 +89,12 @@ impl StoreOptions {
     /// Records where the weights can be downloaded again.
     pub fn origin(mut self, origin: Origin) -> Self {
         self.origin = Some(origin);
+        self
+    }
+
+    /// Leaves this many bytes of a new store's first drive to other files.
+    pub fn reserve(mut self, bytes: u64) -> Self {
+        self.reserve = bytes;
         self
     }
 

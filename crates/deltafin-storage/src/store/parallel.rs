@@ -13,19 +13,19 @@ use crate::Result;
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// Adds up the work of several threads for a [`Progress`].
-pub(super) struct Meter<'a> {
+pub(crate) struct Meter<'a> {
     done: Mutex<u64>,
     total: u64,
     progress: Progress<'a>,
 }
 
 impl<'a> Meter<'a> {
-    pub(super) fn new(total: u64, progress: Progress<'a>) -> Self {
+    pub(crate) fn new(total: u64, progress: Progress<'a>) -> Self {
         progress(0, total);
         Self { done: Mutex::new(0), total, progress }
     }
 
-    pub(super) fn add(&self, bytes: u64) {
+    pub(crate) fn add(&self, bytes: u64) {
         let mut done = self.done.lock();
         *done += bytes;
         (self.progress)(*done, self.total);

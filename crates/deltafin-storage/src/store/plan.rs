@@ -73,9 +73,9 @@ impl StorePlan {
         options.drives.iter().try_for_each(|d| drive::enlist(&mut manifest.drives, &dir, d))?;
         let nothing = Placement::default();
         let usage = options.usage.as_ref();
-        let held = [0; MAX_DRIVES];
+        let space = Space { held: [0; MAX_DRIVES], reserve: options.reserve };
         let placement =
-            arrange(&mut manifest, &dir, &geometry, &nothing, &held, usage, options.sparse)?;
+            arrange(&mut manifest, &dir, &geometry, &nothing, &space, usage, options.sparse)?;
         let placed = placement.to_bytes();
         manifest.files.insert(placement_file(1), Seal::of(&placed));
         files.insert(placement_file(1), placed);
@@ -208,13 +208,21 @@ impl fmt::Debug for StorePlan {
     }
 }
 
+/// What counts towards the drives' room besides their free space.
+pub(super) struct Space {
+    /// The bytes that the store has on each drive.
+    pub(super) held: [u64; MAX_DRIVES],
+    /// The bytes of the first drive that are promised to other files.
+    pub(super) reserve: u64,
+}
+
 /// Surveys the manifest's drives, and places every piece as the manifest asks.
 pub(super) fn arrange(
     manifest: &mut Manifest,
     dir: &Path,
     geometry: &Geometry,
     current: &Placement,
-    held: &[u64; MAX_DRIVES],
+    space: &Space,
     usage: Option<&Usage>,
     sparse: bool,
 ) -> Result<Placement> {
@@ -230,7 +238,11 @@ pub(super) fn arrange(
         + (geometry.record(geometry.entries().end - 1).end
             + 512 * manifest.spine.len()
             + 2 * geometry.piece_count() * (1 + 5 * count)) as u64;
-    let rooms = drive::survey(&mut manifest.drives, dir, held, overhead, geometry.total_room())?;
+    let mut rooms =
+        drive::survey(&mut manifest.drives, dir, &space.held, overhead, geometry.total_room())?;
+    if manifest.drives[0].limit.is_none() {
+        rooms[0].capacity = rooms[0].capacity.saturating_sub(space.reserve);
+    }
 
     let spec = &geometry.spec;
     let mut ranked: Vec<usize> = geometry.expert_entries().collect();

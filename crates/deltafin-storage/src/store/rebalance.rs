@@ -15,7 +15,7 @@ use super::lock::{self, Lock};
 use super::manifest::{Manifest, Move, Seal, Stage, placement_file};
 use super::parallel::{self, Meter, Progress};
 use super::placement::{Place, Placement};
-use super::plan::arrange;
+use super::plan::{Space, arrange};
 use super::writer::Need;
 use super::{BACKUP_FOLDER, DriveOptions, StoreWriter, WEIGHTS_FILE, command, disk};
 use crate::cache::Usage;
@@ -172,7 +172,15 @@ fn plan(catalog: &Catalog, manifest: &mut Manifest, changes: &Changes) -> Result
         held[drive.id] = held[drive.id].max(disk::allocated(&found.weights()));
     }
     let sparse = manifest.stage == Stage::Sparse;
-    arrange(manifest, &shelf.dir, geometry, placement, &held, changes.usage.as_ref(), sparse)
+    arrange(
+        manifest,
+        &shelf.dir,
+        geometry,
+        placement,
+        &Space { held, reserve: 0 },
+        changes.usage.as_ref(),
+        sparse,
+    )
 }
 
 /// Refuses to give up a missing drive that holds the only copy of something.

@@ -10,9 +10,9 @@ use crate::ExpertSpec;
 use crate::spec::ExpertKind;
 
 /// For each plane, its smallest scale, or [`RAW`].
-pub(super) type Bases = [u8; 3];
+pub(crate) type Bases = [u8; 3];
 /// In place of a base: the plane is kept as released. No scale has this value.
-pub(super) const RAW: u8 = u8::MAX;
+pub(crate) const RAW: u8 = u8::MAX;
 
 /// The length of an expert that is stored with these bases.
 pub(super) fn stored_len(spec: &ExpertSpec, bases: Bases) -> usize {
@@ -35,7 +35,7 @@ pub(super) fn parts(spec: &ExpertSpec) -> Vec<Range<usize>> {
 /// Writes the stored form of an expert to the start of `out`. `None` if a scale is 255.
 ///
 /// `runs` are the released bytes, cut anywhere.
-pub(super) fn encode(spec: &ExpertSpec, runs: &[&[u8]], out: &mut [u8]) -> Option<Bases> {
+pub(crate) fn encode(spec: &ExpertSpec, runs: &[&[u8]], out: &mut [u8]) -> Option<Bases> {
     let mut runs = runs.iter().copied();
     let mut run: &[u8] = &[];
     for mut part in parts(spec) {
@@ -76,7 +76,7 @@ pub(super) fn encode(spec: &ExpertSpec, runs: &[&[u8]], out: &mut [u8]) -> Optio
 }
 
 /// Turns the stored form at the start of `slot` into the one that [`parts`] describes.
-pub(super) fn expand(spec: &ExpertSpec, bases: Bases, slot: &mut [u8]) {
+pub(crate) fn expand(spec: &ExpertSpec, bases: Bases, slot: &mut [u8]) {
     /// Scale4 bytes that are lifted out at a time, so that their place may be overwritten.
     const STEP: usize = 4096;
     let len = spec.scale_bytes();

@@ -16,8 +16,9 @@ use serde::Deserialize;
 use super::files::{ExpertFiles, Odd};
 use super::{Upstream, is_pinned};
 use crate::blob::Blob;
-use crate::chores::{OnBytes, Tally, file_len, in_parallel, read_bounded};
+use crate::chores::{file_len, in_parallel, read_bounded};
 use crate::sidecar::int8;
+use crate::store::{Meter, Progress};
 use crate::{Error, Result};
 
 const SCALE4_MANIFEST: &str = "k3-experts-scale4/scale4-manifest.json";
@@ -33,7 +34,7 @@ type Id = (usize, usize);
 impl Upstream {
     /// Reads every file that can be checked against another copy or a recorded hash, and returns a
     /// line for each problem, with the number of experts that nothing vouches for.
-    pub fn verify(&self, progress: OnBytes) -> Result<(Vec<String>, usize)> {
+    pub fn verify(&self, progress: Progress) -> Result<(Vec<String>, usize)> {
         let (files, known) = (self.files()?, self.known_hashes());
         let (ids, unchecked): (Vec<_>, Vec<_>) = (self.spec.ids())
             .filter(|&id| !files.is_missing(id))
@@ -41,7 +42,7 @@ impl Upstream {
         let copies = ids.iter().flat_map(|&id| files.holders(id)).count() as u64;
         let receipts = int8::receipts(&self.root, self.inventory.tensors());
         let receipted: u64 = receipts.iter().filter_map(|(path, _)| file_len(path)).sum();
-        let tally = Tally::new(copies * self.expert_bytes() + receipted, progress);
+        let meter = Meter::new(copies * self.expert_bytes() + receipted, progress);
 
         let problems = Mutex::new(self.surface_problems(files));
         in_parallel(&ids, 4, |&id| {
@@ -55,7 +56,7 @@ impl Upstream {
                     }
                     _ => {}
                 }
-                tally.add(self.expert_bytes());
+                meter.add(self.expert_bytes());
             }
             Ok(())
         })?;
@@ -63,7 +64,7 @@ impl Upstream {
             if sha256(path).ok() != Some(*digest) {
                 problems.lock().push(format!("{} differs from its receipt", path.display()));
             }
-            tally.add(file_len(path).unwrap_or(0));
+            meter.add(file_len(path).unwrap_or(0));
             Ok(())
         })?;
         let mut problems = problems.into_inner();

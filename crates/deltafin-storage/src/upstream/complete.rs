@@ -1,10 +1,39 @@
 //! Downloading what an install lacks.
 
+use deltafin_hub::KIMI_K3;
+use parking_lot::Mutex;
+
 use super::{OUR_RESIDENT, Upstream};
-use crate::chores::{NewFile, OnBytes, Tally, check_space, in_parallel};
+use crate::chores::{NewFile, check_space, in_parallel};
 use crate::install::remote::Remote;
 use crate::layout::Layout;
-use crate::{Error, Result, ShardRange, TensorInfo};
+use crate::store::{Meter, Progress};
+use crate::{Error, Result, TensorInfo};
+
+/// Upstream installs one revision only, so that is presumably where missing files are to be had.
+pub(super) struct Presumed {
+    remote: Remote,
+    config: Vec<u8>,
+    confirmed: Mutex<bool>,
+}
+
+impl Presumed {
+    pub(super) fn of(install: &Upstream) -> Result<Option<Self>> {
+        let Some(hub) = &install.hub else { return Ok(None) };
+        let remote = Remote::new(hub.repo(KIMI_K3.id, KIMI_K3.commit)?, install.inventory.shards());
+        Ok(Some(Self { remote, config: install.config.clone(), confirmed: Mutex::new(false) }))
+    }
+
+    /// The shards, once the hub has shown that they are the install's.
+    pub(super) fn remote(&self) -> Result<&Remote> {
+        let mut confirmed = self.confirmed.lock();
+        if !*confirmed {
+            self.remote.identify(Some(&self.config))?;
+            *confirmed = true;
+        }
+        Ok(&self.remote)
+    }
+}
 
 impl Upstream {
     /// The bytes of the spine that are not on disk.
@@ -13,51 +42,45 @@ impl Upstream {
     }
 
     /// The size of one expert.
-    pub fn expert_bytes(&self) -> u64 {
+    pub(super) fn expert_bytes(&self) -> u64 {
         self.spec.expert_bytes() as u64
     }
 
     /// Downloads the spine's missing tensors into `deltafin-downloads/`.
-    pub fn fetch_spine(&self, workers: usize, progress: OnBytes) -> Result<()> {
+    pub fn fetch_spine(&self, workers: usize, progress: Progress) -> Result<()> {
         let (missing, bytes) = (self.missing_tensors(), self.missing_spine_bytes());
-        let (remote, dir) = (self.required_remote()?, self.root.join(OUR_RESIDENT));
+        let (origin, dir) = (self.origin_or_error()?, self.root.join(OUR_RESIDENT));
         check_space(&dir, bytes)?;
-        let tally = Tally::new(bytes, progress);
+        let meter = Meter::new(bytes, progress);
         in_parallel(&missing, workers, |&(name, TensorInfo { range, .. })| {
             let file = NewFile::resume(&dir.join(name))?;
-            if file.len()? > range.len {
-                file.clear()?;
-            }
-            let had = file.len()?;
-            tally.add(had);
-            let rest = ShardRange { offset: range.offset + had, len: range.len - had, ..*range };
-            remote.stream(&rest, &mut |bytes| {
-                tally.add(bytes.len() as u64);
-                file.append(bytes)
-            })?;
+            origin.remote()?.append(range, &file, &|bytes| meter.add(bytes))?;
             file.publish()
         })
     }
 
     /// Downloads those of `experts`, each a (layer, expert), that are missing into
-    /// `deltafin-downloads/`.
-    pub fn fetch_experts(
+    /// `deltafin-downloads/`, and returns how many that was.
+    pub(crate) fn fetch_experts(
         &self,
         experts: &[(usize, usize)],
         workers: usize,
-        progress: OnBytes,
-    ) -> Result<()> {
-        let (files, remote) = (self.files()?, self.required_remote()?);
+        progress: Progress,
+    ) -> Result<usize> {
+        let (files, origin) = (self.files()?, self.origin_or_error()?);
         let contents = self.contents(&self.spec)?;
         let missing: Vec<_> = experts.iter().copied().filter(|&id| files.is_missing(id)).collect();
         let bytes = missing.len() as u64 * self.expert_bytes();
         check_space(files.our_dir(), bytes)?;
-        let tally = Tally::new(bytes, progress);
+        let meter = Meter::new(bytes, progress);
         in_parallel(&missing, workers, |&(layer, expert)| {
             let mut bytes = vec![0; self.spec.expert_bytes()];
-            remote.read(&contents.expert_ranges(layer, expert)?, &mut bytes, &|n| tally.add(n))?;
+            origin
+                .remote()?
+                .read(&contents.expert_ranges(layer, expert)?, &mut bytes, &|n| meter.add(n))?;
             files.keep((layer, expert), &bytes)
-        })
+        })?;
+        Ok(missing.len())
     }
 
     pub(super) fn missing_tensors(&self) -> Vec<(&String, &TensorInfo)> {
@@ -65,8 +88,8 @@ impl Upstream {
         tensors.filter(|(name, info)| self.resident(name, info).is_none()).collect()
     }
 
-    fn required_remote(&self) -> Result<Remote> {
-        self.remote()?.ok_or_else(|| {
+    fn origin_or_error(&self) -> Result<Presumed> {
+        Presumed::of(self)?.ok_or_else(|| {
             Error::Invalid(format!(
                 "nothing can be downloaded for {}: there is no hub, or its k3-meta is not as released",
                 self.root.display()

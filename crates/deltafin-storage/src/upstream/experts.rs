@@ -6,30 +6,36 @@ use std::sync::{Arc, Once};
 
 use deltafin_io::{Location, ReadError, ReadPlan};
 
+use super::complete::Presumed;
 use super::files::{ExpertFiles, Odd};
 use crate::cache::{ExpertRead, ExpertSource, SourceError};
 use crate::chores::free_space;
-use crate::install::remote::Remote;
-use crate::install::{KEEP_FREE, back_to_back};
-use crate::{Contents, Error};
+use crate::{Contents, Error, ExpertSpec};
+
+/// Downloads made during a run are not kept on a drive with less room than this.
+const KEEP_FREE: u64 = 256 << 20;
 
 pub(super) struct UpstreamExperts {
     files: Arc<ExpertFiles>,
     contents: Contents,
-    remote: Option<Remote>,
+    origin: Option<Presumed>,
     slot_bytes: usize,
     cannot_keep: Once,
 }
 
 impl UpstreamExperts {
-    pub(super) fn new(files: Arc<ExpertFiles>, contents: Contents, remote: Option<Remote>) -> Self {
+    pub(super) fn new(
+        files: Arc<ExpertFiles>,
+        contents: Contents,
+        origin: Option<Presumed>,
+    ) -> Self {
         let spec = &contents.spec;
         let slot_bytes = if files.odd.values().any(|odd| matches!(odd, Odd::Npz(..))) {
             spec.part_bytes().into_iter().map(ReadPlan::span).sum()
         } else {
             spec.expert_bytes().next_multiple_of(deltafin_io::BLOCK)
         };
-        Self { files, contents, remote, slot_bytes, cannot_keep: Once::new() }
+        Self { files, contents, origin, slot_bytes, cannot_keep: Once::new() }
     }
 
     fn keep(&self, id: (usize, usize), bytes: &[u8]) -> crate::Result<()> {
@@ -102,7 +108,7 @@ impl ExpertSource for UpstreamExperts {
             Some(Odd::Cut(path)) => format!("{} has the wrong length", path.display()),
             _ => format!("{} is missing", self.files.path(0, id).display()),
         };
-        let Some(remote) = &self.remote else {
+        let Some(origin) = &self.origin else {
             return Err(format!(
                 "{absent}; name the folder that has it in K3_EXPERT_DIR_B, or run \
                  `deltafin fetch-weights`"
@@ -111,7 +117,8 @@ impl ExpertSource for UpstreamExperts {
         };
         let bytes = &mut slot[..spec.expert_bytes()];
         let ranges = self.contents.expert_ranges(layer, expert)?;
-        remote.read(&ranges, bytes, &|_| {}).map_err(|error| format!("{absent}, and {error}"))?;
+        let fetched = origin.remote().and_then(|remote| remote.read(&ranges, bytes, &|_| {}));
+        fetched.map_err(|error| format!("{absent}, and {error}"))?;
         let read = back_to_back(spec, ReadPlan::new());
         if !read.has_nan_scale(bytes)
             && let Err(error) = self.keep(id, bytes)
@@ -143,4 +150,14 @@ impl ExpertSource for UpstreamExperts {
          missing"
             .into()
     }
+}
+
+/// The read of an expert whose released bytes lie at the start of its slot.
+fn back_to_back(spec: &ExpertSpec, plan: ReadPlan) -> ExpertRead {
+    let mut end = 0;
+    let parts = spec.part_bytes().into_iter().map(|len| {
+        end += len;
+        end - len..end
+    });
+    spec.read(plan, &parts.collect::<Vec<_>>())
 }

@@ -11,7 +11,7 @@ mod heat;
 mod npz;
 mod tensors;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -19,14 +19,15 @@ use std::sync::{Arc, OnceLock};
 
 use deltafin_hub::{Hub, KIMI_K3};
 
+use self::complete::Presumed;
 use self::experts::UpstreamExperts;
 use self::files::ExpertFiles;
 use crate::blob::Blob;
 use crate::cache::{ExpertSource, Usage};
 use crate::chores::{file_len, read_bounded};
-use crate::install::remote::Remote;
 use crate::layout::Layout;
 use crate::sidecar::InPlace;
+use crate::store::Origin;
 use crate::{Contents, Error, ExpertSpec, Inventory, OpenOptions, Result, TensorInfo};
 
 const META: &str = "k3-meta";
@@ -106,13 +107,6 @@ impl Upstream {
         Ok(self.files.get_or_init(|| Arc::new(files)))
     }
 
-    /// Upstream installs one revision only, so that is where missing files are to be had.
-    fn remote(&self) -> Result<Option<Remote>> {
-        let Some(hub) = &self.hub else { return Ok(None) };
-        let remote = Remote::new(hub, KIMI_K3.id, KIMI_K3.commit, self.inventory.shards())?;
-        Ok(Some(remote.expecting_config(self.config.clone())))
-    }
-
     /// The file of a spine tensor, if one has the right length.
     fn resident(&self, name: &str, info: &TensorInfo) -> Option<PathBuf> {
         let paths = [RESIDENT, OUR_RESIDENT].map(|dir| self.root.join(dir).join(name));
@@ -169,15 +163,15 @@ impl Layout for Upstream {
                 spec.count()
             );
         }
-        Ok(Arc::new(UpstreamExperts::new(files, contents, self.remote()?)))
+        Ok(Arc::new(UpstreamExperts::new(files, contents, Presumed::of(self)?)))
     }
 
     fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {
         self.inventory.contents(spec)
     }
 
-    fn origin(&self) -> Option<crate::store::Origin> {
-        is_pinned(&self.config).then(|| crate::store::Origin::new(KIMI_K3.id, KIMI_K3.commit))
+    fn origin(&self) -> Option<Origin> {
+        is_pinned(&self.config).then(|| Origin::new(KIMI_K3.id, KIMI_K3.commit))
     }
 
     fn usage(&self) -> Option<Usage> {

@@ -14,7 +14,7 @@ use crate::{Encoding, Residency, Weights};
 
 const HEAD: &str = "language_model.lm_head.weight";
 
-fn tiny() -> TempDir {
+pub(crate) fn tiny() -> TempDir {
     let root = TempDir::new().unwrap();
     install(&fixture("tiny-k3"), root.path());
     root
@@ -25,7 +25,7 @@ fn expert_path(root: &TempDir, name: &str) -> PathBuf {
 }
 
 /// Every expert's released bytes, downloading those that are missing as the cache would.
-fn all_experts(weights: &Weights) -> Result<Vec<Vec<u8>>, String> {
+pub(crate) fn all_experts(weights: &Weights) -> Result<Vec<Vec<u8>>, String> {
     let (spec, warned) = (spec_of(weights), Warned::default());
     let source = weights.experts(&spec).map_err(|e| e.to_string())?;
     let mut reader = ExpertReader::new(&*source, &warned).unwrap();
@@ -41,7 +41,7 @@ fn all_experts(weights: &Weights) -> Result<Vec<Vec<u8>>, String> {
 }
 
 #[track_caller]
-fn assert_experts_as_released(weights: &Weights) {
+pub(crate) fn assert_experts_as_released(weights: &Weights) {
     let released = all_experts(&open(fixture("tiny-k3")).unwrap());
     assert!(all_experts(weights).unwrap() == released.unwrap());
 }
@@ -51,7 +51,7 @@ fn head(weights: &Weights, encoding: Encoding) -> (Vec<u8>, Option<Vec<f32>>) {
     (matrix.bytes.as_ref().to_vec(), matrix.row_scales)
 }
 
-fn with_hub(mock: &MockHub) -> OpenOptions {
+pub(crate) fn with_hub(mock: &MockHub) -> OpenOptions {
     OpenOptions::default().hub(Hub::builder().endpoint(mock.endpoint()).build().unwrap())
 }
 

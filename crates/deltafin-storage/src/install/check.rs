@@ -1,0 +1,119 @@
+//! Checking a shard against the hub's hash.
+//!
+//! The shard itself never exists here. It is put together again from the store, so the check also
+//! covers the store's own encoding, the drives, and whatever earlier runs fetched in any order.
+
+use deltafin_hub::RemoteFile;
+use sha2::{Digest, Sha256};
+
+use super::TRIES;
+use super::survey::keeps_failing;
+use super::transfer::Transfer;
+use super::units::{Segment, Unit};
+use crate::{Error, Result, ShardRange};
+
+pub(super) struct Check<'a> {
+    pub(super) transfer: &'a Transfer<'a>,
+    pub(super) shard: usize,
+    pub(super) file: &'a RemoteFile,
+    pub(super) segments: &'a [Segment<'a>],
+}
+
+impl Check<'_> {
+    /// Makes the store's part of the shard right, or forgets it and fails.
+    pub(super) fn run(&self, heard: &dyn Fn(u64)) -> Result<()> {
+        // An expert may lie in two shards, and so vanish for a moment while the other is mended.
+        // Any other error comes again.
+        if self.matches(heard).unwrap_or(false) || self.mend()? {
+            return self.transfer.notes.set_checked(self.shard, self.file);
+        }
+        self.segments.iter().try_for_each(|segment| segment.unit.forget(self.transfer.store))?;
+        Err(keeps_failing(&self.file.name))
+    }
+
+    /// The hash does not say where the damage is, so the shard is read from the hub again, and
+    /// compared, only until the hash comes right.
+    fn mend(&self) -> Result<bool> {
+        let Transfer { notes, mending, .. } = self.transfer;
+        let _alone = mending.lock();
+        for _ in 1..TRIES {
+            notes.save_start(self.shard, &[])?;
+            if self.matches(&|_| {})? {
+                return Ok(true);
+            }
+            tracing::warn!(
+                "{} arrived damaged; looking for the part to fetch again",
+                self.file.name
+            );
+            for segment in self.segments {
+                let (mut ours, mut theirs) = (Sha256::new(), Sha256::new());
+                let readable = self.read_stored(segment, &mut |bytes| ours.update(bytes))?;
+                self.read_remote(&segment.range, &mut |bytes| theirs.update(bytes))?;
+                if !readable || ours.finalize() != theirs.finalize() {
+                    self.transfer.replace(segment.unit)?;
+                    if self.matches(&|_| {})? {
+                        return Ok(true);
+                    }
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    fn matches(&self, heard: &dyn Fn(u64)) -> Result<bool> {
+        let mut hasher = self.file.digest.hasher(self.file.size);
+        let mut visit = |bytes: &[u8]| {
+            hasher.update(bytes);
+            heard(bytes.len() as u64);
+        };
+        let mut at = 0;
+        for segment in self.segments {
+            self.read_gap(at, segment.range.offset, &mut visit)?;
+            if !self.read_stored(segment, &mut visit)? {
+                return Ok(false);
+            }
+            at = segment.range.offset + segment.range.len;
+        }
+        self.read_gap(at, self.file.size, &mut visit)?;
+        Ok(hasher.finish() == self.file.digest)
+    }
+
+    /// Bytes that the store does not hold: the header, and any tensors that the model never uses.
+    fn read_gap(&self, start: u64, end: u64, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
+        let range = ShardRange { shard: self.shard, offset: start, len: end.saturating_sub(start) };
+        if start > 0 || range.len > 8 + crate::MAX_HEADER_BYTES {
+            return self.read_remote(&range, visit);
+        }
+        let notes = &self.transfer.notes;
+        let mut bytes = notes.start(self.shard).unwrap_or_default();
+        if bytes.len() as u64 != range.len {
+            bytes.clear();
+            self.read_remote(&range, &mut |more| bytes.extend_from_slice(more))?;
+            notes.save_start(self.shard, &bytes)?;
+        }
+        visit(&bytes);
+        Ok(())
+    }
+
+    fn read_remote(&self, range: &ShardRange, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
+        self.transfer.remote.open(range)?.take(range.len, &mut |bytes| {
+            visit(bytes);
+            Ok(())
+        })
+    }
+
+    /// Whether the store has a sound copy to give.
+    fn read_stored(&self, segment: &Segment, visit: &mut dyn FnMut(&[u8])) -> Result<bool> {
+        let store = self.transfer.store;
+        let read = match segment.unit {
+            Unit::Tensor(name) => store.read_tensor(name, visit),
+            Unit::Expert(layer, expert) => store
+                .read_expert(layer, expert)
+                .map(|bytes| visit(&bytes[segment.within..][..segment.range.len as usize])),
+        };
+        match read {
+            Err(Error::Damaged { .. }) => Ok(false),
+            read => read.map(|()| true),
+        }
+    }
+}

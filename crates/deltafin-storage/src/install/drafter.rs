@@ -1,0 +1,84 @@
+//! The small models that guess Kimi K3's next tokens. They lie beside it, where upstream puts them.
+
+use std::path::{Path, PathBuf};
+
+use deltafin_hub::{DSPARK, Hub, Pinned, QWEN3_LARGE, QWEN3_SMALL, RemoteFile};
+
+use crate::chores::check_space;
+use crate::store::Progress;
+use crate::{Error, Result};
+
+/// A drafter that can be installed.
+#[derive(Clone, Copy, Debug)]
+pub struct Drafter {
+    pub(super) folder: &'static str,
+    pub(super) model: Pinned,
+}
+
+impl Drafter {
+    /// DSpark, which reads Kimi K3's hidden states.
+    pub const DSPARK: Self = Self { folder: "k3-draft-dspark", model: DSPARK };
+    /// Qwen3 Base in two sizes, which draft through text.
+    pub const QWEN: [Self; 2] = [
+        Self { folder: "k3-draft-qwen3-0.6b-base", model: QWEN3_SMALL },
+        Self { folder: "k3-draft-qwen3-1.7b-base", model: QWEN3_LARGE },
+    ];
+
+    /// Its repository's name.
+    pub fn name(&self) -> &'static str {
+        self.model.id
+    }
+
+    /// Its folder, for the Kimi K3 in `root`.
+    pub fn dir(&self, root: &Path) -> PathBuf {
+        root.join(self.folder)
+    }
+
+    /// The bytes that an install in `dir` has yet to download; 0 if it is there.
+    pub fn missing_bytes(&self, dir: &Path) -> u64 {
+        self.missing(dir).iter().map(|file| file.missing_at(&dir.join(&file.name))).sum()
+    }
+
+    /// Whether all of it is in `dir`, judging large files by their length.
+    pub fn is_at(&self, dir: &Path) -> bool {
+        self.missing(dir).is_empty()
+    }
+
+    /// Hashes the files in `dir`, and returns those that are missing or wrong.
+    pub fn damaged_files(&self, dir: &Path) -> Vec<PathBuf> {
+        let files = self.model.files().into_iter().filter(is_needed);
+        let files = files.map(|file| (dir.join(&file.name), file));
+        files.filter(|(path, file)| !file.is_intact_at(path)).map(|(path, _)| path).collect()
+    }
+
+    /// Downloads what `dir` lacks. No file that is there is replaced.
+    pub fn install(&self, hub: &Hub, dir: &Path, progress: Progress) -> Result<()> {
+        let missing = self.missing(dir);
+        if let Some(path) = missing.iter().map(|file| dir.join(&file.name)).find(|p| p.exists()) {
+            return Err(Error::Invalid(format!(
+                "{} is not the file that {} has; move it away and run the same command again",
+                path.display(),
+                self.name()
+            )));
+        }
+        check_space(dir, self.missing_bytes(dir))?;
+        let repo = hub.repo(self.model.id, self.model.commit)?;
+        let (mut done, total) = (0, missing.iter().map(|file| file.size).sum());
+        for file in &missing {
+            repo.download(file, &dir.join(&file.name), &mut |bytes| progress(done + bytes, total))?;
+            done += file.size;
+        }
+        Ok(())
+    }
+
+    fn missing(&self, dir: &Path) -> Vec<RemoteFile> {
+        let mut files = self.model.files();
+        files.retain(|file| !file.is_at(&dir.join(&file.name)));
+        if files.iter().any(is_needed) { files } else { Vec::new() }
+    }
+}
+
+/// A folder that upstream made is complete without the licence.
+fn is_needed(file: &RemoteFile) -> bool {
+    file.name != "LICENSE"
+}
