@@ -1,0 +1,128 @@
+//! How well the drives are used: the store, lookahead, and several unequal drives.
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::arm::{Arm, Request, alternate};
+use super::report::{Report, paired};
+use super::workshop::Workshop;
+
+/// The rates of four real drives, in GB/s. Paced drives keep their proportions.
+const RIG: [f64; 4] = [13.6, 7.1, 7.1, 5.7];
+
+/// The paced drives' summed rate in GB/s: slow enough that two cores are not the limit.
+const PACED_SUM: f64 = 0.6;
+
+fn rates(drives: usize) -> String {
+    let scale = PACED_SUM / RIG[..drives].iter().sum::<f64>();
+    RIG[..drives].iter().map(|rate| (rate * scale).to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// The checksummed store beside the checkpoint that it was packed from.
+pub(super) fn store(workshop: &Workshop) -> Result<Report> {
+    let request = |model| Request::random(model, "int8", 8, 49);
+    let (in_place, packed) = (request(workshop.slice()?), request(workshop.store(&rates(4))?));
+    let plain = in_place.plain_ids(workshop)?;
+    let mut arms = [("Checkpoint in place", in_place), ("Checksummed store", packed)].map(
+        |(name, request)| {
+            Arm::new(name, request.deltafin(workshop)).limited(8, &request.model).expecting(&plain)
+        },
+    );
+    alternate(workshop, &mut arms)?;
+
+    let settings = json!({ "limit_gib": 8, "prompt_tokens": 8, "max_new": 49, "spine": "int8" });
+    let mut report =
+        Report::new("K3 slice under an 8 GiB limit: the store against the checkpoint", settings);
+    let speeds = [arms[0].stat("decode_tok_s")?, arms[1].stat("decode_tok_s")?];
+    arms.iter()
+        .zip(&speeds)
+        .for_each(|(arm, speeds)| report.add("Decode, tokens/s", &arm.name, speeds));
+    report.add(
+        "÷ in place",
+        &arms[1].name,
+        &paired(&speeds[1], &speeds[0], |store, plain| store / plain),
+    );
+    Ok(report)
+}
+
+pub(super) fn lookahead(workshop: &Workshop) -> Result<Report> {
+    const DRIVE: &str = "3";
+    const QUARTER: u64 = 24 * 8 * (3 << 20);
+    let text = "The water cycle describes how water moves around the Earth. It begins when";
+    let prompt = ["--prompt".into(), text.into()];
+    let request = Request { model: workshop.starter()?, spine: "bf16", prompt, max_new: 48 };
+    let plain = request.plain_ids(workshop)?;
+    let mut arms =
+        [("With lookahead", None), ("Without", Some("--no-lookahead"))].map(|(name, flag)| {
+            let mut probe = request.on(workshop.program("probe"), "paced");
+            probe.args(["--drives", DRIVE, "--expert-cache", &QUARTER.to_string()]).args(flag);
+            Arm::new(name, probe).expecting(&plain)
+        });
+    alternate(workshop, &mut arms)?;
+
+    let settings = json!({ "drive_gb_s": DRIVE, "expert_cache": QUARTER, "prompt": text, "max_new": request.max_new });
+    let mut report = Report::new(
+        "Starter model with a quarter of its experts cached, one emulated drive",
+        settings,
+    );
+    for arm in &arms {
+        report.add("Decode, tokens/s", &arm.name, &arm.stat("decode_tok_s")?);
+        let hits =
+            paired(&arm.stat("decode_hits")?, &arm.stat("decode_misses")?, |hits, misses| {
+                100.0 * hits / (hits + misses)
+            });
+        report.add("Cache hits, %", &arm.name, &hits);
+    }
+    let [with, without] = &arms;
+    let right = paired(&with.stat("guesses_used")?, &with.stat("guesses")?, |used, all| {
+        100.0 * used / all.max(1.0)
+    });
+    report.add("Right guesses, %", &with.name, &right);
+    report.add(
+        "Gain",
+        &with.name,
+        &paired(&with.stat("decode_tok_s")?, &without.stat("decode_tok_s")?, |a, b| a / b),
+    );
+    Ok(report)
+}
+
+pub(super) fn full_copies(workshop: &Workshop) -> Result<Report> {
+    let title = "K3 slice on emulated drives, a full copy on each: share of their summed rate";
+    drive_use(workshop, title, Request::random(workshop.slice()?, "int8", 4, 5), &[1, 2, 3, 4])
+}
+
+pub(super) fn stripes(workshop: &Workshop) -> Result<Report> {
+    let title = "K3 slice on emulated drives, one striped copy: share of their summed rate";
+    drive_use(workshop, title, Request::random(workshop.store(&rates(4))?, "int8", 4, 5), &[4])
+}
+
+/// Only the bytes of experts that were needed count, not those of wrong guesses.
+fn drive_use(
+    workshop: &Workshop,
+    title: &str,
+    request: Request,
+    counts: &[usize],
+) -> Result<Report> {
+    let plain = request.plain_ids(workshop)?;
+    let arm = |&drives: &usize| {
+        let mut probe = request.on(workshop.program("probe"), "paced");
+        probe.args(["--drives", &rates(drives), "--expert-cache", "0"]);
+        Arm::new(format!("{drives} drive{}", if drives > 1 { "s" } else { "" }), probe)
+            .expecting(&plain)
+    };
+    let mut arms: Vec<_> = counts.iter().map(arm).collect();
+    alternate(workshop, &mut arms)?;
+
+    let settings = json!({ "proportions": RIG, "sum_gb_s": PACED_SUM, "expert_cache": 0, "prompt_tokens": 4, "max_new": 5 });
+    let mut report = Report::new(title, settings);
+    for arm in &arms {
+        for (measure, stat) in
+            [("Decode, %", "decode_needed_gb_s"), ("Prefill, %", "prefill_needed_gb_s")]
+        {
+            let shares: Vec<_> =
+                arm.stat(stat)?.iter().map(|rate| 100.0 * rate / PACED_SUM).collect();
+            report.add(measure, &arm.name, &shares);
+        }
+    }
+    Ok(report)
+}

@@ -1,0 +1,61 @@
+//! `cargo xtask bench`. Each suite alternates its arms and gives a [`Report`].
+
+mod arm;
+mod chart;
+mod drives;
+mod limit;
+mod long;
+mod peer;
+mod report;
+mod workshop;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::builder::PossibleValuesParser;
+
+use self::report::Report;
+use self::workshop::Workshop;
+
+type Suite = fn(&Workshop) -> Result<Report>;
+
+/// Those that need llama.cpp's copy of the slice come before those that need our store of it,
+/// because the two take turns on the disk.
+const SUITES: &[(&str, Suite)] = &[
+    ("slice-decode", peer::slice_decode),
+    ("slice-prefill", peer::slice_prefill),
+    ("slice-memory", peer::slice_in_memory),
+    ("starter-memory", peer::starter_in_memory),
+    ("lookahead", drives::lookahead),
+    ("drives", drives::full_copies),
+    ("long", long::long_runs),
+    ("store", drives::store),
+    ("stripes", drives::stripes),
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Which to run [default: all]
+    #[arg(value_parser = PossibleValuesParser::new(SUITES.iter().map(|(name, _)| name)))]
+    suites: Vec<String>,
+    /// How often each arm runs
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+    /// Where the models and llama.cpp are kept; needs 45 GB [default: target/bench]
+    #[arg(long, value_name = "DIR")]
+    work: Option<PathBuf>,
+    /// Measure the programs in this folder instead of building them
+    #[arg(long, value_name = "DIR")]
+    programs: Option<PathBuf>,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let workshop = Workshop::new(args.work, args.programs, args.runs.into())?;
+    for (name, suite) in SUITES {
+        if args.suites.is_empty() || args.suites.iter().any(|wanted| wanted == name) {
+            eprintln!("== {name}");
+            suite(&workshop)?.publish(name)?;
+        }
+    }
+    Ok(())
+}
