@@ -1,4 +1,4 @@
-//! Causal softmax attention over a [`KvCache`], in memory that does not grow with the context.
+//! Softmax attention over a [`KvCache`], in memory that does not grow with the context.
 
 use std::ops::Range;
 
@@ -19,6 +19,15 @@ impl Backend {
     /// `Σₜ softmax(scale · q·keyₜ) · valueₜ` for each head of each row of `q`. The rows are the last
     /// positions of `cache`, and each sees itself and those before it.
     pub fn attention(&self, q: &Tensor, cache: &KvCache, scale: f32) -> Result<Tensor> {
+        self.attend(q, cache, scale, true)
+    }
+
+    /// The same without the mask: every row sees all of `cache`.
+    pub fn unmasked_attention(&self, q: &Tensor, cache: &KvCache, scale: f32) -> Result<Tensor> {
+        self.attend(q, cache, scale, false)
+    }
+
+    fn attend(&self, q: &Tensor, cache: &KvCache, scale: f32, causal: bool) -> Result<Tensor> {
         let (rows, width) = q.dims2()?;
         ensure!(rows <= cache.positions() && width.is_multiple_of(cache.groups * cache.key_width));
         let heads = width / cache.key_width;
@@ -32,7 +41,7 @@ impl Backend {
                 let (group, start) =
                     (task % cache.groups, (pieces - 1 - task / cache.groups) * share);
                 let queries = start..queries.min(start + share);
-                self.isa.run(Attend { q, cache, scale, group, queries, out });
+                self.isa.run(Attend { q, cache, scale, causal, group, queries, out });
             });
             Ok(())
         })
@@ -44,6 +53,7 @@ struct Attend<'a> {
     q: Rows<'a>,
     cache: &'a KvCache,
     scale: f32,
+    causal: bool,
     group: usize,
     queries: Range<usize>,
     out: Scattered<'a>,
@@ -54,11 +64,12 @@ impl Kernel for Attend<'_> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let Self { q, cache, scale, group, queries, out } = self;
+        let Self { q, cache, scale, causal, group, queries, out } = self;
         let (count, heads) = (queries.len(), q.width / cache.key_width);
         let (sharing, width) = (heads / cache.groups, cache.value_width);
         let flat = |query: usize| query / sharing * heads + group * sharing + query % sharing;
-        let visible = |query: usize| cache.positions() - q.count + query / sharing + 1;
+        let hidden = |query: usize| if causal { q.count - 1 - query / sharing } else { 0 };
+        let visible = |query: usize| cache.positions() - hidden(query);
 
         let padded = cache.key_width.next_multiple_of(LANES);
         let mut gathered = Aligned::zeros(count * padded);

@@ -90,7 +90,13 @@ impl Backend {
     pub fn rotations(&self, positions: &[usize], dim: usize, theta: f32) -> Result<Tensor> {
         ensure!(dim > 0 && dim.is_multiple_of(2));
         let speed = |pair: usize| 1.0 / libm::powf(theta, (2 * pair) as f32 / dim as f32);
-        let speeds: Vec<f32> = (0..dim / 2).map(speed).collect();
+        self.rotations_by(positions, &(0..dim / 2).map(speed).collect::<Vec<_>>())
+    }
+
+    /// The same for any `speeds`: each pair's angle for one position.
+    pub fn rotations_by(&self, positions: &[usize], speeds: &[f32]) -> Result<Tensor> {
+        ensure!(!speeds.is_empty());
+        let dim = 2 * speeds.len();
         let mut out = vec![0.0; positions.len() * dim];
         self.pool.rows(&mut out, dim, |row, out| {
             for (pair, speed) in speeds.iter().enumerate() {
@@ -120,6 +126,30 @@ impl Backend {
                         }
                     },
                 );
+                Ok(())
+            })
+        })
+    }
+
+    /// Turns the adjacent pairs `(2i, 2i + 1)` at the end of each head of width `head`, as many as
+    /// `rotations` has turns. The values before them are copied.
+    pub fn rotate_pairs(&self, x: &Tensor, rotations: &Tensor, head: usize) -> Result<Tensor> {
+        op::apply("rotate_pairs", x, x.dim(1)?, |x, out| {
+            op::borrow(&[rotations], |rotations| {
+                let (turns, pairs) = (rotations[0], rotations[0].width / 2);
+                ensure!(
+                    turns.count == x.count && 2 * pairs <= head && x.width.is_multiple_of(head)
+                );
+                self.pool.rows(out, x.width, |row, out| {
+                    let (cos, sin) = turns.row(row).split_at(pairs);
+                    out.copy_from_slice(x.row(row));
+                    for out in out.chunks_mut(head) {
+                        let tail = out[head - 2 * pairs..].as_chunks_mut().0;
+                        for (([a, b], cos), sin) in tail.iter_mut().zip(cos).zip(sin) {
+                            (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+                        }
+                    }
+                });
                 Ok(())
             })
         })

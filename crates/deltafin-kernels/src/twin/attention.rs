@@ -64,6 +64,21 @@ proptest! {
     }
 
     #[test]
+    fn unmasked_attention_equals_the_twin(
+        seed: u64, heads in 1..8usize, latent in 1..90usize, extra in 1..20usize, past in 0..150usize, rows in 1..9usize,
+    ) {
+        let mut draw = Draw::new(seed);
+        let entries = draw.rows(past + rows, latent + extra);
+        let q = draw.rows(rows, heads * (latent + extra));
+        let (keys, values): (Vec<_>, Vec<_>) = entries.iter().map(|key| (&key[..], &key[..latent])).unzip();
+        let expected: Vec<_> = q.iter().map(|q| q.chunks(latent + extra).flat_map(|q| attend(q, &keys, &values)).collect()).collect();
+        let (a, b): (Vec<_>, Vec<_>) = keys.iter().map(|key| (key[..latent].to_vec(), key[latent..].to_vec())).unzip();
+        let mut cache = KvCache::latent(latent, extra);
+        cache.append(&tensor(&a), &tensor(&b)).unwrap();
+        assert_same_bits(&expected, |backend| backend.unmasked_attention(&tensor(&q), &cache, SCALE));
+    }
+
+    #[test]
     fn grouped_attention_equals_the_twin(
         seed: u64, groups in 1..4usize, sharing in 1..4usize, dim in 1..80usize, past in 0..150usize, rows in 1..40usize,
     ) {

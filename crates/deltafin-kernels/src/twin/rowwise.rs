@@ -39,6 +39,21 @@ proptest! {
     }
 
     #[test]
+    fn turning_adjacent_pairs_equals_its_twin(
+        seed: u64, rows in 1..30usize, heads in 1..4usize, plain in 0..20usize, pairs in 1..40usize,
+    ) {
+        let (mut draw, head) = (Draw::new(seed), plain + 2 * pairs);
+        let (x, speeds) = (draw.rows(rows, heads * head), draw.values(pairs));
+        let positions: Vec<_> = (1000..1000 + rows).collect();
+        let expected = table(rows, heads * head, |row, col| {
+            let Some(at) = (col % head).checked_sub(plain) else { return x[row][col] };
+            let ((sin, cos), x) = (libm::sincosf(positions[row] as f32 * speeds[at / 2]), &x[row]);
+            if at % 2 == 0 { x[col] * cos - x[col + 1] * sin } else { x[col - 1] * sin + x[col] * cos }
+        });
+        assert_same_bits(&expected, |backend| backend.rotate_pairs(&tensor(&x), &backend.rotations_by(&positions, &speeds)?, head));
+    }
+
+    #[test]
     fn the_residual_mix_equals_its_twin(seed: u64, rows in 1..9usize, width in 1..70usize, blocks in 0..9usize) {
         let mut draw = Draw::new(seed);
         let inputs: Vec<_> = (0..=blocks).map(|_| draw.rows(rows, width)).collect();
