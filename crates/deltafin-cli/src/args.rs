@@ -3,13 +3,16 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, anyhow};
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, Parser, error::ErrorKind};
 
 use crate::{commands::Command, terminal};
 
 /// Run Kimi K3 on one machine, with its experts streamed from disk.
+///
+/// Without a command, `deltafin` chats, and `deltafin --prompt TEXT` runs that prompt.
 #[derive(Parser)]
 #[command(name = "deltafin", version, max_term_width = 100)]
+#[command(override_usage = "deltafin [COMMAND] [OPTIONS]")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -17,11 +20,28 @@ struct Cli {
 
 /// The command to run, or nothing if the help or the version was all that was wanted.
 pub(crate) fn parse(args: Vec<OsString>) -> Result<Option<Command>> {
+    let args = with_command(args);
     match Cli::try_parse_from(&args) {
         Ok(cli) => Ok(Some(cli.command)),
         Err(error) if error.use_stderr() => Err(anyhow!(one_line(&error, &args))),
         Err(help) => help.print().map(|()| None).map_err(terminal::output_error),
     }
+}
+
+/// Supplies a command that was left out: `chat`, or `run` if a flag is not one of chat's.
+fn with_command(mut args: Vec<OsString>) -> Vec<OsString> {
+    let is_complete = args.get(1).is_some_and(|first| {
+        !first.as_encoded_bytes().starts_with(b"-")
+            || ["-h", "--help", "-V", "--version"].iter().any(|flag| first == flag)
+    });
+    if !is_complete && !args.is_empty() {
+        args.insert(1, "chat".into());
+        if Cli::try_parse_from(&args).is_err_and(|error| error.kind() == ErrorKind::UnknownArgument)
+        {
+            args[1] = "run".into();
+        }
+    }
+    args
 }
 
 /// Puts clap's paragraphs in the form of every other error: the cause, then the remedy.

@@ -89,7 +89,8 @@ impl ModelArgs {
         }
     }
 
-    fn chosen_root(&self) -> Option<PathBuf> {
+    /// The root that a flag or a variable names.
+    pub(crate) fn chosen_root(&self) -> Option<PathBuf> {
         self.model_root.clone().or_else(|| path_variable("DELTAFIN_ROOT"))
     }
 }

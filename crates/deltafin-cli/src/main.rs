@@ -2,15 +2,17 @@
 
 // `println!` panics on a closed pipe. Use `outln!` and `say!`.
 #![warn(clippy::print_stdout, clippy::print_stderr)]
-#![allow(dead_code, reason = "chat and run are not wired up yet")]
 
 #[macro_use]
 mod terminal;
 
 mod args;
 mod commands;
+mod engine;
+mod generate;
 mod hub;
 mod input;
+mod interrupt;
 mod location;
 mod size;
 
@@ -23,10 +25,13 @@ fn main() -> ExitCode {
     match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<terminal::ClosedPipe>() => ExitCode::SUCCESS,
-        Err(error) => {
-            say!("deltafin: {}", terminal::describe(&error));
-            ExitCode::FAILURE
-        }
+        Err(error) => match error.downcast_ref() {
+            Some(terminal::Exit(code)) => ExitCode::from(*code),
+            None => {
+                say!("deltafin: {}", terminal::describe(&error));
+                ExitCode::FAILURE
+            }
+        },
     }
 }
 

@@ -36,14 +36,39 @@ impl fmt::Display for ClosedPipe {
 
 impl std::error::Error for ClosedPipe {}
 
+/// Ends the program with this code. Whatever there was to say has been said.
+#[derive(Debug)]
+pub(crate) struct Exit(pub(crate) u8);
+
+impl fmt::Display for Exit {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "exit code {}", self.0)
+    }
+}
+
+impl std::error::Error for Exit {}
+
+/// Whether stdout is a terminal.
+pub(crate) fn is_screen() -> bool {
+    io::stdout().is_terminal()
+}
+
 /// Writes to stdout at once. A pipe or a file gets exactly `text`.
 pub(crate) fn write_out(text: &str) -> Result<()> {
-    let text = if io::stdout().is_terminal() { printable(text) } else { text.into() };
+    let text = if is_screen() { printable(text) } else { text.into() };
     write_all(io::stdout().lock(), &text).map_err(output_error)
 }
 
 pub(crate) fn write_err(text: &str) {
     progress::suspend(|| _ = write_all(io::stderr().lock(), &printable(text)));
+}
+
+/// Writes to stderr, dimmed on a terminal so that it stands apart from an answer.
+pub(crate) fn write_aside(text: &str) {
+    if !text.is_empty() {
+        let dimmed = console::style(printable(text)).dim().for_stderr().to_string();
+        progress::suspend(|| _ = write_all(io::stderr().lock(), &dimmed));
+    }
 }
 
 fn write_all(mut stream: impl Write, text: &str) -> io::Result<()> {

@@ -1,0 +1,127 @@
+//! The flags that choose a model and the machine's share in running it.
+
+use std::{ffi::OsString, path::Path};
+
+use anyhow::Result;
+use deltafin_model::{Builder, Device, Model, Spine};
+
+use crate::{location::ModelArgs, size, terminal::progress::Bar};
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Model")]
+pub(crate) struct EngineArgs {
+    #[command(flatten)]
+    pub(crate) model: ModelArgs,
+
+    /// auto, cpu, metal (or mps), cuda or cuda:N [default: auto]
+    #[arg(long, value_parser = device)]
+    pub(crate) device: Option<Device>,
+
+    /// Threads that compute [default: one for each processor]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub(crate) threads: Option<u16>,
+
+    /// The weights that every token uses: auto, int8 (half the size, lossy) or bf16 [default: auto]
+    #[arg(long, value_name = "FORMAT", value_parser = spine)]
+    pub(crate) spine: Option<Spine>,
+
+    /// The most memory to use, such as 40G [default: what is available]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    pub(crate) ram: Option<u64>,
+
+    /// The most memory for cached experts; 0 works too [default: what is spare]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    pub(crate) expert_cache: Option<u64>,
+
+    /// auto or off. There is no drafter yet, so both decode a token at a time
+    #[arg(long, value_name = "DRAFTER", value_parser = drafter)]
+    pub(crate) draft: Option<String>,
+}
+
+impl EngineArgs {
+    pub(crate) fn builder<'a>(&self, dir: &Path) -> Builder<'a> {
+        let builder = Model::builder(dir)
+            .device(self.device.unwrap_or_default())
+            .spine(self.spine.unwrap_or_default())
+            .ram(self.ram.unwrap_or(u64::MAX))
+            .expert_cache(self.expert_cache.unwrap_or(u64::MAX));
+        match self.threads {
+            Some(threads) => builder.threads(threads.into()),
+            None => builder,
+        }
+    }
+
+    /// Loads the model in `dir`, showing the plan and the progress.
+    pub(crate) fn open(&self, dir: &Path) -> Result<Model> {
+        let bar = Bar::bytes("Loading");
+        let builder = self.builder(dir).on_plan(|plan| say!("{plan}"));
+        Ok(builder.on_progress(|done, total| bar.set(done, total)).open()?)
+    }
+
+    /// The flags that give another process the same settings.
+    pub(crate) fn to_flags(&self) -> Vec<OsString> {
+        let Self {
+            model: ModelArgs { model, model_root },
+            device,
+            threads,
+            spine,
+            ram,
+            expert_cache,
+            draft,
+        } = self;
+        let device = device.map(|device| match device {
+            Device::Cuda(number) => format!("cuda:{number}"),
+            other => format!("{other:?}").to_lowercase(),
+        });
+        let values = [
+            ("--model=", model.clone().map(OsString::from)),
+            ("--model-root=", model_root.clone().map(OsString::from)),
+            ("--device=", device.map(OsString::from)),
+            ("--threads=", threads.map(|threads| threads.to_string().into())),
+            ("--spine=", spine.map(|spine| spine_name(spine).into())),
+            ("--ram=", ram.map(|bytes| bytes.to_string().into())),
+            ("--expert-cache=", expert_cache.map(|bytes| bytes.to_string().into())),
+            ("--draft=", draft.clone().map(OsString::from)),
+        ];
+        let flag = |(name, value): (&str, Option<OsString>)| {
+            Some([name.into(), value?].into_iter().collect())
+        };
+        values.into_iter().filter_map(flag).collect()
+    }
+}
+
+pub(crate) fn device(name: &str) -> Result<Device, String> {
+    match name {
+        "auto" => Ok(Device::Auto),
+        "cpu" => Ok(Device::Cpu),
+        "metal" | "mps" => Ok(Device::Metal),
+        "cuda" => Ok(Device::Cuda(0)),
+        _ => match name.strip_prefix("cuda:").map(str::parse) {
+            Some(Ok(number)) => Ok(Device::Cuda(number)),
+            _ => Err("use auto, cpu, metal, cuda or cuda:N".into()),
+        },
+    }
+}
+
+pub(crate) fn spine(name: &str) -> Result<Spine, String> {
+    let known = [Spine::Auto, Spine::Int8, Spine::Bf16];
+    known
+        .into_iter()
+        .find(|spine| spine_name(*spine) == name)
+        .ok_or("use auto, int8 or bf16".into())
+}
+
+pub(crate) fn spine_name(spine: Spine) -> &'static str {
+    match spine {
+        Spine::Int8 => "int8",
+        Spine::Bf16 => "bf16",
+        _ => "auto",
+    }
+}
+
+fn drafter(name: &str) -> Result<String, String> {
+    match name {
+        "auto" | "off" => Ok(name.into()),
+        _ => Err("this version has no drafter; use auto or off".into()),
+    }
+}
