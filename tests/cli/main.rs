@@ -7,6 +7,7 @@ mod formats;
 mod goldens;
 mod screen;
 mod starter;
+mod store;
 mod tokenize;
 mod usage;
 

@@ -1,8 +1,19 @@
 //! Why a piece could not be read.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io};
+
+use parking_lot::Mutex;
+
+/// Whether this process has yet to warn of damage in a file. Whoever is told so must warn.
+///
+/// A file may be read by several means, and should have one warning from all of them together.
+pub fn is_first_warning(path: &Path) -> bool {
+    static WARNED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    WARNED.lock().insert(path.to_owned())
+}
 
 /// What went wrong with one copy.
 #[derive(Clone, Debug, thiserror::Error)]

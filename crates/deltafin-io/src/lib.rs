@@ -22,7 +22,7 @@ mod transfer;
 
 pub use buffer::AlignedBuf;
 pub use emulate::{EmulatedDrive, Emulation, EmulationError};
-pub use error::{Cause, CopyFailure, ReadError};
+pub use error::{Cause, CopyFailure, ReadError, is_first_warning};
 pub use file::DirectFile;
 pub use piece::{Location, Piece, ReadPlan, checksum};
 pub use readers::{Ended, Readers};

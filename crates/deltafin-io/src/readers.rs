@@ -191,6 +191,7 @@ impl<T: AsRef<ReadPlan>> Shared<T> {
             let completion = state.scheduler.complete(self.now(), &read, failures);
             if let Some((volume, failure)) = completion.bypassed
                 && state.warned_volumes.insert(volume)
+                && crate::is_first_warning(&failure.path)
             {
                 tracing::warn!("{failure}; using other copies (`deltafin verify` checks them all)");
             }

@@ -20,7 +20,7 @@ pub(crate) const CHECKED_BLOCK: usize = 64 << 10;
 /// The bytes that one read of a long tensor asks for.
 pub(crate) const CHUNK: usize = 4 << 20;
 
-/// The files that have had their one warning.
+/// Warns once of each damaged file, unless its damage is reported in another way.
 #[derive(Debug, Default)]
 pub(crate) struct Warned(Mutex<HashSet<PathBuf>>);
 
@@ -30,7 +30,7 @@ impl Warned {
     }
 
     pub(crate) fn once(&self, path: &Path, problem: &str, repair: &str) {
-        if self.0.lock().insert(path.to_owned()) {
+        if !self.0.lock().contains(path) && deltafin_io::is_first_warning(path) {
             tracing::warn!("{} {problem}, so another copy is used; {repair}", path.display());
         }
     }

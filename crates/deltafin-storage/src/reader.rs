@@ -70,7 +70,7 @@ impl<'a> ExpertReader<'a> {
 
 const REPAIR: &str = "run `deltafin verify --repair` on a store, or download any other file again";
 
-pub(crate) fn released<'a>(read: &ExpertRead, slot: &'a [u8]) -> Vec<&'a [u8]> {
+fn released<'a>(read: &ExpertRead, slot: &'a [u8]) -> Vec<&'a [u8]> {
     let order = match read.gate {
         MatrixPlace::Mxfp4 { .. } => [&read.gate, &read.down, &read.up],
         MatrixPlace::Bf16(_) => [&read.gate, &read.up, &read.down],

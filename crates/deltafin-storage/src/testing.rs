@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
+use crate::cache::{CacheError, ExpertCache, ExpertMatrix, Order, Wanted};
 use crate::{ExpertSpec, OpenOptions, Result, Weights};
 
 pub(crate) fn fixture(name: &str) -> PathBuf {
@@ -29,6 +30,24 @@ pub(crate) fn open(dir: impl AsRef<Path>) -> Result<Weights> {
 pub(crate) fn spec_of(weights: &Weights) -> ExpertSpec {
     let path = weights.meta_dir().join("config.json");
     ExpertSpec::from_config(&path, &fs::read(&path).unwrap()).unwrap()
+}
+
+/// An expert's released parts, as a model would get them.
+pub(crate) fn through_cache(
+    cache: &ExpertCache,
+    layer: usize,
+    expert: usize,
+) -> Result<Vec<Vec<u8>>, CacheError> {
+    let got = cache.request(layer, &[Wanted { expert, rows: 1 }])?.next(Order::Listed)?.remove(0);
+    let order = match got.gate() {
+        ExpertMatrix::Mxfp4 { .. } => [got.gate(), got.down(), got.up()],
+        ExpertMatrix::Bf16(_) => [got.gate(), got.up(), got.down()],
+    };
+    let parts = order.into_iter().flat_map(|matrix| match matrix {
+        ExpertMatrix::Mxfp4 { packed, scales } => vec![packed.to_vec(), scales.to_vec()],
+        ExpertMatrix::Bf16(values) => vec![values.to_vec()],
+    });
+    Ok(parts.collect())
 }
 
 pub(crate) fn overwrite(path: &Path, offset: u64, bytes: &[u8]) {

@@ -2,8 +2,11 @@
 
 mod benchmark;
 mod chat;
+mod drives;
+mod pack;
 mod run;
 mod tokenize;
+mod verify;
 
 use anyhow::Result;
 
@@ -17,6 +20,12 @@ pub(crate) enum Command {
     Tokenize(tokenize::Args),
     /// Measure the speed of a model on this machine
     Benchmark(benchmark::Args),
+    /// Make a store, checksummed and spread over drives, from weights on disk
+    Pack(pack::Args),
+    /// Show or change the drives of a store
+    Drives(drives::Args),
+    /// Check every byte of a model, and repair a store
+    Verify(verify::Args),
 }
 
 impl Command {
@@ -26,6 +35,9 @@ impl Command {
             Self::Run(args) => run::run(args),
             Self::Tokenize(args) => tokenize::run(args),
             Self::Benchmark(args) => benchmark::run(args),
+            Self::Pack(args) => pack::run(args),
+            Self::Drives(args) => drives::run(args),
+            Self::Verify(args) => verify::run(args),
         }
     }
 }

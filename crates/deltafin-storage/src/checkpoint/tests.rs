@@ -11,8 +11,11 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use crate::blob::Warned;
+use crate::cache::{CacheOptions, ExpertCache};
 use crate::reader::ExpertReader;
-use crate::testing::{copy_of, fixture, open, overwrite, refused, spec_of, truncate};
+use crate::testing::{
+    copy_of, fixture, open, overwrite, refused, spec_of, through_cache, truncate,
+};
 use crate::{Encoding, ExpertSpec, Inventory, Residency, Result, Weights};
 
 const HEAD: &str = "language_model.lm_head.weight";
@@ -169,7 +172,9 @@ fn invalid_values_are_refused_when_they_are_read() {
     let contents = weights.layout.contents(&spec_of(&weights)).unwrap();
     let range = contents.expert_ranges(4, 17).unwrap()[0];
     overwrite(&shard(&dir, 5), range.offset + range.len - 1, &[255]);
-    refused(expert(&weights, 4, 17), &["model-00005", "expert 17 of layer 4", "255"]);
+    let cache =
+        ExpertCache::new(weights.experts(contents.spec()).unwrap(), CacheOptions::new(0, 1));
+    refused(through_cache(&cache.unwrap(), 4, 17), &["model-00005", "expert 17 of layer 4", "255"]);
 
     overwrite(&shard(&dir, 11), contents.spine[HEAD].range.offset, &bf16::NAN.to_le_bytes());
     refused(weights.matrix(HEAD, 1024, 128, Encoding::RowInt8, Residency::Loaded), &[HEAD]);
@@ -245,10 +250,9 @@ fn the_full_size_checkpoint_reads_at_offsets_past_four_gigabytes() {
 
     let source = weights.experts(&spec_of(&weights)).unwrap();
     assert_eq!(source.expert_bytes(), 17_547_264);
-    let warned = Warned::default();
-    let mut reader = ExpertReader::new(&*source, &warned).unwrap();
+    let cache = ExpertCache::new(source, CacheOptions::new(0, 1)).unwrap();
     for (layer, id) in marked {
-        let parts = reader.read(layer, id).unwrap().unwrap();
+        let parts = through_cache(&cache, layer, id).unwrap();
         let ends: Vec<_> = parts.iter().map(|part| part[part.len() - 1]).collect();
         assert_eq!(ends, [10, 11, 20, 21, 30, 31]);
     }

@@ -11,6 +11,7 @@
 //! `docs/storage-format.md` describes the files.
 
 mod catalog;
+mod commit;
 mod disk;
 mod drive;
 mod fetch;
@@ -21,6 +22,7 @@ mod manifest;
 mod options;
 mod pack;
 mod parallel;
+mod pieces;
 mod place;
 mod placement;
 mod plan;

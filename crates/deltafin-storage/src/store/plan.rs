@@ -125,6 +125,9 @@ impl StorePlan {
         let mut volumes: BTreeMap<u64, u64> = BTreeMap::new();
         for drive in catalog.manifest.drives.iter().filter(|drive| needed[drive.id] > 0) {
             let (id, found) = (drive.id, &catalog.drives[&drive.id]);
+            if new_files.is_none() && !found.connected {
+                return Err(Error::Unplugged { path: found.weights(), remedy: catalog.remedy() });
+            }
             let volume = Volume::of(&found.dir)?;
             let on_volume = volumes.entry(volume.device).or_default();
             // What an interrupted write took is written over, not taken again.

@@ -67,7 +67,7 @@ impl Store {
         for (volume, (&id, found)) in catalog.drives.iter().enumerate() {
             files[id] = Some((volume, found.weights().into()));
         }
-        let budget = options.disk_budget.or(catalog.manifest.budget);
+        let budget = options.disk_budget;
         let filler = options.fetch.clone().map(|fetch| Filler::new(&catalog, fetch, budget));
         let meta_dir = sound_meta_dir(&catalog)?;
         Ok(Self { meta_dir, experts: Arc::new(StoreExperts { catalog, lock, files, filler }) })

@@ -12,7 +12,7 @@ use super::catalog::Catalog;
 use super::disk::Volume;
 use super::index::{Record, State};
 use super::lock::Lock;
-use super::manifest::Stage;
+use super::manifest::{Manifest, Stage};
 use super::placement::MAX_DRIVES;
 use super::writer::{Mode, Need};
 use super::{Fetch, StoreWriter};
@@ -39,7 +39,8 @@ struct Ledger {
 
 pub(super) struct Filler {
     fetch: Arc<dyn Fetch>,
-    budget: u64,
+    /// In place of the store's own.
+    budget: Option<u64>,
     /// By entry.
     uses: Mutex<Vec<Use>>,
     /// Opened by the first download, so that a run which fetches nothing locks nothing.
@@ -49,9 +50,13 @@ pub(super) struct Filler {
 
 impl Filler {
     pub(super) fn new(catalog: &Catalog, fetch: Arc<dyn Fetch>, budget: Option<u64>) -> Self {
-        let budget = budget.filter(|_| catalog.manifest.stage == Stage::Sparse).unwrap_or(u64::MAX);
         let uses = Mutex::new(vec![Use::default(); catalog.geometry.entries().end]);
         Self { fetch, budget, uses, ledger: Mutex::new(None), warning: Once::new() }
+    }
+
+    fn budget(&self, manifest: &Manifest) -> u64 {
+        let budget = self.budget.or(manifest.budget);
+        budget.filter(|_| manifest.stage == Stage::Sparse).unwrap_or(u64::MAX)
     }
 
     /// An expert's record, if it is present. It then stays so until the read ends.
@@ -102,7 +107,7 @@ impl Filler {
         entry: usize,
     ) -> Result<Option<Arc<StoreWriter>>> {
         let cost = catalog.room(entry..entry + 1);
-        if cost.iter().sum::<u64>() > self.budget {
+        if cost.iter().sum::<u64>() > self.budget(&catalog.manifest) {
             return Ok(None);
         }
         let mut ledger = self.ledger.lock();
@@ -118,7 +123,8 @@ impl Filler {
                 return Err(Error::NoRoom(format!("{} is full; free some", found.dir.display())));
             }
         }
-        while !ledger.admits(&cost, self.budget) {
+        // The writer's manifest is the newer, and a full download lifts the budget.
+        while !ledger.admits(&cost, self.budget(&ledger.writer.catalog.manifest)) {
             // Another process would go on reading the place of what is evicted.
             let evicted = lock.alone(&catalog.dir, || {
                 let Some(victim) = self.withdraw(catalog) else { return Ok(false) };
@@ -165,7 +171,7 @@ impl Ledger {
             let after = self.spine[drive.id] + self.experts[drive.id] + cost[drive.id];
             cost[drive.id] == 0 || drive.limit.is_none_or(|limit| after <= limit)
         });
-        // A store that was completed while this process ran has nothing to evict for.
+
         manifest.stage == Stage::Complete
             || within_limits && self.experts.iter().chain(cost).sum::<u64>() <= budget
     }

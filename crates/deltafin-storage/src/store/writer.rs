@@ -1,29 +1,21 @@
 //! Filling a store, an entry at a time.
-//!
-//! An entry's bytes go to every copy first and its record second, so a killed process loses only
-//! what it was in the middle of. Drives are flushed after every gigabyte rather than every entry.
-//! Entries that were not flushed are read again by the next writer, in case the power was cut.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 use std::path::Path;
-use std::{fmt, mem};
 
 use deltafin_io::{AlignedBuf, checksum};
 use parking_lot::Mutex;
 
-use super::catalog::{Catalog, Stored};
+use super::catalog::Catalog;
 use super::disk::{self, Writable};
-use super::geometry::ALIGN;
-use super::index::{self, Record, State};
+use super::index::{self, Record};
 use super::lock::Lock;
 use super::manifest::Stage;
-use super::placement::Place;
+use super::pieces::padded;
 use super::{BACKUP_FOLDER, Status, TensorWriter, scale4};
-use crate::blob::{Blob, CHUNK};
 use crate::{Contents, Error, Result};
-
-const FLUSH_EVERY: u64 = 1 << 30;
 
 /// Which drives a writer cannot do without.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,9 +43,9 @@ pub struct StoreWriter {
     /// By drive. One that is not [needed](Need) may be missing.
     pub(super) weights: BTreeMap<usize, Writable>,
     /// Locked while a record changes, so that file and memory agree.
-    index: Mutex<Writable>,
+    pub(super) index: Mutex<Writable>,
     /// The entries and bytes that were written since the last flush.
-    unflushed: Mutex<(Vec<usize>, u64)>,
+    pub(super) unflushed: Mutex<(Vec<usize>, u64)>,
     buffers: Mutex<Vec<AlignedBuf>>,
     _locks: Vec<Lock>,
 }
@@ -112,33 +104,6 @@ impl StoreWriter {
         let writer = Self { catalog, weights, index, unflushed, buffers, _locks: locks };
         writer.check_unflushed()?;
         Ok(writer)
-    }
-
-    fn check_unflushed(&self) -> Result<()> {
-        let catalog = &self.catalog;
-        let mut scratch = self.scratch()?;
-        for entry in
-            catalog.geometry.entries().filter(|&e| catalog.index.state(e) == State::Written)
-        {
-            let sound = catalog.pieces(entry).iter().all(|stored| {
-                let places = catalog.placement.of(stored.piece).iter();
-                places.filter(|place| self.weights.contains_key(&place.drive())).all(|&place| {
-                    each_run(
-                        &catalog.blob_at(stored, &[place]),
-                        stored,
-                        &mut scratch,
-                        |_, _| Ok(()),
-                    )
-                    .is_ok()
-                })
-            });
-            if sound {
-                self.unflushed.lock().0.push(entry);
-            } else {
-                self.record(entry, State::Absent, None)?;
-            }
-        }
-        Ok(())
     }
 
     /// What the store is to hold, and where each part lies in the released checkpoint.
@@ -214,123 +179,8 @@ impl StoreWriter {
         Ok(())
     }
 
-    /// Writes an expert to all its places, neighbouring pieces in one request.
-    fn write_pieces(&self, entry: usize, bytes: &[u8]) -> Result<()> {
-        let Catalog { geometry, placement, .. } = &self.catalog;
-        let mut writes: Vec<(usize, u64, Range<usize>)> = Vec::new();
-        let starts = (0..bytes.len()).step_by(geometry.piece_bytes);
-        for (piece, start) in geometry.pieces(entry).zip(starts) {
-            let end = bytes.len().min(start + geometry.piece_bytes);
-            for place in self.writable(placement.of(piece))? {
-                let continues = |(drive, offset, range): &&mut (usize, u64, Range<usize>)| {
-                    (*drive, *offset + range.len() as u64, range.end)
-                        == (place.drive(), place.offset(), start)
-                };
-                match writes.iter_mut().find(continues) {
-                    Some((.., range)) => range.end = end,
-                    None => writes.push((place.drive(), place.offset(), start..end)),
-                }
-            }
-        }
-        writes
-            .into_iter()
-            .try_for_each(|(d, at, range)| self.weights[&d].write_at(&bytes[range], at))
-    }
-
-    /// Those of `places` whose drives are open, which must be at least one.
-    fn writable(&self, places: &[Place]) -> Result<Vec<Place>> {
-        let open = places.iter().filter(|place| self.weights.contains_key(&place.drive()));
-        Some(open.copied().collect::<Vec<_>>()).filter(|open| !open.is_empty()).ok_or_else(|| {
-            let path = self.catalog.drives[&places[0].drive()].weights();
-            Error::Unplugged { path, remedy: self.catalog.remedy() }
-        })
-    }
-
-    /// Fails unless each piece of `entries` has a place that can be written.
-    pub(super) fn reachable(&self, entries: Range<usize>) -> Result<()> {
-        let mut pieces = entries.flat_map(|entry| self.catalog.geometry.pieces(entry));
-        pieces.try_for_each(|piece| self.writable(self.catalog.placement.of(piece)).map(drop))
-    }
-
-    /// Writes aligned bytes at `offset` within each of `places`.
-    pub(super) fn write_at(&self, places: &[Place], offset: u64, bytes: &[u8]) -> Result<()> {
-        let write = |p: &Place| self.weights[&p.drive()].write_at(bytes, p.offset() + offset);
-        self.writable(places)?.iter().try_for_each(write)
-    }
-
-    /// Copies a piece from whichever of its copies are sound to `targets`.
-    pub(super) fn copy(
-        &self,
-        stored: &Stored,
-        targets: &[Place],
-        scratch: &mut AlignedBuf,
-    ) -> Result<()> {
-        let blob = self.catalog.blob(stored);
-        each_run(&blob, stored, scratch, |offset, bytes| self.write_at(targets, offset, bytes))
-    }
-
-    /// Memory for [`each_run`].
-    pub(super) fn scratch(&self) -> Result<AlignedBuf> {
-        self.allocate(CHUNK.max(self.catalog.geometry.piece_bytes))
-    }
-
     pub(super) fn allocate(&self, len: usize) -> Result<AlignedBuf> {
         AlignedBuf::new(len).map_err(Error::io("find memory for", &self.catalog.dir))
-    }
-
-    /// Declares an entry present, now that its bytes are written.
-    pub(super) fn commit(&self, entry: usize, record: &Record, bytes: u64) -> Result<()> {
-        // A repaired entry stays durable, so that an interrupted repair cannot get it forgotten.
-        if !self.catalog.index.has(entry) {
-            self.record(entry, State::Written, Some(record))?;
-        }
-        let mut unflushed = self.unflushed.lock();
-        unflushed.0.push(entry);
-        unflushed.1 += bytes;
-        if unflushed.1 < FLUSH_EVERY {
-            return Ok(());
-        }
-        unflushed.1 = 0;
-        drop(unflushed);
-        self.sync()
-    }
-
-    fn record(&self, entry: usize, state: State, record: Option<&Record>) -> Result<()> {
-        self.record_in(&self.index.lock(), entry, state, record)
-    }
-
-    fn record_in(
-        &self,
-        file: &Writable,
-        entry: usize,
-        state: State,
-        record: Option<&Record>,
-    ) -> Result<()> {
-        self.catalog.index.set(entry, state, record);
-        let (bytes, offset) = self.catalog.index.record_bytes(entry);
-        file.write_at(&bytes, offset)
-    }
-
-    pub(super) fn sync(&self) -> Result<()> {
-        let entries = mem::take(&mut self.unflushed.lock().0);
-        self.weights.values().try_for_each(Writable::sync)?;
-        let file = self.index.lock();
-        for entry in entries {
-            if let Some(record) = self.catalog.index.get(entry) {
-                self.record_in(&file, entry, State::Durable, Some(&record))?;
-            }
-        }
-        file.sync()
-    }
-
-    /// Makes everything so far safe from a power cut, and backs up the index. Dropping the writer
-    /// does so too, but cannot report a failure.
-    pub fn flush(&self) -> Result<()> {
-        self.sync()?;
-        let _unchanging = self.index.lock();
-        let index = self.catalog.index.to_bytes();
-        let backups = self.catalog.folders().into_iter().skip(1);
-        backups.into_iter().try_for_each(|folder| disk::replace(&folder.join(index::FILE), &index))
     }
 
     /// Passes a tensor's released bytes to `visit`, in order, a few megabytes at a time.
@@ -370,22 +220,6 @@ impl StoreWriter {
             entries.push(self.catalog.geometry.expert(layer, expert)?);
         }
         self.forget_entries(&entries)
-    }
-
-    pub(super) fn forget_entries(&self, entries: &[usize]) -> Result<()> {
-        let Catalog { geometry, placement, .. } = &self.catalog;
-        entries.iter().try_for_each(|&entry| self.record(entry, State::Absent, None))?;
-        self.index.lock().sync()?;
-        for piece in entries.iter().flat_map(|&entry| geometry.pieces(entry)) {
-            placement.of(piece).iter().try_for_each(|&place| self.release(piece, place))?;
-        }
-        Ok(())
-    }
-
-    /// Frees the space of a copy that is no longer listed.
-    pub(super) fn release(&self, piece: usize, place: Place) -> Result<()> {
-        let range = place.offset()..place.offset() + self.catalog.geometry.room(piece);
-        self.weights.get(&place.drive()).map_or(Ok(()), |file| file.punch(range))
     }
 
     /// Declares the store complete. Everything must be present.
@@ -449,26 +283,4 @@ impl fmt::Debug for StoreWriter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("StoreWriter").field(&self.catalog.dir).finish()
     }
-}
-
-/// The first `len` bytes of `buffer`, with zeros up to a length that can be written uncached.
-pub(super) fn padded(buffer: &mut [u8], len: usize) -> &[u8] {
-    let padded = &mut buffer[..len.next_multiple_of(ALIGN)];
-    padded[len..].fill(0);
-    padded
-}
-
-/// Reads a piece, checked, and passes each padded run of it to `visit` with its offset.
-pub(super) fn each_run(
-    blob: &Blob,
-    stored: &Stored,
-    scratch: &mut [u8],
-    mut visit: impl FnMut(u64, &[u8]) -> Result<()>,
-) -> Result<()> {
-    let step = (CHUNK / stored.block).max(1) * stored.block;
-    (0..stored.len).step_by(step).try_for_each(|offset| {
-        let len = step.min((stored.len - offset) as usize);
-        blob.read_blocks(&mut scratch[..len], offset)?;
-        visit(offset, padded(scratch, len))
-    })
 }

@@ -69,8 +69,7 @@ fn without_a_sound_copy_no_byte_is_given_and_the_error_names_file_and_repair() {
     }
     refused(store.vector(HEAD, &[600, 130]), &words);
     refused(store.table(EMBEDDING, 600, 130).unwrap().row(599, &mut [0.0; 130]), &words);
-    let (experts, warned) = (store.experts(&spec_of(&store)).unwrap(), Warned::default());
-    refused(ExpertReader::new(&*experts, &warned).unwrap().read(1, 0), &words);
+    refused(read_experts(&store.experts(&spec_of(&store)).unwrap(), &[(1, 0)]), &words);
 
     let report = bench.verify(Some(&Repair::default()));
     assert!(report.lost.contains("expert 11 of layer 2") && report.lost.contains(HEAD));

@@ -22,10 +22,10 @@ use tempfile::TempDir;
 use super::catalog::Catalog;
 use super::geometry::ALIGN;
 use super::{DriveOptions, Fetch, Origin, Pack, Repair, Report, StoreOptions, verify};
-use crate::blob::Warned;
-use crate::cache::SourceError;
-use crate::reader::ExpertReader;
-use crate::testing::{open, spec_of};
+
+use crate::cache::{CacheError, CacheOptions, ExpertCache, ExpertSource, SourceError};
+
+use crate::testing::{open, spec_of, through_cache};
 use crate::{Encoding, Residency, Result, Weights};
 
 const HEAD: &str = "language_model.lm_head.weight";
@@ -191,6 +191,20 @@ impl Fetch for MockHub {
     }
 }
 
+/// Reads experts' released bytes through a cache of their own.
+fn read_experts(source: &Arc<dyn ExpertSource>, ids: &[(usize, usize)]) -> Result<Vec<Vec<u8>>> {
+    let holders = Arc::strong_count(source);
+    let cache = ExpertCache::new(source.clone(), CacheOptions::new(0, 1)).unwrap();
+    let read = |&(layer, expert): &_| Ok(through_cache(&cache, layer, expert)?.concat());
+    let experts: Result<_, CacheError> = ids.iter().map(read).collect();
+    drop(cache);
+    // Until the cache's threads let go of the store, its locks are held.
+    while Arc::strong_count(source) > holders {
+        std::thread::yield_now();
+    }
+    experts.map_err(|error| crate::Error::Invalid(error.to_string()))
+}
+
 type Snapshot = BTreeMap<String, Vec<u8>>;
 
 /// Every byte that a model could get from `weights`, by every means.
@@ -217,10 +231,8 @@ fn snapshot(weights: &Weights) -> Result<Snapshot> {
             all.insert(format!("{name} row {index}"), floats(&row));
         }
     }
-    let (source, warned) = (weights.experts(&spec)?, Warned::default());
-    let mut reader = ExpertReader::new(&*source, &warned)?;
-    for (layer, expert) in spec.ids() {
-        let bytes = reader.read(layer, expert)?.unwrap_or_default().concat();
+    let ids: Vec<_> = spec.ids().collect();
+    for ((layer, expert), bytes) in spec.ids().zip(read_experts(&weights.experts(&spec)?, &ids)?) {
         all.insert(format!("expert {layer} {expert}"), bytes);
     }
     Ok(all)

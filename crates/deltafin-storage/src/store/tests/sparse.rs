@@ -1,6 +1,5 @@
 use super::*;
 use crate::OpenOptions;
-use crate::cache::ExpertSource;
 use crate::store::{Changes, StorePlan, StoreWriter, disk, rebalance, status};
 use crate::testing::refused;
 
@@ -26,21 +25,10 @@ impl Bench {
         weights.unwrap().experts(&spec_of(&self.source)).unwrap()
     }
 
-    /// Gets an expert of layer 1 as the cache would, and checks its bytes.
+    /// Gets an expert of layer 1, and checks its bytes.
     #[track_caller]
-    fn demand(&self, source: &dyn ExpertSource, expert: usize) {
-        let warned = Warned::default();
-        let mut reader = ExpertReader::new(source, &warned).unwrap();
-        let mut slot = vec![0; source.slot_bytes()];
-        let bytes = match reader.read(1, expert).unwrap() {
-            Some(runs) => runs.concat(),
-            None => match source.download(1, expert, &mut slot).unwrap() {
-                read if read.plan.pieces().is_empty() => {
-                    crate::reader::released(&read, &slot).concat()
-                }
-                _ => reader.read(1, expert).unwrap().unwrap().concat(),
-            },
-        };
+    fn demand(&self, source: &Arc<dyn ExpertSource>, expert: usize) {
+        let bytes = read_experts(source, &[(1, expert)]).unwrap().concat();
         assert!(bytes == self.expected[&format!("expert 1 {expert}")]);
     }
 
@@ -60,7 +48,7 @@ fn a_sparse_store_fetches_each_expert_once_and_can_be_completed() {
     refused(offline.download(1, 0, &mut []), &["expert 0 of layer 1", "setup --full"]);
     for _run in 0..2 {
         let source = bench.run(&hub);
-        [3, 5, 3].into_iter().for_each(|expert| bench.demand(&*source, expert));
+        [3, 5, 3].into_iter().for_each(|expert| bench.demand(&source, expert));
     }
     assert_eq!(hub.take_count(), 2 * spec.expert_bytes() as u64);
     assert_eq!(bench.verify(None).problem, None);
@@ -84,7 +72,7 @@ fn a_budget_evicts_the_least_recently_read_and_frees_its_space() {
     bench.stream(bench.options(&[], 1), Some(3 * EXPERT_ROOM));
     let spine = disk::allocated(&bench.weight_files()[0]);
     let source = bench.run(&bench.hub());
-    (0..12).chain([9, 0]).for_each(|expert| bench.demand(&*source, expert));
+    (0..12).chain([9, 0]).for_each(|expert| bench.demand(&source, expert));
     assert_eq!(bench.kept(), [0, 9, 11]);
     assert!(disk::allocated(&bench.weight_files()[0]) <= spine + 4 * EXPERT_ROOM);
 }
@@ -95,17 +83,17 @@ fn nothing_is_evicted_from_under_a_read_or_another_process() {
     bench.stream(bench.options(&[], 1), Some(EXPERT_ROOM));
     let hub = bench.hub();
     let source = bench.run(&hub);
-    bench.demand(&*source, 0);
+    bench.demand(&source, 0);
     let _being_read = source.locate(1, 0).unwrap().unwrap();
-    bench.demand(&*source, 1);
+    bench.demand(&source, 1);
     assert_eq!(bench.kept(), [0]);
 
-    bench.demand(&*source, 0);
+    bench.demand(&source, 0);
     let other = bench.run(&hub);
-    bench.demand(&*source, 2);
+    bench.demand(&source, 2);
     assert_eq!(bench.kept(), [0]);
     drop(other);
-    bench.demand(&*source, 2);
+    bench.demand(&source, 2);
     assert_eq!(bench.kept(), [2]);
 }
 
@@ -117,9 +105,9 @@ fn a_run_goes_on_beside_another_writer_and_finds_what_that_has_written() {
     let source = bench.run(&hub);
     let writer = StoreWriter::open(bench.store()).unwrap();
     writer.write_expert(1, 6, &bench.expected["expert 1 6"]).unwrap();
-    bench.demand(&*source, 6);
+    bench.demand(&source, 6);
     assert_eq!(hub.take_count(), 0);
-    bench.demand(&*source, 7);
+    bench.demand(&source, 7);
     assert_eq!(bench.kept(), [6]);
 }
 
@@ -130,7 +118,7 @@ fn a_run_goes_on_when_the_disk_fills() {
     for steps in 0..4 {
         faults::failing_after(&bench.root, steps, || {
             let source = bench.run(&bench.hub());
-            (0..12).for_each(|expert| bench.demand(&*source, expert));
+            (0..12).for_each(|expert| bench.demand(&source, expert));
         });
     }
     assert_eq!(bench.verify(Some(&Repair::default())).problem, None);
@@ -141,7 +129,7 @@ fn a_drive_with_room_for_the_spine_alone_streams_and_is_completed_with_another()
     let bench = Bench::new();
     bench.stream(bench.options(&[], 1).drive(bench.drive("a", 1).limit(700_000)), None);
     let source = bench.run(&bench.hub());
-    (0..12).for_each(|expert| bench.demand(&*source, expert));
+    (0..12).for_each(|expert| bench.demand(&source, expert));
     drop(source);
     assert!(!bench.kept().is_empty() && status(bench.store()).unwrap().drives[0].used <= 700_000);
 

@@ -1,0 +1,90 @@
+//! `deltafin pack`: makes a store from weights on disk.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use deltafin_storage::{
+    OpenOptions, Weights,
+    cache::Usage,
+    store::{self, DriveOptions, Pack, StoreOptions},
+};
+
+use crate::{size, terminal::progress::Bar};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A checkpoint, an upstream install or another store. It is only read
+    source: PathBuf,
+
+    /// The store's folder, which is also its first drive
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+
+    /// A folder on another drive, and perhaps the most to put there. May be repeated
+    #[arg(long = "drive", value_name = "DIR[=SIZE]", value_parser = parse_drive)]
+    drives: Vec<DriveOptions>,
+
+    #[command(flatten)]
+    copies: CopyArgs,
+
+    /// Show what would go where, and write nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+/// How many copies a store keeps.
+#[derive(clap::Args)]
+pub(super) struct CopyArgs {
+    /// Keep everything on N different drives [default: 1, or as the store has it]
+    #[arg(long, value_name = "N")]
+    pub(super) copies: Option<usize>,
+
+    /// Room, over all drives, for further copies of the most used experts
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    pub(super) spare: Option<u64>,
+
+    /// The counts that say which experts are the most used [default: this model's own]
+    #[arg(long, value_name = "FILE")]
+    usage: Option<PathBuf>,
+}
+
+impl CopyArgs {
+    /// The usage counts for the model in `dir`, if there are any.
+    pub(super) fn usage(&self, _dir: &Path) -> Result<Option<Usage>> {
+        let Some(path) = &self.usage else { return Ok(None) };
+        let missing = || format!("{} does not exist; check --usage", path.display());
+        Ok(Some(Usage::load(path)?.with_context(missing)?))
+    }
+}
+
+/// Reads `DIR` or `DIR=SIZE`. A folder that exists is taken by its whole name.
+pub(super) fn parse_drive(text: &str) -> Result<DriveOptions, String> {
+    match text.rsplit_once('=') {
+        _ if text.is_empty() || text.starts_with('=') => Err("name a folder".into()),
+        Some((dir, limit)) if !limit.contains('/') && !Path::new(text).is_dir() => {
+            Ok(DriveOptions::new(dir).limit(size::parse(limit)?))
+        }
+        _ => Ok(DriveOptions::new(text)),
+    }
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let source = Weights::open(&args.source, &OpenOptions::default())?;
+    let mut options =
+        args.drives.into_iter().fold(StoreOptions::new(&args.out), StoreOptions::drive);
+    options = args.copies.copies.into_iter().fold(options, StoreOptions::copies);
+    options = args.copies.spare.into_iter().fold(options, StoreOptions::spare);
+    options = args.copies.usage(&args.source)?.into_iter().fold(options, StoreOptions::usage);
+    let pack = Pack::new(&source, &options)?;
+    if args.dry_run {
+        return outln!("{}", pack.plan());
+    }
+    say!("{}", pack.plan());
+    let bar = Bar::bytes("Packing");
+    pack.run(&|done, total| bar.set(done, total))?;
+    drop(bar);
+    let status = store::status(&args.out)?;
+    say!("Packed the spine and {} of {} experts.", status.experts_present, status.experts);
+    say!("Run it with `deltafin --model {}`.", args.out.display());
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! Getting the bytes of pieces to their places.
+
+use std::ops::Range;
+
+use deltafin_io::AlignedBuf;
+
+use super::StoreWriter;
+use super::catalog::{Catalog, Stored};
+use super::geometry::ALIGN;
+use super::placement::Place;
+use crate::blob::{Blob, CHUNK};
+use crate::{Error, Result};
+
+impl StoreWriter {
+    /// Writes an expert to all its places, neighbouring pieces in one request.
+    pub(super) fn write_pieces(&self, entry: usize, bytes: &[u8]) -> Result<()> {
+        let Catalog { geometry, placement, .. } = &self.catalog;
+        let mut writes: Vec<(usize, u64, Range<usize>)> = Vec::new();
+        let starts = (0..bytes.len()).step_by(geometry.piece_bytes);
+        for (piece, start) in geometry.pieces(entry).zip(starts) {
+            let end = bytes.len().min(start + geometry.piece_bytes);
+            for place in self.writable(placement.of(piece))? {
+                let continues = |(drive, offset, range): &&mut (usize, u64, Range<usize>)| {
+                    (*drive, *offset + range.len() as u64, range.end)
+                        == (place.drive(), place.offset(), start)
+                };
+                match writes.iter_mut().find(continues) {
+                    Some((.., range)) => range.end = end,
+                    None => writes.push((place.drive(), place.offset(), start..end)),
+                }
+            }
+        }
+        writes
+            .into_iter()
+            .try_for_each(|(d, at, range)| self.weights[&d].write_at(&bytes[range], at))
+    }
+
+    /// Those of `places` whose drives are open, which must be at least one.
+    fn writable(&self, places: &[Place]) -> Result<Vec<Place>> {
+        let open = places.iter().filter(|place| self.weights.contains_key(&place.drive()));
+        Some(open.copied().collect::<Vec<_>>()).filter(|open| !open.is_empty()).ok_or_else(|| {
+            let path = self.catalog.drives[&places[0].drive()].weights();
+            Error::Unplugged { path, remedy: self.catalog.remedy() }
+        })
+    }
+
+    /// Fails unless each piece of `entries` has a place that can be written.
+    pub(super) fn reachable(&self, entries: Range<usize>) -> Result<()> {
+        let mut pieces = entries.flat_map(|entry| self.catalog.geometry.pieces(entry));
+        pieces.try_for_each(|piece| self.writable(self.catalog.placement.of(piece)).map(drop))
+    }
+
+    /// Writes aligned bytes at `offset` within each of `places`.
+    pub(super) fn write_at(&self, places: &[Place], offset: u64, bytes: &[u8]) -> Result<()> {
+        let write = |p: &Place| self.weights[&p.drive()].write_at(bytes, p.offset() + offset);
+        self.writable(places)?.iter().try_for_each(write)
+    }
+
+    /// Copies a piece from whichever of its copies are sound to `targets`.
+    pub(super) fn copy(
+        &self,
+        stored: &Stored,
+        targets: &[Place],
+        scratch: &mut AlignedBuf,
+    ) -> Result<()> {
+        let blob = self.catalog.blob(stored);
+        each_run(&blob, stored, scratch, |offset, bytes| self.write_at(targets, offset, bytes))
+    }
+
+    /// Memory for [`each_run`].
+    pub(super) fn scratch(&self) -> Result<AlignedBuf> {
+        self.allocate(CHUNK.max(self.catalog.geometry.piece_bytes))
+    }
+}
+
+/// The first `len` bytes of `buffer`, with zeros up to a length that can be written uncached.
+pub(super) fn padded(buffer: &mut [u8], len: usize) -> &[u8] {
+    let padded = &mut buffer[..len.next_multiple_of(ALIGN)];
+    padded[len..].fill(0);
+    padded
+}
+
+/// Reads a piece, checked, and passes each padded run of it to `visit` with its offset.
+pub(super) fn each_run(
+    blob: &Blob,
+    stored: &Stored,
+    scratch: &mut [u8],
+    mut visit: impl FnMut(u64, &[u8]) -> Result<()>,
+) -> Result<()> {
+    let step = (CHUNK / stored.block).max(1) * stored.block;
+    (0..stored.len).step_by(step).try_for_each(|offset| {
+        let len = step.min((stored.len - offset) as usize);
+        blob.read_blocks(&mut scratch[..len], offset)?;
+        visit(offset, padded(scratch, len))
+    })
+}
