@@ -19,6 +19,7 @@ fn a_mistyped_flag_or_command_is_one_line_with_the_fix() {
     assert_contains(&message, "'--jsonl'");
     assert_contains(&message, "see `deltafin tokenize --help`");
     assert_contains(&sandbox().run(&["tokenise"]).error(), "'tokenize'");
+    assert_contains(&sandbox().run(&["--model", "m", "run"]).error(), "the command comes first");
 }
 
 #[test]

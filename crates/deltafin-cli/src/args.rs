@@ -3,7 +3,10 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, anyhow};
-use clap::{CommandFactory, Parser, error::ErrorKind};
+use clap::{
+    CommandFactory, Parser,
+    error::{ContextKind, ErrorKind},
+};
 
 use crate::{commands::Command, terminal};
 
@@ -55,6 +58,13 @@ fn one_line(error: &clap::Error, args: &[OsString]) -> String {
         .map(|part| part.trim_start_matches("tip: ").to_owned())
         .collect();
     let cli = Cli::command();
+    let unexpected = error.get(ContextKind::InvalidArg).map(ToString::to_string);
+    if let Some(command) = unexpected.and_then(|word| cli.find_subcommand(word)) {
+        return format!(
+            "the command comes first; write `deltafin {}` and then the flags",
+            command.get_name()
+        );
+    }
     parts.push(match args.get(1).and_then(|name| cli.find_subcommand(name)) {
         Some(command) => format!("see `deltafin {} --help`", command.get_name()),
         None => "see `deltafin --help`".into(),

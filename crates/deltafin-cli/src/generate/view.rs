@@ -1,10 +1,13 @@
 //! Shows a chat turn as it arrives: the answer on stdout, and the thinking apart from it on stderr.
 
+use std::mem;
+
 use anyhow::Result;
+use console::Term;
 use deltafin_text::Event;
 use serde_json::json;
 
-use crate::terminal;
+use crate::terminal::{self, wrap::Wrapper};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Part {
@@ -17,7 +20,7 @@ enum Part {
 #[derive(Default)]
 pub(crate) struct ReplyView {
     showing: Part,
-    answered: bool,
+    wrapper: Wrapper,
 }
 
 impl ReplyView {
@@ -25,39 +28,60 @@ impl ReplyView {
         for event in events {
             match event {
                 Event::Reasoning(text) => {
-                    if self.showing != Part::Thinking {
-                        let gap = if self.showing == Part::Answer { "\n" } else { "" };
-                        terminal::write_aside(&format!("{gap}[thinking]\n"));
-                        self.showing = Part::Thinking;
-                    }
-                    terminal::write_aside(&text);
+                    self.turn_to(Part::Thinking)?;
+                    terminal::write_aside(&self.fit(text, &Term::stderr()));
                 }
-                Event::Content(text) => self.answer(&text)?,
-                Event::ToolCall(call) => self.answer(&format!(
-                    "\n{}",
-                    json!({"tool": call.name, "arguments": call.arguments})
-                ))?,
+                Event::Content(text) => self.answer(text)?,
+                Event::ToolCall(call) => {
+                    self.answer(format!(
+                        "\n{}",
+                        json!({"tool": call.name, "arguments": call.arguments})
+                    ))?;
+                }
                 _ => {}
             }
         }
         Ok(())
     }
 
-    fn answer(&mut self, text: &str) -> Result<()> {
-        self.end_thinking();
-        (self.showing, self.answered) = (Part::Answer, true);
-        terminal::write_out(text)
+    /// Ends the answer's line. A pipe gets one even for an empty answer, so that its reader can go on.
+    pub(crate) fn finish(mut self) -> Result<()> {
+        let ends_a_line = self.showing == Part::Answer || !terminal::is_screen();
+        self.turn_to(Part::Nothing)?;
+        if ends_a_line { outln!() } else { Ok(()) }
     }
 
-    fn end_thinking(&self) {
-        if self.showing == Part::Thinking {
-            terminal::write_aside("\n[end of thinking]\n");
+    fn answer(&mut self, text: String) -> Result<()> {
+        self.turn_to(Part::Answer)?;
+        terminal::write_out(&self.fit(text, &Term::stdout()))
+    }
+
+    /// Wraps text that goes to a screen.
+    fn fit(&mut self, text: String, stream: &Term) -> String {
+        match stream.size_checked() {
+            Some((_, columns)) => self.wrapper.push(&text, columns.into()),
+            None => text,
         }
     }
 
-    /// Ends the answer's line. A pipe gets one even for an empty answer, so that its reader can go on.
-    pub(crate) fn finish(self) -> Result<()> {
-        self.end_thinking();
-        if self.answered || !terminal::is_screen() { outln!() } else { Ok(()) }
+    fn turn_to(&mut self, part: Part) -> Result<()> {
+        let before = mem::replace(&mut self.showing, part);
+        if before == part {
+            return Ok(());
+        }
+        let rest = mem::take(&mut self.wrapper).flush();
+        match before {
+            Part::Nothing => {}
+            Part::Thinking => terminal::write_aside(&format!("{rest}\n[end of thinking]\n")),
+            Part::Answer => terminal::write_out(&rest)?,
+        }
+        if part == Part::Thinking {
+            terminal::write_aside(if before == Part::Answer {
+                "\n[thinking]\n"
+            } else {
+                "[thinking]\n"
+            });
+        }
+        Ok(())
     }
 }

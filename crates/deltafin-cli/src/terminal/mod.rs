@@ -15,6 +15,7 @@ macro_rules! say {
 
 pub(crate) mod log;
 pub(crate) mod progress;
+pub(crate) mod wrap;
 
 use std::{
     borrow::Cow,
