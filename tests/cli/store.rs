@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use deltafin_tests::{Sandbox, assert_contains, fixture, upstream};
+use deltafin_tests::{Outcome, Sandbox, assert_contains, fixture, upstream};
 
 use crate::sandbox;
 
@@ -134,4 +134,51 @@ fn an_upstream_install_packs_and_is_left_as_it_was() {
             == fs::read(weights(&sandbox.path("b"))).unwrap()
     );
     assert_eq!(upstream::fingerprint(&sandbox.path("old")), before);
+}
+
+/// Runs a few tokens with no expert cache. Also gives the logits, if the run succeeds.
+fn generate(sandbox: &Sandbox, model: &str, spine: &str) -> (Outcome, Vec<u8>) {
+    let _ = fs::remove_file(sandbox.path("logits"));
+    let flags =
+        "--prompt-ids 5,90,300,7,411 --max-new 6 --json --logits-out logits --expert-cache 0";
+    let mut args = vec!["run", "--model", model, "--spine", spine];
+    args.extend(flags.split(' '));
+    (sandbox.run(&args), fs::read(sandbox.path("logits")).unwrap_or_default())
+}
+
+#[test]
+fn logits_from_a_store_equal_those_from_its_checkpoint_bit_for_bit() {
+    for model in [fixture("tiny-k3"), fixture("tiny-granite-moe")] {
+        let sandbox = sandbox();
+        sandbox.run(&["pack", &model, "--out", "a", "--drive", "b", "--spare", "300K"]).success();
+        for spine in ["bf16", "int8"] {
+            let [expected, found] = [&model, "a"].map(|model| {
+                let (outcome, logits) = generate(&sandbox, model, spine);
+                outcome.success();
+                logits
+            });
+            assert!(!found.is_empty() && found == expected, "{model} {spine}");
+        }
+    }
+}
+
+#[test]
+fn a_bad_copy_gives_one_warning_and_the_same_bits_and_no_copy_gives_the_repair() {
+    let (sandbox, k3) = (sandbox(), fixture("tiny-k3"));
+    sandbox.run(&["pack", &k3, "--out", "a", "--drive", "b", "--copies", "2"]).success();
+    let (_, expected) = generate(&sandbox, &k3, "int8");
+    let file = weights(&sandbox.path("a"));
+    let sound = fs::read(&file).unwrap();
+    for damaged in [Some(vec![0; sound.len()]), Some(sound[..sound.len() / 100].to_vec()), None] {
+        damaged.map_or_else(|| fs::remove_file(&file), |bytes| fs::write(&file, bytes)).unwrap();
+        let (outcome, logits) = generate(&sandbox, "a", "int8");
+        let stderr = outcome.success().stderr;
+        let warnings = stderr.lines().filter(|line| line.contains("verify"));
+        assert_eq!(warnings.count(), 1, "{stderr}");
+        assert!(logits == expected);
+    }
+    fs::remove_dir_all(sandbox.path("b")).unwrap();
+    let error = generate(&sandbox, "a", "int8").0.error();
+    assert_contains(&error, "a/weights.bin");
+    assert_contains(&error, "deltafin verify --repair");
 }
