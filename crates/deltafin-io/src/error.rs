@@ -52,7 +52,7 @@ pub struct CopyFailure {
     pub cause: Cause,
 }
 
-/// Every copy of a piece failed.
+/// The copies of a piece that failed.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ReadError {

@@ -25,7 +25,7 @@ pub use emulate::{EmulatedDrive, Emulation, EmulationError};
 pub use error::{Cause, CopyFailure, ReadError, is_first_warning};
 pub use file::DirectFile;
 pub use piece::{Location, Piece, ReadPlan, checksum};
-pub use readers::{Ended, Readers};
+pub use readers::{Ended, Event, Readers};
 pub use schedule::{DriveStats, Headway, Outcome, Priority};
 pub use simulate::Simulation;
 pub use slot::Slot;

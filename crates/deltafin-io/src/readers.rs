@@ -11,7 +11,7 @@ use crate::emulate::Emulator;
 use crate::open_files::OpenFiles;
 use crate::schedule::{DEPTH, Read, Scheduler};
 use crate::transfer::transfer;
-use crate::{DriveStats, Headway, Outcome, Priority, ReadPlan, Slot, Topology};
+use crate::{DriveStats, Headway, Outcome, Priority, ReadError, ReadPlan, Slot, Topology};
 
 /// How often late reads are looked for, while there are jobs.
 const WATCH_EVERY: Duration = Duration::from_millis(10);
@@ -30,6 +30,15 @@ pub struct Ended<T> {
     pub outcome: Outcome,
 }
 
+/// What the readers tell their owner.
+#[derive(Debug)]
+pub enum Event<T> {
+    /// A job is over.
+    Ended(Ended<T>),
+    /// A copy failed, and another is being read. This is told once for each volume.
+    Bypassed(ReadError),
+}
+
 /// Two reader threads for each drive, which wake only when they are handed a read.
 ///
 /// Dropping this abandons the jobs and does not wait for the threads, since a drive may hang.
@@ -44,7 +53,7 @@ struct Shared<T> {
     files: OpenFiles,
     emulators: Vec<Emulator>,
     started: Instant,
-    on_end: Box<dyn Fn(Ended<T>) + Send + Sync>,
+    tell: Box<dyn Fn(Event<T>) + Send + Sync>,
 }
 
 struct State<T> {
@@ -53,19 +62,18 @@ struct State<T> {
     slots: HashMap<u64, Arc<Slot>>,
     spares: Vec<Slot>,
     inboxes: Vec<VecDeque<(Read, Arc<Slot>)>>,
-    warned_volumes: HashSet<usize>,
+    bypassed_volumes: HashSet<usize>,
     closed: bool,
 }
 
 impl<T: AsRef<ReadPlan> + Send + 'static> Readers<T> {
-    /// Starts the threads. `on_end` is called on one of them, with no lock held, for each job
-    /// that ends there.
+    /// Starts the threads. They call `tell` with no lock held.
     ///
     /// `spares` are [`Topology::spare_slots`] slots of the same size as the jobs'.
     pub fn start(
         topology: &Topology,
         spares: Vec<Slot>,
-        on_end: impl Fn(Ended<T>) + Send + Sync + 'static,
+        tell: impl Fn(Event<T>) + Send + Sync + 'static,
     ) -> io::Result<Self> {
         let drives = topology.folders().len();
         let state = State {
@@ -73,7 +81,7 @@ impl<T: AsRef<ReadPlan> + Send + 'static> Readers<T> {
             slots: HashMap::new(),
             spares,
             inboxes: (0..drives).map(|_| VecDeque::new()).collect(),
-            warned_volumes: HashSet::new(),
+            bypassed_volumes: HashSet::new(),
             closed: false,
         };
         let shared = Arc::new(Shared {
@@ -83,7 +91,7 @@ impl<T: AsRef<ReadPlan> + Send + 'static> Readers<T> {
             files: OpenFiles::default(),
             emulators: topology.emulated.iter().cloned().map(Emulator::new).collect(),
             started: Instant::now(),
-            on_end: Box::new(on_end),
+            tell: Box::new(tell),
         });
         let readers = Self { shared };
         for drive in (0..drives * DEPTH).map(|reader| reader / DEPTH) {
@@ -119,7 +127,7 @@ impl<T: AsRef<ReadPlan> + Send + 'static> Readers<T> {
     }
 
     /// Starts no more reads for a job. One that has none in flight is returned; another ends
-    /// through `on_end`, perhaps even fully read.
+    /// with an [`Event`], perhaps even fully read.
     #[must_use]
     pub fn cancel(&self, id: u64) -> Option<Ended<T>> {
         let mut state = self.shared.state.lock();
@@ -189,16 +197,16 @@ impl<T: AsRef<ReadPlan>> Shared<T> {
             // Ours is the last reference only if the job has left this slot behind.
             state.spares.extend(Arc::into_inner(slot));
             let completion = state.scheduler.complete(self.now(), &read, failures);
-            if let Some((volume, failure)) = completion.bypassed
-                && state.warned_volumes.insert(volume)
-                && crate::is_first_warning(&failure.path)
-            {
-                tracing::warn!("{failure}; using other copies (`deltafin verify` checks them all)");
-            }
             let ended = completion.ended.map(|end| state.end(read.job, end));
             self.dispatch(&mut state);
+            if let Some((volume, failure)) = completion.bypassed
+                && state.bypassed_volumes.insert(volume)
+            {
+                let error = ReadError { failures: vec![failure] };
+                MutexGuard::unlocked(&mut state, || (self.tell)(Event::Bypassed(error)));
+            }
             if let Some(ended) = ended {
-                MutexGuard::unlocked(&mut state, || (self.on_end)(ended));
+                MutexGuard::unlocked(&mut state, || (self.tell)(Event::Ended(ended)));
             }
         }
     }
@@ -215,7 +223,7 @@ impl<T: AsRef<ReadPlan>> Shared<T> {
             let ended = self.reissue(&mut state);
             self.dispatch(&mut state);
             if let Some(ended) = ended {
-                MutexGuard::unlocked(&mut state, || (self.on_end)(ended));
+                MutexGuard::unlocked(&mut state, || (self.tell)(Event::Ended(ended)));
             }
         }
     }
@@ -240,5 +248,48 @@ impl<T: AsRef<ReadPlan>> Shared<T> {
         }
         state.slots.insert(id, Arc::new(spare));
         state.scheduler.reap(id).map(|end| state.end(id, end))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::{BLOCK, Location, checksum};
+
+    #[test]
+    fn a_bad_copy_is_reported_once_and_a_copy_at_any_alignment_takes_its_place() {
+        let dir = tempfile::tempdir().unwrap();
+        let bytes: Vec<u8> = (0..3 * BLOCK).map(|at| (at % 251) as u8).collect();
+        let copy = |volume, name: &str, offset: usize, bytes: &[u8]| {
+            std::fs::write(dir.path().join(name), [&vec![9; offset], bytes].concat()).unwrap();
+            Location { volume, path: dir.path().join(name).into(), offset: offset as u64 }
+        };
+        let copies = vec![copy(0, "zeroed", 0, &[0; 3 * BLOCK]), copy(1, "sound", 24, &bytes)];
+        let mut plan = ReadPlan::new();
+        let at = plan.push(bytes.len(), Some(checksum(&bytes)), copies);
+
+        let (sender, events) = mpsc::channel();
+        let topology = Topology::discover(&[dir.path().into(), dir.path().into()]);
+        let readers =
+            Readers::start(&topology, Vec::new(), move |e| sender.send(e).unwrap()).unwrap();
+        for (id, slot) in (0..).zip(Slot::arena(plan.slot_bytes(), 5).unwrap()) {
+            assert!(readers.submit(id, Priority::Demand, plan.clone(), slot).is_none());
+        }
+        readers.dispatch();
+        let mut warnings = Vec::new();
+        for event in events.iter().take(6) {
+            match event {
+                Event::Ended(ended) => assert!(ended.slot[at..][..bytes.len()] == bytes),
+                Event::Bypassed(error) => warnings.push(error.to_string()),
+            }
+        }
+        drop(readers);
+        assert_eq!(events.iter().count(), 0);
+        assert_eq!(
+            warnings,
+            [format!("{}/zeroed fails its checksum at byte 0", dir.path().display())]
+        );
     }
 }

@@ -13,6 +13,7 @@ mod int8;
 mod inventory;
 mod layout;
 pub mod memory;
+pub mod projection;
 mod reader;
 pub mod sidecar;
 mod spec;

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use deltafin_io::{Ended, Outcome, Priority, ReadPlan, Readers, Slot, Topology};
+use deltafin_io::{Ended, Event, Outcome, Priority, ReadError, ReadPlan, Readers, Slot, Topology};
 use parking_lot::{Condvar, Mutex};
 
 use super::download::Downloads;
@@ -63,9 +63,12 @@ impl Engine {
         let owner = Arc::new(OnceLock::<Weak<Self>>::new());
         let readers = Readers::start(topology, spares, {
             let owner = owner.clone();
-            move |ended| {
+            move |event| {
                 if let Some(engine) = owner.get().and_then(Weak::upgrade) {
-                    engine.read_ended(ended);
+                    match event {
+                        Event::Ended(ended) => engine.read_ended(ended),
+                        Event::Bypassed(error) => engine.warn_of(&error),
+                    }
                 }
             }
         })?;
@@ -117,7 +120,7 @@ impl Engine {
                 Command::Cancel(key) => {
                     let unread = self.readers.cancel(key as u64).map(|ended| ended.slot);
                     if let Some(slot) = unread.or_else(|| state.downloads.cancel(key)) {
-                        state.abandon(key, slot, None);
+                        self.abandon(state, key, slot, None);
                     }
                 }
                 Command::Free(key) => {
@@ -148,13 +151,13 @@ impl Engine {
         let (layer, expert) = self.name(key);
         match self.ask(key, || self.source.locate(layer, expert)) {
             Ok(Some(read)) => self.submit(state, key, priority, read, slot),
-            Ok(None) if priority == Priority::Guess => state.abandon(key, slot, None),
+            Ok(None) if priority == Priority::Guess => self.abandon(state, key, slot, None),
             Ok(None) => {
                 if let Err((slot, error)) = state.downloads.push(key, slot, &self.this) {
-                    state.abandon(key, slot, Some(CacheError::resources(error)));
+                    self.abandon(state, key, slot, Some(CacheError::resources(error)));
                 }
             }
-            Err(error) => state.abandon(key, slot, Some(error)),
+            Err(error) => self.abandon(state, key, slot, Some(error)),
         }
     }
 
@@ -167,10 +170,10 @@ impl Engine {
         slot: Slot,
     ) {
         if let Err(error) = self.check(key, &read, slot.len()) {
-            return state.abandon(key, slot, Some(error));
+            return self.abandon(state, key, slot, Some(error));
         }
         if let Some(ended) = self.readers.submit(key as u64, priority, read, slot) {
-            state.abandon(key, ended.slot, self.error_of(key, ended.outcome));
+            self.abandon(state, key, ended.slot, self.error_of(key, ended.outcome));
         }
     }
 
@@ -184,7 +187,13 @@ impl Engine {
                 self.update(|state| self.submit(state, key, Priority::Demand, read, slot));
                 self.readers.dispatch();
             }
-            Err(error) => self.update(|state| state.abandon(key, slot, Some(error))),
+            Err(error) => self.update(|state| self.abandon(state, key, slot, Some(error))),
+        }
+    }
+
+    fn warn_of(&self, error: &ReadError) {
+        if error.failures.iter().any(|failure| deltafin_io::is_first_warning(&failure.path)) {
+            tracing::warn!("{error}; using other copies; {}", self.source.remedy(error));
         }
     }
 
@@ -194,7 +203,7 @@ impl Engine {
             Outcome::Read => self.finish(key, ended.tag, ended.slot),
             outcome => {
                 let error = self.error_of(key, outcome);
-                self.update(|state| state.abandon(key, ended.slot, error));
+                self.update(|state| self.abandon(state, key, ended.slot, error));
             }
         }
     }
@@ -202,7 +211,7 @@ impl Engine {
     fn finish(&self, key: Key, read: ExpertRead, mut slot: Slot) {
         let (layer, expert) = self.name(key);
         if let Err(error) = self.ask(key, || self.source.finish(layer, expert, &read, &mut slot)) {
-            return self.update(|state| state.abandon(key, slot, Some(error)));
+            return self.update(|state| self.abandon(state, key, slot, Some(error)));
         }
         let resident = Arc::new(Resident { slot, matrices: [read.gate, read.up, read.down] });
         self.update(|state| {
@@ -243,13 +252,13 @@ impl Engine {
         let (layer, expert) = self.name(key);
         format!("expert {expert} of layer {layer} {what}; please report this bug").into()
     }
-}
 
-impl State {
     /// Ends a read that failed or, with no error, was cancelled.
-    fn abandon(&mut self, key: Key, slot: Slot, error: Option<CacheError>) {
-        self.warm.push(slot);
-        self.ledger.ended(key, if error.is_some() { End::Failed } else { End::Cancelled });
-        self.errors.extend(error.map(|error| (key, error)));
+    fn abandon(&self, state: &mut State, key: Key, slot: Slot, error: Option<CacheError>) {
+        let (layer, expert) = self.name(key);
+        self.source.abandon(layer, expert);
+        state.warm.push(slot);
+        state.ledger.ended(key, if error.is_some() { End::Failed } else { End::Cancelled });
+        state.errors.extend(error.map(|error| (key, error)));
     }
 }

@@ -81,7 +81,7 @@ impl ExpertCache {
         Ok(Fetch { engine: engine.clone(), claim })
     }
 
-    /// Names experts that the next layer will probably want, the surest first. Call it after
+    /// Names experts that a layer will probably want, the surest first. Call it at any time after
     /// requesting the layer before.
     ///
     /// They are read while the drives would be idle, and held until that layer is requested or has

@@ -8,16 +8,20 @@
 use super::ledger::{Key, Wanted};
 use super::usage::Usage;
 
-/// What one request replaces of the short average. Reuse halves within about three tokens.
-const SHORT_RATE: f32 = 0.25;
+/// What one request replaces of the short average. In K3's routes the previous token says more
+/// than any longer count, and both this and the weight were chosen on them.
+const SHORT_RATE: f32 = 0.5;
 /// The same for the long average, which follows the topic.
 const LONG_RATE: f32 = 1.0 / 128.0;
 /// The short average's weight, beside 1 for the long one.
-const SHORT_WEIGHT: f32 = 0.25;
+const SHORT_WEIGHT: f32 = 2.0;
 /// A wide request tells more of the topic than one token does, but counts as no more than this many.
 const WIDEST: usize = 8;
 /// Counts from earlier runs weigh as this many tokens, since they may be of another topic.
 const SEED_TOKENS: f32 = 32.0;
+/// An expert whose layer is about to come round has been kept for nearly a whole cycle already, so
+/// its score counts for up to this much more. In K3's routes that helps the smallest caches.
+const DUE_BONUS: f32 = 0.25;
 /// What a pass leaves of the usage counts: they halve in 8,192 passes.
 const USAGE_DECAY: f32 = 0.999_915_4;
 /// Smaller scores are dropped before they become denormal, which is slow.
@@ -29,7 +33,7 @@ struct Layer {
     /// The cached experts that may be evicted.
     evictable: Vec<Key>,
     /// The lowest-scoring of them, unless something has changed since it was found.
-    weakest: Option<(f32, Key)>,
+    weakest: Option<Key>,
 }
 
 pub(super) struct Policy {
@@ -40,6 +44,8 @@ pub(super) struct Policy {
     /// Each expert's index in its layer's `evictable`.
     places: Vec<Option<u32>>,
     usage: Usage,
+    /// The layer that was visited last.
+    latest: usize,
 }
 
 impl Policy {
@@ -58,6 +64,7 @@ impl Policy {
             experts,
             short: vec![0.0; long.len()],
             places: vec![None; long.len()],
+            latest: 0,
             long,
             layers,
             usage,
@@ -74,6 +81,7 @@ impl Policy {
         let Some(widest) = rows().max() else { return };
         let total: f32 = rows().map(|rows| rows as f32).sum();
         let tokens = widest.min(WIDEST) as f32;
+        self.latest = layer;
         let state = &mut self.layers[layer];
         state.weakest = None;
         // Until enough has been seen, the long average is the plain mean.
@@ -95,7 +103,14 @@ impl Policy {
         }
     }
 
-    pub(super) fn score(&self, key: Key) -> f32 {
+    /// The score, weighed by how soon its layer comes.
+    pub(super) fn worth(&self, key: Key) -> f32 {
+        let count = self.layers.len();
+        let visits_since = (self.latest + count - key / self.experts) % count;
+        self.score(key) * (1.0 + DUE_BONUS * visits_since as f32 / count as f32)
+    }
+
+    fn score(&self, key: Key) -> f32 {
         self.long[key] + SHORT_WEIGHT * self.short[key]
     }
 
@@ -118,17 +133,18 @@ impl Policy {
         layer.weakest = None;
     }
 
-    /// The evictable expert with the lowest score, and that score.
+    /// The evictable expert of least [worth](Self::worth), and that worth.
     pub(super) fn weakest(&mut self) -> Option<(f32, Key)> {
         let lower = |a: (f32, Key), b: (f32, Key)| if b.0 < a.0 { b } else { a };
         for index in 0..self.layers.len() {
             let layer = &self.layers[index];
             if layer.weakest.is_none() {
                 let scores = layer.evictable.iter().map(|&key| (self.score(key), key));
-                self.layers[index].weakest = scores.reduce(lower);
+                self.layers[index].weakest = scores.reduce(lower).map(|(_, key)| key);
             }
         }
-        self.layers.iter().filter_map(|layer| layer.weakest).reduce(lower)
+        let keys = self.layers.iter().filter_map(|layer| layer.weakest);
+        keys.map(|key| (self.worth(key), key)).reduce(lower)
     }
 }
 

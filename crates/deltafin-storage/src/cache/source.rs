@@ -98,6 +98,10 @@ pub trait ExpertSource: Send + Sync {
         slot: &mut [u8],
     ) -> Result<(), SourceError>;
 
+    /// Takes the place of [`finish`](Self::finish) for a read that failed or was cancelled. Like
+    /// [`locate`](Self::locate), it must not wait.
+    fn abandon(&self, _layer: usize, _expert: usize) {}
+
     /// What the user can do about an expert with no good copy, such as
     /// "run `deltafin verify --repair`". The cache puts the expert, the files and the causes first.
     fn remedy(&self, error: &ReadError) -> String;

@@ -236,6 +236,14 @@ impl ExpertSource for StoreExperts {
         Ok(())
     }
 
+    fn abandon(&self, layer: usize, expert: usize) {
+        if let (Some(filler), Ok(entry)) =
+            (&self.filler, self.catalog.geometry.expert(layer, expert))
+        {
+            filler.end_read(entry);
+        }
+    }
+
     fn remedy(&self, _: &ReadError) -> String {
         self.catalog.remedy()
     }

@@ -326,7 +326,7 @@ impl Ledger {
     }
 
     fn evict_for(&mut self, key: Key) -> bool {
-        let weaker = self.policy.weakest().filter(|(score, _)| *score < self.policy.score(key));
+        let weaker = self.policy.weakest().filter(|(worth, _)| *worth < self.policy.worth(key));
         weaker.map(|(_, victim)| self.evict(victim)).is_some()
     }
 

@@ -2,6 +2,7 @@
 
 mod bank;
 mod faults;
+mod ledger;
 
 use std::time::Duration;
 

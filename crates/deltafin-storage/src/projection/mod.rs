@@ -1,0 +1,48 @@
+//! Projects a model's speed on drives that are not at hand. Its figures are not measurements.
+//!
+//! The real placement, scheduler, cache policy and lookahead run in virtual time, on
+//! [generated](Routes::generate) routes or on a [router trace](Routes::from_trace). Drives are
+//! ideal, and compute takes the time that it is said to. [`replay`] runs the same steps on a real
+//! cache, which is how the projection is checked.
+//!
+//! ```
+//! use deltafin_storage::ExpertSpec;
+//! use deltafin_storage::projection::{Rig, Routes, project};
+//!
+//! let spec = ExpertSpec::k3(1..5, 896, 3584, 3072);
+//! let routes = Routes::generate(&spec, 16, 128, 64)?;
+//! let rig = Rig::new(&[13.6e9, 7.1e9]).cache_bytes(2 << 30);
+//! println!("projected: {:.1} tokens a second", project(&routes, &rig)?.decode_tokens_per_second);
+//! # Ok::<(), deltafin_storage::Error>(())
+//! ```
+
+mod generate;
+mod machine;
+mod rig;
+mod routes;
+mod run;
+#[cfg(test)]
+mod tests;
+
+pub use rig::{Compute, Rig};
+pub use routes::Routes;
+pub use run::Figures;
+
+use self::machine::{Real, Virtual};
+use crate::Result;
+use crate::cache::{CacheError, ExpertCache};
+
+/// Projects the routes on a store that is spread over the rig's drives, from a cold cache.
+pub fn project(routes: &Routes, rig: &Rig) -> Result<Figures> {
+    rig.check()?;
+    run::run(&mut Virtual::new(&routes.spec, rig)?, routes, rig)
+}
+
+/// Measures the same steps on a real cache, sleeping in the place of compute.
+///
+/// Only the rig's compute times are used. Drives, sizes and lookahead are the cache's own, and no
+/// spine is streamed.
+pub fn replay(routes: &Routes, rig: &Rig, cache: &ExpertCache) -> Result<Figures, CacheError> {
+    rig.check().map_err(|error| CacheError::Source(std::sync::Arc::new(error)))?;
+    run::run(&mut Real::new(cache, routes.spec.layers().start), routes, rig)
+}

@@ -1,0 +1,129 @@
+//! The machine that a projection is for.
+
+use deltafin_io::MAX_DRIVES;
+
+use crate::{Error, Result};
+
+/// The weights of one of K3's MoE layers, on average, in the three phases of [`Compute`].
+const K3_ATTENTION_WEIGHTS: f64 = 422e6;
+const K3_SHARED_WEIGHTS: f64 = 158e6;
+const K3_EXPERT_WEIGHTS: f64 = 33e6;
+const K3_EXPERT_BYTES: f64 = 17.55e6;
+const LONGEST_PHASE: f64 = 3600.0;
+
+/// The seconds that one row takes in one layer, in the order in which the work is done.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Compute {
+    /// Attention and all else that is done while the layer's experts are not yet known.
+    pub attention: f64,
+    /// The shared experts and all else that is done while they are being read.
+    pub shared: f64,
+    /// One routed expert.
+    pub expert: f64,
+}
+
+impl Compute {
+    /// K3's decode with the row-int8 spine, on a device that reads its memory at this rate.
+    pub fn k3_decode(bytes_per_second: f64) -> Self {
+        Self {
+            attention: K3_ATTENTION_WEIGHTS / bytes_per_second,
+            shared: K3_SHARED_WEIGHTS / bytes_per_second,
+            expert: K3_EXPERT_BYTES / bytes_per_second,
+        }
+    }
+
+    /// K3's prefill, on a device that does this many floating-point operations a second.
+    pub fn k3_prefill(flops: f64) -> Self {
+        Self {
+            attention: 2.0 * K3_ATTENTION_WEIGHTS / flops,
+            shared: 2.0 * K3_SHARED_WEIGHTS / flops,
+            expert: 2.0 * K3_EXPERT_WEIGHTS / flops,
+        }
+    }
+}
+
+/// Drives, memory and compute. It starts with one copy, no cache, 32 read slots, lookahead, the
+/// whole spine in memory, and compute that takes no time.
+#[derive(Clone, Debug)]
+pub struct Rig {
+    pub(super) rates: Vec<f64>,
+    pub(super) copies: usize,
+    pub(super) cache_bytes: u64,
+    pub(super) read_slots: usize,
+    pub(super) lookahead: bool,
+    pub(super) streamed_spine: u64,
+    pub(super) decode: Compute,
+    pub(super) prefill: Compute,
+}
+
+impl Rig {
+    /// Drives that read this many bytes a second.
+    pub fn new(rates: &[f64]) -> Self {
+        Self {
+            rates: rates.to_vec(),
+            copies: 1,
+            cache_bytes: 0,
+            read_slots: 32,
+            lookahead: true,
+            streamed_spine: 0,
+            decode: Compute::default(),
+            prefill: Compute::default(),
+        }
+    }
+
+    /// The copies of every piece, up to one on each drive.
+    #[must_use]
+    pub fn copies(self, copies: usize) -> Self {
+        Self { copies, ..self }
+    }
+
+    /// The size of the expert cache.
+    #[must_use]
+    pub fn cache_bytes(self, cache_bytes: u64) -> Self {
+        Self { cache_bytes, ..self }
+    }
+
+    /// The size of the ring of read slots.
+    #[must_use]
+    pub fn read_slots(self, read_slots: usize) -> Self {
+        Self { read_slots, ..self }
+    }
+
+    /// Whether the next layer's picks are hinted, as precisely as K3's are reported to be.
+    #[must_use]
+    pub fn lookahead(self, lookahead: bool) -> Self {
+        Self { lookahead, ..self }
+    }
+
+    /// The bytes of spine that do not fit in memory. Each pass reads them from the same drives, an
+    /// equal share for each layer, one layer ahead.
+    #[must_use]
+    pub fn streamed_spine(self, bytes: u64) -> Self {
+        Self { streamed_spine: bytes, ..self }
+    }
+
+    /// What a generated token takes, and what each row of a prompt does.
+    #[must_use]
+    pub fn compute(self, decode: Compute, prefill: Compute) -> Self {
+        Self { decode, prefill, ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let mut phases =
+            [self.decode, self.prefill].into_iter().flat_map(|c| [c.attention, c.shared, c.expert]);
+        let needs = if !(1..=MAX_DRIVES).contains(&self.rates.len()) {
+            format!("1 to {MAX_DRIVES} drives")
+        } else if !self.rates.iter().all(|rate| (1e3..=1e15).contains(rate)) {
+            "drives that read between 1 kB and 1 PB a second".into()
+        } else if !(1..=self.rates.len()).contains(&self.copies) {
+            "at least one copy, and no more copies than drives".into()
+        } else if self.read_slots == 0 {
+            "at least one read slot".into()
+        } else if !phases.all(|seconds| (0.0..=LONGEST_PHASE).contains(&seconds)) {
+            "compute times between 0 and an hour".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(format!("a projection needs {needs}")))
+    }
+}

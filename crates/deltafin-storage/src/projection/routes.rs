@@ -1,0 +1,156 @@
+//! The experts that each position uses in each layer.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::ops::Range;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::generate::{self, Random};
+use crate::cache::Wanted;
+use crate::{Error, ExpertSpec, Result};
+
+/// Enough for 11,000 positions of K3.
+const MOST_PICKS: usize = 1 << 24;
+const LARGEST_TOP_K: usize = 64;
+const LONGEST_LINE: u64 = 16 << 20;
+
+/// A prompt and the tokens that follow it, as the router sees them.
+#[derive(Clone, Debug)]
+pub struct Routes {
+    pub(super) spec: ExpertSpec,
+    pub(super) top_k: usize,
+    pub(super) prompt: usize,
+    pub(super) positions: usize,
+    /// For each layer, `top_k` ids for each position.
+    pub(super) layers: Vec<Vec<u32>>,
+}
+
+#[derive(Deserialize)]
+struct Record {
+    step: u64,
+    layer: usize,
+    ids: Vec<u32>,
+}
+
+impl Routes {
+    /// Routes that repeat and spread as K3's are reported to. They are the same on every call.
+    ///
+    /// The cache needs a hundred or so generated tokens to reach its steady hit rate.
+    pub fn generate(
+        spec: &ExpertSpec,
+        top_k: usize,
+        prompt: usize,
+        generated: usize,
+    ) -> Result<Self> {
+        let positions = prompt.saturating_add(generated);
+        if !(1..=most_positions(spec, top_k)?).contains(&positions) {
+            return Err(Error::Invalid(format!(
+                "a projection needs 1 to {MOST_PICKS} picks in all"
+            )));
+        }
+        let mut random = Random(0);
+        let layer = |_| generate::picks(spec.experts(), top_k, positions, &mut random);
+        let layers = spec.layers().map(layer).collect();
+        Ok(Self { spec: spec.clone(), top_k, prompt, positions, layers })
+    }
+
+    /// Reads the file that `--router-trace` writes, up to 16 million picks. Its first pass is taken
+    /// for the prompt, and every later position for a generated token.
+    pub fn from_trace(path: impl AsRef<Path>, spec: &ExpertSpec, top_k: usize) -> Result<Self> {
+        let path = path.as_ref();
+        let most = most_positions(spec, top_k)? * top_k;
+        let refuse = |problem: String| {
+            let remedy = "record one for this model with --router-trace";
+            Error::Invalid(format!("the router trace {} {problem}; {remedy}", path.display()))
+        };
+        let unreadable = |error| refuse(format!("cannot be read ({error})"));
+        let mut reader = BufReader::new(File::open(path).map_err(unreadable)?);
+        let mut layers = vec![Vec::new(); spec.layers().len()];
+        let (mut first_step, mut in_prompt, mut prompt) = (None, true, 0);
+        let mut line = Vec::new();
+        for number in 1u64.. {
+            line.clear();
+            let len = (&mut reader)
+                .take(LONGEST_LINE)
+                .read_until(b'\n', &mut line)
+                .map_err(unreadable)?;
+            let record = match serde_json::from_slice::<Record>(&line) {
+                Ok(record) => record,
+                Err(_) if len > 0 && line.trim_ascii().is_empty() => continue,
+                // A run that was killed leaves half a line.
+                Err(error) if error.is_eof() && !line.ends_with(b"\n") => break,
+                Err(error) => return Err(refuse(format!("has a bad line {number} ({error})"))),
+            };
+            let known = |id: &u32| (*id as usize) < spec.experts();
+            let sound = record.ids.len().is_multiple_of(top_k) && record.ids.iter().all(known);
+            let index = record.layer.checked_sub(spec.layers().start).filter(|_| sound);
+            let Some(picks) = index.and_then(|index| layers.get_mut(index)) else {
+                return Err(refuse(format!("does not fit the model in line {number}")));
+            };
+            picks.extend(record.ids.iter().take(most - picks.len()));
+            in_prompt &= *first_step.get_or_insert(record.step) == record.step;
+            if in_prompt {
+                prompt = prompt.max(picks.len() / top_k);
+            }
+            if layers.iter().all(|picks| picks.len() == most) {
+                break;
+            }
+        }
+        match layers.iter().map(|picks| picks.len() / top_k).min() {
+            Some(positions @ 1..) => Ok(Self {
+                spec: spec.clone(),
+                top_k,
+                prompt: prompt.min(positions),
+                positions,
+                layers,
+            }),
+            _ => Err(refuse("has no position that passed every layer".into())),
+        }
+    }
+
+    /// The picks of some positions, in the layer with this index.
+    pub(super) fn picks(&self, layer: usize, positions: Range<usize>) -> &[u32] {
+        &self.layers[layer][positions.start * self.top_k..positions.end * self.top_k]
+    }
+
+    pub(super) fn wanted(&self, layer: usize, positions: Range<usize>) -> Vec<Wanted> {
+        tally(self.picks(layer, positions).to_vec())
+    }
+
+    /// A hint for one position in order of confidence, or for several with the most used first.
+    pub(super) fn hint(
+        &self,
+        layer: usize,
+        positions: Range<usize>,
+        random: &mut Random,
+    ) -> Vec<usize> {
+        let mut picks = Vec::new();
+        for right in self.picks(layer, positions.clone()).chunks(self.top_k) {
+            let number = self.spec.layers().start + layer;
+            picks.extend(generate::hint(number, right, &self.layers[layer], random));
+        }
+        if positions.len() == 1 {
+            return picks.into_iter().map(|pick| pick as usize).collect();
+        }
+        let mut wanted = tally(picks);
+        wanted.sort_by_key(|wanted| std::cmp::Reverse(wanted.rows));
+        wanted.into_iter().map(|wanted| wanted.expert).collect()
+    }
+}
+
+fn tally(mut picks: Vec<u32>) -> Vec<Wanted> {
+    picks.sort_unstable();
+    let wanted = |same: &[u32]| Wanted { expert: same[0] as usize, rows: same.len() };
+    picks.chunk_by(|a, b| a == b).map(wanted).collect()
+}
+
+fn most_positions(spec: &ExpertSpec, top_k: usize) -> Result<usize> {
+    spec.check()?;
+    let largest = spec.experts().min(LARGEST_TOP_K);
+    if !(1..=largest).contains(&top_k) {
+        return Err(Error::Invalid(format!("a projection needs 1 to {largest} experts a token")));
+    }
+    Ok(MOST_PICKS / (spec.layers().len() * top_k))
+}

@@ -1,0 +1,103 @@
+//! The steps of a prompt and its answer, as the model takes them.
+
+use std::ops::Range;
+
+use super::generate::Random;
+use super::machine::{Machine, Reading};
+use super::{Compute, Rig, Routes};
+use crate::cache::Order;
+
+/// The generated tokens that are timed. Those before them only warm the cache.
+const TIMED_TOKENS: usize = 32;
+
+/// What a [projection](super::project) or a [replay](super::replay) found. The decode figures are
+/// for the last 32 generated tokens, and are 0 if there are none.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Figures {
+    /// The length of the prompt.
+    pub prompt_tokens: usize,
+    /// The time that the prompt took.
+    pub prefill_seconds: f64,
+    /// The bytes that were read for it.
+    pub prefill_bytes: u64,
+    /// Generated tokens a second.
+    pub decode_tokens_per_second: f64,
+    /// The bytes read for each, wrong guesses and streamed spine included.
+    pub decode_bytes_per_token: f64,
+    /// The share of their experts that were cached. Those that lookahead read do not count.
+    pub hit_rate: f64,
+    /// For each drive, the share of that time during which it was reading.
+    pub drive_use: Vec<f64>,
+}
+
+pub(super) fn run<M: Machine>(
+    machine: &mut M,
+    routes: &Routes,
+    rig: &Rig,
+) -> Result<Figures, M::Error> {
+    let mut random = Random(1);
+    let start = machine.reading();
+    if routes.prompt > 0 {
+        pass(machine, routes, 0..routes.prompt, rig.prefill, Some(&mut random))?;
+    }
+    let prefilled = machine.reading();
+
+    let timed = routes.positions.saturating_sub(TIMED_TOKENS).max(routes.prompt)..routes.positions;
+    machine.set_timed(false);
+    for token in routes.prompt..timed.start {
+        pass(machine, routes, token..token + 1, Compute::default(), None)?;
+    }
+    machine.set_timed(true);
+    let warm = machine.reading();
+    for token in timed.clone() {
+        pass(machine, routes, token..token + 1, rig.decode, Some(&mut random))?;
+    }
+    let end = machine.reading();
+
+    let ratio = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
+    let bytes = |reading: &Reading| reading.drives.iter().map(|drive| drive.bytes).sum::<u64>();
+    let (seconds, tokens) = (end.seconds - warm.seconds, timed.len() as f64);
+    let (hits, misses) = ((end.hits - warm.hits) as f64, (end.misses - warm.misses) as f64);
+    let busy = end.drives.iter().zip(&warm.drives).map(|(end, warm)| end.busy - warm.busy);
+    Ok(Figures {
+        prompt_tokens: routes.prompt,
+        prefill_seconds: prefilled.seconds - start.seconds,
+        prefill_bytes: bytes(&prefilled) - bytes(&start),
+        decode_tokens_per_second: ratio(tokens, seconds),
+        decode_bytes_per_token: ratio((bytes(&end) - bytes(&warm)) as f64, tokens),
+        hit_rate: ratio(hits, hits + misses),
+        drive_use: busy.map(|busy| ratio(busy.as_secs_f64(), seconds).min(1.0)).collect(),
+    })
+}
+
+/// One pass over all the layers. Without `hints` to draw from, it gives none.
+fn pass<M: Machine>(
+    machine: &mut M,
+    routes: &Routes,
+    positions: Range<usize>,
+    compute: Compute,
+    mut hints: Option<&mut Random>,
+) -> Result<(), M::Error> {
+    let rows = positions.len() as f64;
+    let order = if positions.len() == 1 { Order::Arrival } else { Order::Listed };
+    for layer in 0..routes.layers.len() {
+        machine.wait_for_spine();
+        if let Some(random) = hints.as_deref_mut().filter(|_| machine.wants_hints(layer)) {
+            machine.hint(layer, &routes.hint(layer, positions.clone(), random));
+        }
+        machine.compute(compute.attention * rows);
+        let wanted = routes.wanted(layer, positions.clone());
+        machine.request(layer, &wanted)?;
+        machine.compute(compute.shared * rows);
+        let rows_of = |id: &usize| wanted[wanted.partition_point(|w| w.expert < *id)].rows;
+        loop {
+            let batch = machine.next(order)?;
+            if batch.is_empty() {
+                break;
+            }
+            machine.compute(compute.expert * batch.iter().map(rows_of).sum::<usize>() as f64);
+        }
+    }
+    Ok(())
+}
