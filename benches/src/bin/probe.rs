@@ -7,15 +7,15 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use clap::Parser;
 use deltafin_model::{Device, Feed, Model, Sequence, Settings, Spine};
-use deltafin_storage::cache::Emulation;
+use deltafin_storage::cache::{CacheOptions, Emulation};
 use deltafin_storage::store::{DriveOptions, Pack, StoreOptions};
 use deltafin_storage::{ExpertSpec, OpenOptions, Weights};
 use serde_json::{Value, json};
 
 #[derive(Parser)]
 enum Probe {
-    /// Generates through paced drives
-    Paced(Paced),
+    /// Generates with the cache set up as the flags say
+    Run(Request),
     /// Packs a model into the folders 0, 1, ... of OUT, as if they were drives of these rates
     Stripe {
         model: PathBuf,
@@ -28,7 +28,7 @@ enum Probe {
 }
 
 #[derive(clap::Args)]
-struct Paced {
+struct Request {
     #[arg(long)]
     model: PathBuf,
     #[arg(long, value_parser = ["int8", "bf16"])]
@@ -41,23 +41,26 @@ struct Paced {
     max_new: usize,
     /// Rates in GB/s, with commas between them
     #[arg(long)]
-    drives: Emulation,
-    #[arg(long)]
+    drives: Option<Emulation>,
+    #[arg(long, default_value_t = u64::MAX)]
     expert_cache: u64,
     #[arg(long)]
     no_lookahead: bool,
+    /// Runs the prompt once beforehand, in another session, so that its experts are in memory
+    #[arg(long)]
+    warm: bool,
 }
 
 fn main() -> Result<()> {
     match Probe::parse() {
-        Probe::Paced(args) => println!("{}", paced(args)?),
+        Probe::Run(args) => println!("{}", run(args)?),
         Probe::Stripe { model, out, rates } => stripe(&model, &out, &rates)?,
         Probe::Long { model, tokens } => println!("{}", long(&model, tokens)?),
     }
     Ok(())
 }
 
-fn paced(args: Paced) -> Result<Value> {
+fn run(args: Request) -> Result<Value> {
     let config = deltafin_storage::meta_dir(&args.model)?.join("config.json");
     let expert_gb =
         ExpertSpec::from_config(&config, &std::fs::read(&config)?)?.expert_bytes() as f64 / 1e9;
@@ -65,12 +68,20 @@ fn paced(args: Paced) -> Result<Value> {
         .device(Device::Cpu)
         .spine(if args.spine == "int8" { Spine::Int8 } else { Spine::Bf16 })
         .expert_cache(args.expert_cache)
-        .tune_cache(|options| options.emulate(args.drives).lookahead(!args.no_lookahead))
+        .tune_cache(|options| {
+            args.drives
+                .into_iter()
+                .fold(options, CacheOptions::emulate)
+                .lookahead(!args.no_lookahead)
+        })
         .open()?;
     let prompt = args
         .prompt
         .map_or(Ok(args.prompt_ids), |text| anyhow::Ok(model.tokenizer()?.encode(&text)?))?;
 
+    if args.warm {
+        model.pass([Feed::ids(model.sequence(), &prompt)]).finish()?;
+    }
     let mut session = model.session();
     let mut generation = session.generate(&prompt, &Settings::default().max_new(args.max_new))?;
     let mut ids = vec![generation.next().context("no token was generated")??];
@@ -100,13 +111,13 @@ fn stripe(model: &Path, out: &Path, rates: &[f64]) -> Result<()> {
 }
 
 /// Greedy decoding by passes, which go on past a stop id.
-struct Run<'a> {
+struct Decoder<'a> {
     model: &'a Model,
     sequence: Option<Sequence>,
     next: u32,
 }
 
-impl Run<'_> {
+impl Decoder<'_> {
     /// Feeds `ids`, and returns the rate in tokens a second.
     fn feed(&mut self, ids: &[u32]) -> Result<f64> {
         let (start, sequence) =
@@ -130,7 +141,7 @@ fn long(model: &Path, tokens: usize) -> Result<Value> {
     let model = Model::builder(model).device(Device::Cpu).open()?;
     let prompt: Vec<u32> =
         (0..tokens).map(|index| (index * 7919 % model.vocab_size()) as u32).collect();
-    let run = || Run { model: &model, sequence: None, next: 1 };
+    let run = || Decoder { model: &model, sequence: None, next: 1 };
     // Fills the expert cache, so that it neither slows the start nor counts as growth.
     run().feed(&prompt[..tokens / 10])?;
     let short_prefill = run().feed(&prompt[..tokens / 10])?;

@@ -54,7 +54,7 @@ pub(super) fn lookahead(workshop: &Workshop) -> Result<Report> {
     let plain = request.plain_ids(workshop)?;
     let mut arms =
         [("With lookahead", None), ("Without", Some("--no-lookahead"))].map(|(name, flag)| {
-            let mut probe = request.on(workshop.program("probe"), "paced");
+            let mut probe = request.on(workshop.program("probe"), "run");
             probe.args(["--drives", DRIVE, "--expert-cache", &QUARTER.to_string()]).args(flag);
             Arm::new(name, probe).expecting(&plain)
         });
@@ -105,7 +105,7 @@ fn drive_use(
 ) -> Result<Report> {
     let plain = request.plain_ids(workshop)?;
     let arm = |&drives: &usize| {
-        let mut probe = request.on(workshop.program("probe"), "paced");
+        let mut probe = request.on(workshop.program("probe"), "run");
         probe.args(["--drives", &rates(drives), "--expert-cache", "0"]);
         Arm::new(format!("{drives} drive{}", if drives > 1 { "s" } else { "" }), probe)
             .expecting(&plain)

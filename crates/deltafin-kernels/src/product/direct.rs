@@ -42,7 +42,7 @@ unsafe fn streams<S: Simd, F: Format, const W: usize, const X: usize>(
 ) {
     let matrix = &product.matrix;
     let (run, steps) = (range.len().div_ceil(W), matrix.cols / STEP);
-    let (x, stride) = (product.x.values.as_ptr(), matrix.cols.next_multiple_of(STEP));
+    let (x, stride) = (product.x.start(), matrix.cols.next_multiple_of(STEP));
     let per_line = 64 / F::BYTES;
     for first in range.start..range.start + run {
         let mut rows = [Row::of::<F>(matrix, first); W];
@@ -72,7 +72,7 @@ unsafe fn streams<S: Simd, F: Format, const W: usize, const X: usize>(
                 for (index, &lanes) in sums.iter().enumerate() {
                     let sum = S::fold(lanes);
                     if row < range.end {
-                        product.write(index, row, sum);
+                        product.write(index, row, &[sum]);
                     }
                 }
             }

@@ -96,6 +96,23 @@ impl Row {
         unsafe { F::decode::<S>(self.bytes.add(step * F::BYTES), self.scales.wrapping_add(step)) }
     }
 
+    /// Asks for the weights of `steps` steps from `first` on, wherever the row ends.
+    ///
+    /// # Safety
+    /// `S` must be present.
+    #[inline(always)]
+    pub(super) unsafe fn prefetch<S: Simd, F: Format>(self, first: usize, steps: usize) {
+        // SAFETY: a prefetch takes any address.
+        unsafe {
+            for line in 0..=steps * F::BYTES / 64 {
+                S::prefetch(self.bytes.wrapping_add(first * F::BYTES + line * 64));
+            }
+            if !self.scales.is_null() {
+                S::prefetch(self.scales.wrapping_add(first + steps));
+            }
+        }
+    }
+
     /// The unfinished last step, filled up with zeros. MXFP4 never has one.
     ///
     /// # Safety

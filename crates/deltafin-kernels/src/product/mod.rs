@@ -23,7 +23,7 @@ use crate::matrix::{Encoding, Matrix};
 use crate::op::{self, Rows, ensure};
 use crate::simd::{Kernel, Simd};
 
-/// The smallest task of the direct kernel, in bytes of weights.
+/// The smallest task, in bytes of weights.
 const MIN_TASK_BYTES: usize = 32 << 10;
 
 /// One matrix times some rows. Output `(row of x, row of W)` is `out[row of x · stride + offset + row of W]`.
@@ -41,13 +41,20 @@ impl<'a> Product<'a> {
         Self { matrix, x, out: Scattered::new(out), stride: matrix.rows, offset: 0 }
     }
 
+    /// Scales and stores the sums of the weight rows from `first` on.
+    ///
     /// # Safety
-    /// The calling task must be the only one with this weight row.
+    /// The calling task must be the only one with these weight rows.
     #[inline(always)]
-    unsafe fn write(&self, x_row: usize, row: usize, sum: f32) {
+    unsafe fn write(&self, x_row: usize, first: usize, sums: &[f32]) {
         // SAFETY: the caller's promise.
-        let out = unsafe { self.out.part(x_row * self.stride + self.offset + row, 1) };
-        out[0] = sum * self.matrix.row_scale(row);
+        let out = unsafe { self.out.part(x_row * self.stride + self.offset + first, sums.len()) };
+        out.copy_from_slice(sums);
+        if let Encoding::Int8(scales) = self.matrix.encoding {
+            out.iter_mut()
+                .zip(&scales[first..][..sums.len()])
+                .for_each(|(sum, scale)| *sum *= scale);
+        }
     }
 }
 
@@ -95,8 +102,8 @@ impl Backend {
             while start < matrix.rows {
                 // Long tasks stream best, and short ones at the end let the threads finish together.
                 let bytes = (left / (3 * self.pool.threads())).max(MIN_TASK_BYTES);
-                let share = bytes.div_ceil(matrix.row_bytes()).next_multiple_of(4);
-                let rows = if product.is_tiled() { tiled::TASK_ROWS } else { share };
+                let unit = if product.is_tiled() { tiled::TASK_ROWS } else { 4 };
+                let rows = bytes.div_ceil(matrix.row_bytes()).next_multiple_of(unit);
                 let end = matrix.rows.min(start + rows);
                 tasks.push((product, start..end));
                 left -= (end - start) * matrix.row_bytes();

@@ -1,51 +1,43 @@
 //! Activations, rearranged once so that the kernels read them front to back.
 
+use std::mem::MaybeUninit;
+
 use super::format::{Order, STEP};
 use super::{Product, direct, tiled};
-use crate::buffer::{Aligned, Scattered};
 use crate::math::LANES;
 use crate::pool::Pool;
-use crate::simd::{Isa, Kernel, Simd, Vector};
+use crate::simd::{Isa, Kernel, Simd, Vector, register};
+
+/// Tiles that one task packs.
+const TASK_TILES: usize = 4;
 
 /// Rows of activations in the lane order of one encoding, padded with zeros to whole steps.
 ///
-/// A few rows lie as `[row][step][2][lane]`, and more in the tiles that [`tiled`] describes.
+/// A few rows lie as `[row][step][2][lane]`, and more in the tiles that [`tiled`] describes. The
+/// rows that the last tile lacks are neither written nor read.
 pub(crate) struct Packed {
-    pub(super) values: Aligned,
+    steps: Box<[MaybeUninit<Step>]>,
     pub(super) rows: usize,
     pub(super) cols: usize,
     pub(super) order: Order,
 }
 
+#[repr(C, align(64))]
+struct Step([f32; STEP]);
+
 impl Packed {
     /// Packs `rows`, which are all of one width.
     pub(crate) fn new(isa: Isa, pool: &Pool, rows: &[&[f32]], order: Order) -> Self {
-        let cols = rows[0].len();
+        let (cols, tiles) = (rows[0].len(), rows.len().div_ceil(tiled::HEIGHT));
         assert!(rows.iter().all(|row| row.len() == cols));
-        let padded = cols.next_multiple_of(STEP);
-        let values = if rows.len() <= direct::MAX_ROWS {
-            let mut values = Aligned::zeros(rows.len() * padded);
-            isa.vectorise(
-                #[inline(always)]
-                || {
-                    for (row, out) in rows.iter().zip(values.chunks_mut(padded)) {
-                        for (step, out) in out.chunks_mut(STEP).enumerate() {
-                            out.copy_from_slice(arrange(row, step, order).as_flattened());
-                        }
-                    }
-                },
-            );
-            values
-        } else {
-            let total = rows.len().next_multiple_of(tiled::ROW_GROUP);
-            let mut values = Aligned::zeros(total * padded);
-            let out = Scattered::new(&mut values);
-            pool.run(total / tiled::ROW_GROUP, &|group| {
-                isa.run(PackGroup { rows, first: group * tiled::ROW_GROUP, order, out });
-            });
-            values
-        };
-        Self { values, rows: rows.len(), cols, order }
+        let mut steps = Box::new_uninit_slice(tiles * tiled::HEIGHT * cols.div_ceil(STEP));
+        let job = Job { rows, order, out: steps.as_mut_ptr().cast() };
+        pool.run(tiles.div_ceil(TASK_TILES), &|task| isa.run((&job, task)));
+        Self { steps, rows: rows.len(), cols, order }
+    }
+
+    pub(super) fn start(&self) -> *const f32 {
+        self.steps.as_ptr().cast()
     }
 }
 
@@ -55,57 +47,67 @@ impl Product<'_> {
     }
 }
 
-#[inline(always)]
-fn arrange(row: &[f32], step: usize, order: Order) -> [[f32; LANES]; 2] {
-    let rest = &row[step * STEP..];
-    let columns = rest.first_chunk::<STEP>().copied().unwrap_or_else(|| {
-        let mut padded = [0.0; STEP];
-        padded[..rest.len()].copy_from_slice(rest);
-        padded
-    });
-    let mut out = [[0.0; LANES]; 2];
-    for lane in 0..LANES {
-        (out[0][lane], out[1][lane]) = match order {
-            Order::Halves => (columns[lane], columns[lane + LANES]),
-            Order::Pairs => (columns[2 * lane], columns[2 * lane + 1]),
-        };
-    }
-    out
-}
-
-struct PackGroup<'a> {
+struct Job<'a> {
     rows: &'a [&'a [f32]],
-    first: usize,
     order: Order,
-    out: Scattered<'a>,
+    out: *mut f32,
 }
 
-impl Kernel for PackGroup<'_> {
+// SAFETY: each task writes the places of its own rows only.
+unsafe impl Sync for Job<'_> {}
+
+impl Kernel for (&Job<'_>, usize) {
     type Output = ();
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let (height, width) = (tiled::height::<S>(), S::Register::WIDTH);
-        let total = self.rows.len().next_multiple_of(tiled::ROW_GROUP);
-        for chunk in tiled::chunks::<S>(self.rows[0].len()) {
-            let floats = chunk.len() * STEP;
-            let start = chunk.start * STEP * total + self.first * floats;
-            // SAFETY: within a chunk, each group of rows has a range of its own.
-            let out = unsafe { self.out.part(start, tiled::ROW_GROUP * floats) };
-            let rows = self.rows[self.first..].iter().take(tiled::ROW_GROUP);
-            for (index, row) in rows.enumerate() {
-                let tile = &mut out[index / height * height * floats..];
-                for step in 0..chunk.len() {
-                    let halves = arrange(row, chunk.start + step, self.order);
-                    for (half, lanes) in halves.iter().enumerate() {
-                        for (part, register) in lanes.chunks_exact(width).enumerate() {
-                            let depth = part * 2 * chunk.len() + 2 * step + half;
-                            tile[(depth * height + index % height) * width..][..width]
-                                .copy_from_slice(register);
+        let (&Job { rows, order, out }, task) = self;
+        let (cols, width) = (rows[0].len(), S::Register::WIDTH);
+        let own = TASK_TILES * tiled::HEIGHT;
+        for (index, row) in rows.iter().enumerate().skip(task * own).take(own) {
+            // SAFETY: the caller has checked `S`, and both layouts fit what `Packed::new` allocated.
+            unsafe {
+                if rows.len() <= direct::MAX_ROWS {
+                    for step in 0..cols.div_ceil(STEP) {
+                        arrange::<S>(row, step, order)
+                            .store(out.add((index * cols.div_ceil(STEP) + step) * STEP));
+                    }
+                    continue;
+                }
+                for chunk in tiled::chunks(cols) {
+                    let (top, within) = (index - index % tiled::HEIGHT, index % tiled::HEIGHT);
+                    let out = out.add(tiled::tile_offset(rows.len(), &chunk, top) + within * width);
+                    for step in 0..chunk.len() {
+                        for (half, lanes) in
+                            arrange::<S>(row, chunk.start + step, order).iter().enumerate()
+                        {
+                            for part in 0..LANES / width {
+                                let level = part * 2 * chunk.len() + 2 * step + half;
+                                register::<S>(lanes, part)
+                                    .store(out.add(level * tiled::HEIGHT * width));
+                            }
                         }
                     }
                 }
             }
+        }
+    }
+}
+
+/// One step of a row as two vectors of lanes. `S` must be present.
+#[inline(always)]
+unsafe fn arrange<S: Simd>(row: &[f32], step: usize, order: Order) -> [S::Lanes; 2] {
+    let (mut from, mut padded) = (&row[step * STEP..], MaybeUninit::uninit());
+    if from.len() < STEP {
+        let padded = padded.write([0.0; STEP]);
+        padded[..from.len()].copy_from_slice(from);
+        from = padded;
+    }
+    // SAFETY: `from` now holds a whole step.
+    unsafe {
+        match order {
+            Order::Halves => Vector::load(from.as_ptr()),
+            Order::Pairs => S::unzip(from.as_ptr()),
         }
     }
 }

@@ -15,116 +15,142 @@ use super::Product;
 use super::format::{Format, Row, STEP};
 use crate::buffer::Aligned;
 use crate::math::LANES;
-use crate::simd::{Simd, Vector};
+use crate::simd::{Simd, Vector, register};
 
-/// A multiple of every tile's height and of every panel's.
-pub(super) const ROW_GROUP: usize = 12;
+/// Rows of activations in a tile.
+pub(super) const HEIGHT: usize = 3;
 
-/// Weight rows in a task. With [`BLOCK`], this keeps the resting lanes and a chunk of the
-/// activations inside L2.
-pub(super) const TASK_ROWS: usize = 4 * ROW_GROUP;
+/// Every block's weight rows divide this, so tasks are best made of multiples of it.
+pub(super) const TASK_ROWS: usize = 48;
 
-/// Rows of activations that share one decoding of the weights.
-const BLOCK: usize = 8 * ROW_GROUP;
+/// Outputs in a block. This keeps their resting lanes and a chunk of activations inside L2.
+const BLOCK: usize = TASK_ROWS * 96;
 
 /// Steps in a chunk.
 const CHUNK: usize = 16;
+
+/// Floats in the largest panel.
+const PANEL: usize = 8 * CHUNK * STEP;
 
 thread_local! {
     static SCRATCH: RefCell<Aligned> = RefCell::default();
 }
 
-/// Rows of activations in a tile.
-#[inline(always)]
-pub(super) fn height<S: Simd>() -> usize {
-    if S::REGISTERS == 32 { 4 } else { 3 }
-}
-
 /// The steps of each chunk of a row.
 #[inline(always)]
-pub(super) fn chunks<S: Simd>(cols: usize) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn chunks(cols: usize) -> impl Iterator<Item = Range<usize>> {
     let steps = cols.div_ceil(STEP);
     (0..steps).step_by(CHUNK).map(move |start| start..steps.min(start + CHUNK))
 }
 
-/// Computes the outputs of the weight rows `range`, at most [`TASK_ROWS`] of them.
+/// Where the tile that starts at row `top` lies among `rows` packed rows, in floats.
+#[inline(always)]
+pub(super) fn tile_offset(rows: usize, chunk: &Range<usize>, top: usize) -> usize {
+    (chunk.start * rows.next_multiple_of(HEIGHT) + top * chunk.len()) * STEP
+}
+
+/// Computes the outputs of the weight rows `range`.
 ///
 /// # Safety
 /// `S` must be present and have packed the activations, `F` must be the matrix's format, and no
 /// other task may have these rows.
 #[inline(always)]
 pub(super) unsafe fn run<S: Simd, F: Format>(product: &Product<'_>, range: Range<usize>) {
-    const PANEL: usize = ROW_GROUP * CHUNK * STEP;
-    assert!(range.len() <= TASK_ROWS);
     let mut scratch = SCRATCH.take();
-    let (panel, lanes) = scratch.first(PANEL + TASK_ROWS * BLOCK * LANES).split_at_mut(PANEL);
+    let (panel, lanes) = scratch.first(PANEL + BLOCK * LANES).split_at_mut(PANEL);
     let (panel, lanes) = (panel.as_mut_ptr(), lanes.as_mut_ptr());
+    // Short rows of activations stay in L2 whole, so a block can take more of them and decode less
+    // often. Long ones come from further away, and more weight rows must share the trip.
+    let w_rows = if product.matrix.cols <= 2 * CHUNK * STEP { TASK_ROWS / 2 } else { TASK_ROWS };
     let rows = product.x.rows;
-    let even = rows.div_ceil(rows.div_ceil(BLOCK)).next_multiple_of(ROW_GROUP);
-    for start in (0..rows).step_by(even) {
-        let x = start..rows.min(start + even);
-        // SAFETY: the caller's promise; the scratch holds a panel, and the lanes of a block.
-        unsafe {
-            match height::<S>() {
-                4 => block::<S, F, 6, 4>(product, range.clone(), x, panel, lanes),
-                _ => block::<S, F, 4, 3>(product, range.clone(), x, panel, lanes),
+    let x_rows = rows.div_ceil(rows.div_ceil(BLOCK / w_rows)).next_multiple_of(HEIGHT);
+    for first in range.clone().step_by(w_rows) {
+        let w = first..range.end.min(first + w_rows);
+        for top in (0..rows).step_by(x_rows) {
+            let x = top..rows.min(top + x_rows);
+            let next = if x.end < rows { w.start } else { w.end };
+            let block = Block { product, w: w.clone(), x, next, panel, lanes };
+            // SAFETY: the caller's promise; the scratch holds a panel, and the lanes of a block.
+            unsafe {
+                if S::REGISTERS == 32 { block.run::<S, F, 8>() } else { block.run::<S, F, 4>() }
             }
         }
     }
     SCRATCH.set(scratch);
 }
 
-/// The outputs of weight rows `w` for activation rows `x`, in tiles of `W` by `X`.
-#[inline(always)]
-unsafe fn block<S: Simd, F: Format, const W: usize, const X: usize>(
-    product: &Product<'_>,
+/// The outputs of weight rows `w` for activation rows `x`.
+struct Block<'a> {
+    product: &'a Product<'a>,
     w: Range<usize>,
     x: Range<usize>,
+    /// The first weight row of the block after this one.
+    next: usize,
     panel: *mut f32,
     lanes: *mut f32,
-) {
-    let (matrix, width) = (&product.matrix, S::Register::WIDTH);
-    let total = product.x.rows.next_multiple_of(ROW_GROUP);
-    // SAFETY: offsets follow the layouts in the module's description, inside what `run` sized.
-    unsafe {
-        for chunk in chunks::<S>(matrix.cols) {
-            let (depth, floats) = (2 * chunk.len(), chunk.len() * STEP);
-            let packed = product.x.values.as_ptr().add(chunk.start * STEP * total);
+}
+
+impl Block<'_> {
+    /// Works in panels of `W` rows, a multiple of four.
+    #[inline(always)]
+    unsafe fn run<S: Simd, F: Format, const W: usize>(self) {
+        let Self { product, w, x, next, panel, lanes } = self;
+        let (matrix, width) = (product.matrix, S::Register::WIDTH);
+        // The next panel's weights are fetched a few rows at a time, behind the arithmetic.
+        let fetch_rows = W.div_ceil(x.len().div_ceil(HEIGHT));
+        for chunk in chunks(matrix.cols) {
+            let (depth, fresh, last) =
+                (2 * chunk.len(), chunk.start == 0, chunk.end * STEP >= matrix.cols);
             let mut resting = lanes;
             for first in w.clone().step_by(W) {
-                // The panel after this one: the next rows, or the first rows' next chunk.
-                let next =
-                    if first + W < w.end { (first + W, chunk.start) } else { (w.start, chunk.end) };
-                for row in 0..W {
-                    let ahead = Row::of::<F>(matrix, next.0 + row);
-                    for line in 0..=CHUNK * F::BYTES / 64 {
-                        S::prefetch(ahead.bytes.wrapping_add(next.1 * F::BYTES + line * 64));
+                let (mut ahead, ahead_step) = match (first + W < w.end, last) {
+                    (true, _) => (first + W..first + 2 * W, chunk.start),
+                    (false, false) => (w.start..w.start + W, chunk.end),
+                    (false, true) => (next..next + W, 0),
+                };
+                // SAFETY: offsets follow the layouts in the module's description, inside what `run`
+                // and `Packed` allocated.
+                unsafe {
+                    for row in 0..W {
+                        let weights = Row::of::<F>(&matrix, first + row);
+                        decode::<S, F, W>(weights, matrix.cols, &chunk, panel.add(row * width));
                     }
-                    let weights = Row::of::<F>(matrix, first + row);
-                    decode::<S, F, W>(weights, matrix.cols, &chunk, panel.add(row * width));
-                }
-                for top in x.clone().step_by(X) {
-                    for part in 0..LANES / width {
-                        let offset = part * depth * width;
-                        let operands =
-                            (panel.add(offset * W), packed.add(top * floats + offset * X));
-                        let (sums, fresh) = (resting.add(part * width), chunk.start == 0);
-                        match x.end - top {
-                            1 => tile::<S::Register, W, X, 1>(operands, depth, sums, fresh),
-                            2 => tile::<S::Register, W, X, 2>(operands, depth, sums, fresh),
-                            3 => tile::<S::Register, W, X, 3>(operands, depth, sums, fresh),
-                            _ => tile::<S::Register, W, X, X>(operands, depth, sums, fresh),
+                    for top in x.clone().step_by(HEIGHT) {
+                        for row in ahead.by_ref().take(fetch_rows) {
+                            Row::of::<F>(&matrix, row).prefetch::<S, F>(ahead_step, CHUNK);
                         }
-                    }
-                    if chunk.end * STEP >= matrix.cols {
-                        for index in 0..X.min(x.end - top) {
-                            for row in 0..W.min(w.end - first) {
-                                let sums = S::Lanes::load(resting.add((index * W + row) * LANES));
-                                product.write(top + index, first + row, S::fold(sums));
+                        let packed =
+                            product.x.start().add(tile_offset(product.x.rows, &chunk, top));
+                        let live = HEIGHT.min(x.end - top);
+                        for part in 0..LANES / width {
+                            let offset = part * depth * width;
+                            let operands = (panel.add(offset * W), packed.add(offset * HEIGHT));
+                            let sums = resting.add(part * width);
+                            match live {
+                                1 => tile::<S::Register, W, 1>(operands, depth, sums, fresh),
+                                2 => tile::<S::Register, W, 2>(operands, depth, sums, fresh),
+                                _ => tile::<S::Register, W, HEIGHT>(operands, depth, sums, fresh),
                             }
                         }
+                        if last {
+                            for index in 0..live {
+                                let mut sums = [0.0; W];
+                                for (four, sums) in sums.as_chunks_mut().0.iter_mut().enumerate() {
+                                    *sums =
+                                        S::fold_four(resting.add((index * W + 4 * four) * LANES));
+                                }
+                                match w.end - first {
+                                    few if few < W => {
+                                        product.write(top + index, first, &sums[..few])
+                                    }
+                                    _ => product.write(top + index, first, &sums),
+                                }
+                            }
+                        }
+                        if !(fresh && last) {
+                            resting = resting.add(W * HEIGHT * LANES);
+                        }
                     }
-                    resting = resting.add(W * X * LANES);
                 }
             }
         }
@@ -139,26 +165,40 @@ unsafe fn decode<S: Simd, F: Format, const W: usize>(
     chunk: &Range<usize>,
     panel: *mut f32,
 ) {
-    let (width, depth) = (S::Register::WIDTH, 2 * chunk.len());
-    for (index, step) in chunk.clone().enumerate() {
-        // SAFETY: the step is in the row, `Lanes` is 16 floats in order, and the panel holds a chunk.
-        unsafe {
-            let halves =
-                if step < cols / STEP { row.step::<S, F>(step) } else { row.tail::<S, F>(cols) };
-            for (half, lanes) in halves.iter().enumerate() {
-                for part in 0..LANES / width {
-                    let register =
-                        S::Register::load((&raw const *lanes).cast::<f32>().add(part * width));
-                    register.store(panel.add((part * depth + 2 * index + half) * W * width));
-                }
-            }
+    let whole = chunk.end.min(cols / STEP);
+    // SAFETY: the steps are in the row, and the panel holds a chunk.
+    unsafe {
+        for step in chunk.start..whole {
+            place::<S, W>(row.step::<S, F>(step), step - chunk.start, chunk.len(), panel);
+        }
+        if whole < chunk.end {
+            place::<S, W>(row.tail::<S, F>(cols), whole - chunk.start, chunk.len(), panel);
         }
     }
 }
 
-/// Feeds one part of the lanes of `W` by `LIVE` outputs from a panel and a tile of height `X`.
 #[inline(always)]
-unsafe fn tile<V: Vector, const W: usize, const X: usize, const LIVE: usize>(
+unsafe fn place<S: Simd, const W: usize>(
+    halves: [S::Lanes; 2],
+    step: usize,
+    steps: usize,
+    panel: *mut f32,
+) {
+    let width = S::Register::WIDTH;
+    for (half, lanes) in halves.iter().enumerate() {
+        for part in 0..LANES / width {
+            // SAFETY: `decode` passes a step of its chunk.
+            unsafe {
+                register::<S>(lanes, part)
+                    .store(panel.add((2 * (part * steps + step) + half) * W * width))
+            };
+        }
+    }
+}
+
+/// Feeds one part of the lanes of `W` by `LIVE` outputs from a panel and a tile.
+#[inline(always)]
+unsafe fn tile<V: Vector, const W: usize, const LIVE: usize>(
     (panel, x): (*mut f32, *const f32),
     depth: usize,
     resting: *mut f32,
@@ -173,7 +213,7 @@ unsafe fn tile<V: Vector, const W: usize, const X: usize, const LIVE: usize>(
             }
         }
         for level in 0..depth {
-            let values = <[V; LIVE]>::load(x.add(level * X * V::WIDTH));
+            let values = <[V; LIVE]>::load(x.add(level * HEIGHT * V::WIDTH));
             for row in 0..W {
                 let weight = V::load(panel.add((level * W + row) * V::WIDTH));
                 for (sums, value) in sums.iter_mut().zip(values) {

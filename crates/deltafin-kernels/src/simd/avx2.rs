@@ -35,6 +35,16 @@ impl Avx2 {
             _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(-0x1_0000)))
         }
         fn twice(from: *const u8) -> __m256i { _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())) }
+        fn quarters(a: *const f32, b: *const f32) -> __m256 {
+            let a = _mm256_add_ps(_mm256_loadu_ps(a), _mm256_loadu_ps(a.add(8)));
+            let b = _mm256_add_ps(_mm256_loadu_ps(b), _mm256_loadu_ps(b.add(8)));
+            _mm256_add_ps(_mm256_permute2f128_ps::<0x20>(a, b), _mm256_permute2f128_ps::<0x31>(a, b))
+        }
+        fn unzip_half(from: *const f32) -> [__m256; 2] {
+            let a = _mm256_loadu2_m128(from.add(8), from);
+            let b = _mm256_loadu2_m128(from.add(12), from.add(4));
+            [_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xdd>(a, b)]
+        }
         fn eight(from: *const u8) -> __m256 {
             _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
         }
@@ -52,6 +62,15 @@ impl Simd for Avx2 {
             let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn fold_four(from: *const f32) -> [f32; 4] {
+            let (a, b) = (Self::quarters(from, from.add(32)), Self::quarters(from.add(16), from.add(48)));
+            let twos = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(a, b), _mm256_shuffle_ps::<0xee>(a, b));
+            bytemuck::cast(_mm_hadd_ps(_mm256_castps256_ps128(twos), _mm256_extractf128_ps::<1>(twos)))
+        }
+        fn unzip(from: *const f32) -> [Self::Lanes; 2] {
+            let ([even_a, odd_a], [even_b, odd_b]) = (Self::unzip_half(from), Self::unzip_half(from.add(16)));
+            [[even_a, even_b], [odd_a, odd_b]]
         }
         fn int8(from: *const u8) -> Self::Lanes { [Self::eight(from), Self::eight(from.add(8))] }
         fn bf16(from: *const u8) -> [Self::Lanes; 2] {

@@ -41,6 +41,13 @@ impl Simd for Avx512 {
         fn fold(lanes: __m512) -> f32 {
             Avx2::fold([_mm512_castps512_ps256(lanes), _mm512_extractf32x8_ps::<1>(lanes)])
         }
+        fn fold_four(from: *const f32) -> [f32; 4] { Avx2::fold_four(from) }
+        fn unzip(from: *const f32) -> [__m512; 2] {
+            let (a, b) = (_mm512_loadu_ps(from), _mm512_loadu_ps(from.add(16)));
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            [_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b)]
+        }
         fn int8(from: *const u8) -> __m512 {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
         }

@@ -126,6 +126,10 @@ pub(crate) trait Simd {
 
     /// As [`crate::math::fold`].
     unsafe fn fold(lanes: Self::Lanes) -> f32;
+    /// The same for four sets of lanes that lie one after another.
+    unsafe fn fold_four(from: *const f32) -> [f32; 4];
+    /// 32 floats: the even ones, then the odd.
+    unsafe fn unzip(from: *const f32) -> [Self::Lanes; 2];
     /// 16 signed bytes.
     unsafe fn int8(from: *const u8) -> Self::Lanes;
     /// 32 BF16 values: the even ones, then the odd.
@@ -134,6 +138,13 @@ pub(crate) trait Simd {
     unsafe fn mxfp4(from: *const u8, scale: u8) -> [Self::Lanes; 2];
     /// Asks for a cache line in L2, which has room for more misses in flight than L1. The address need not be valid.
     unsafe fn prefetch(address: *const u8);
+}
+
+/// One register's worth of the lanes. `S` must be present, and have this `part`.
+#[inline(always)]
+pub(crate) unsafe fn register<S: Simd>(lanes: &S::Lanes, part: usize) -> S::Register {
+    // SAFETY: `Lanes` is 16 floats in order.
+    unsafe { S::Register::load((&raw const *lanes).cast::<f32>().add(part * S::Register::WIDTH)) }
 }
 
 /// Implements unsafe trait methods by one expression each, whose contract is the method's own.

@@ -48,6 +48,15 @@ impl Simd for Neon {
             let four = vaddq_f32(vaddq_f32(lanes[0], lanes[2]), vaddq_f32(lanes[1], lanes[3]));
             vpadds_f32(vadd_f32(vget_low_f32(four), vget_high_f32(four)))
         }
+        fn fold_four(from: *const f32) -> [f32; 4] {
+            let [a, b, c, d] = <[Lanes; 4]>::load(from);
+            [Self::fold(a), Self::fold(b), Self::fold(c), Self::fold(d)]
+        }
+        fn unzip(from: *const f32) -> [Lanes; 2] {
+            let (a, b) = (vld2q_f32(from), vld2q_f32(from.add(8)));
+            let (c, d) = (vld2q_f32(from.add(16)), vld2q_f32(from.add(24)));
+            [[a.0, b.0, c.0, d.0], [a.1, b.1, c.1, d.1]]
+        }
         fn int8(from: *const u8) -> Lanes {
             let bytes = vld1q_s8(from.cast());
             let (a, b) = (vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes));

@@ -26,6 +26,11 @@ impl Simd for Portable {
 
     forward! {
         fn fold(lanes: Self::Lanes) -> f32 { math::fold(lanes) }
+        fn fold_four(from: *const f32) -> [f32; 4] { from.cast::<[Self::Lanes; 4]>().read().map(math::fold) }
+        fn unzip(from: *const f32) -> [Self::Lanes; 2] {
+            let pairs = from.cast::<[[f32; 2]; LANES]>().read();
+            from_fn(|odd| pairs.map(|pair| pair[odd]))
+        }
         fn int8(from: *const u8) -> Self::Lanes { from.cast::<[i8; LANES]>().read().map(f32::from) }
         fn bf16(from: *const u8) -> [Self::Lanes; 2] {
             let pairs = from.cast::<[[[u8; 2]; 2]; LANES]>().read();
