@@ -2,13 +2,16 @@
 
 mod bad_input;
 mod benchmark;
+mod care;
 mod chat;
 mod formats;
 mod goldens;
 mod screen;
+mod setup;
 mod starter;
 mod store;
 mod tokenize;
+mod upstream;
 mod usage;
 
 use std::{fs, path::Path, thread, time::Duration};

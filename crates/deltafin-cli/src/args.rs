@@ -8,7 +8,7 @@ use clap::{
     error::{ContextKind, ErrorKind},
 };
 
-use crate::{commands::Command, terminal};
+use crate::{commands::Command, compat, terminal};
 
 /// Run Kimi K3 on one machine, with its experts streamed from disk.
 ///
@@ -23,7 +23,7 @@ struct Cli {
 
 /// The command to run, or nothing if the help or the version was all that was wanted.
 pub(crate) fn parse(args: Vec<OsString>) -> Result<Option<Command>> {
-    let args = with_command(args);
+    let args = compat::with_variables(with_command(args), &Cli::command())?;
     match Cli::try_parse_from(&args) {
         Ok(cli) => Ok(Some(cli.command)),
         Err(error) if error.use_stderr() => Err(anyhow!(one_line(&error, &args))),

@@ -4,8 +4,9 @@ use std::{ffi::OsString, path::Path};
 
 use anyhow::Result;
 use deltafin_model::{Builder, Device, Model, Spine};
+use deltafin_storage::{Upstream, cache::CacheOptions};
 
-use crate::{location::ModelArgs, size, terminal::progress::Bar};
+use crate::{compat, hub, location, location::ModelArgs, size, terminal::progress::Bar};
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
@@ -36,12 +37,16 @@ pub(crate) struct EngineArgs {
     /// auto or off. There is no drafter yet, so both decode a token at a time
     #[arg(long, value_name = "DRAFTER", value_parser = drafter)]
     pub(crate) draft: Option<String>,
+
+    #[command(flatten)]
+    upstream: compat::EngineFlags,
 }
 
 impl EngineArgs {
     pub(crate) fn builder<'a>(&self, dir: &Path) -> Builder<'a> {
         let builder = Model::builder(dir)
-            .device(self.device.unwrap_or_default())
+            .storage(hub::open_options())
+            .device(self.upstream.device(self.device).unwrap_or_default())
             .spine(self.spine.unwrap_or_default())
             .ram(self.ram.unwrap_or(u64::MAX))
             .expert_cache(self.expert_cache.unwrap_or(u64::MAX));
@@ -54,7 +59,10 @@ impl EngineArgs {
     /// Loads the model in `dir`, showing the plan and the progress.
     pub(crate) fn open(&self, dir: &Path) -> Result<Model> {
         let bar = Bar::bytes("Loading");
-        let builder = self.builder(dir).on_plan(|plan| say!("{plan}"));
+        let keep_free = compat::keep_free()?;
+        let tune =
+            |cache| keep_free.into_iter().fold(with_usage(cache, dir), CacheOptions::keep_free);
+        let builder = self.builder(dir).tune_cache(tune).on_plan(|plan| say!("{plan}"));
         Ok(builder.on_progress(|done, total| bar.set(done, total)).open()?)
     }
 
@@ -68,8 +76,9 @@ impl EngineArgs {
             ram,
             expert_cache,
             draft,
+            upstream,
         } = self;
-        let device = device.map(|device| match device {
+        let device = upstream.device(*device).map(|device| match device {
             Device::Cuda(number) => format!("cuda:{number}"),
             other => format!("{other:?}").to_lowercase(),
         });
@@ -88,6 +97,15 @@ impl EngineArgs {
         };
         values.into_iter().filter_map(flag).collect()
     }
+}
+
+/// Has the cache go on from the counts of earlier runs, or else from upstream's.
+fn with_usage(cache: CacheOptions, dir: &Path) -> CacheOptions {
+    if !compat::keeps_usage() {
+        return cache;
+    }
+    let cache = Upstream::usage_in(dir).into_iter().fold(cache, CacheOptions::usage_seed);
+    location::usage_file(dir).into_iter().fold(cache, CacheOptions::usage_file)
 }
 
 pub(crate) fn device(name: &str) -> Result<Device, String> {

@@ -1,11 +1,12 @@
 //! Hugging Face's own variables, which decide where downloads come from and where they are kept.
 
-use std::{env, path::PathBuf};
+use std::{env, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use deltafin_hub::{Cache, Hub};
+use deltafin_storage::OpenOptions;
 
-use crate::location::path_variable;
+use crate::{compat, location::path_variable};
 
 /// The cache that Hugging Face's tools share.
 pub(crate) fn cache() -> Result<Cache> {
@@ -16,11 +17,34 @@ pub(crate) fn cache() -> Result<Cache> {
 /// A client for `HF_ENDPOINT`, with `HF_TOKEN` or else the token that `hf auth login` saved.
 pub(crate) fn connect() -> Result<Hub> {
     let token = variable("HF_TOKEN").or_else(|| Cache::new(home()?.join("hub")).token());
-    let mut builder = Hub::builder().token(token);
+    let mut builder = compat::with_mirror(Hub::builder().token(token));
     if let Some(endpoint) = variable("HF_ENDPOINT") {
         builder = builder.endpoint(endpoint);
     }
+    if let Some(seconds) = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok()) {
+        builder = builder.stall_timeout(Duration::from_secs(seconds).max(Duration::from_secs(1)));
+    }
     Ok(builder.build()?)
+}
+
+/// A client for a command whose purpose is to download.
+pub(crate) fn online() -> Result<Hub> {
+    ensure!(!is_offline(), "this needs the hub, and HF_HUB_OFFLINE is set; unset it");
+    connect()
+}
+
+/// How to open a model to run it: one that lacks experts downloads them on first use.
+pub(crate) fn open_options() -> OpenOptions {
+    let options = compat::open_options();
+    match connect() {
+        _ if is_offline() => options,
+        Ok(hub) => options.hub(hub),
+        // Most models need no hub, and run whatever its variables say.
+        Err(error) => {
+            tracing::warn!("nothing can be downloaded: {error}");
+            options
+        }
+    }
 }
 
 /// Whether `HF_HUB_OFFLINE` forbids downloads.
@@ -35,6 +59,7 @@ fn home() -> Option<PathBuf> {
     path_variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
 }
 
-fn variable(name: &str) -> Option<String> {
+/// A variable's text, trimmed. An empty one counts as unset.
+pub(crate) fn variable(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }

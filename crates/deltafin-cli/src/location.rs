@@ -66,6 +66,31 @@ impl ModelArgs {
         Ok(self.locate()?.dir)
     }
 
+    /// The model that would be run, if it is on this machine. Nothing is downloaded.
+    pub(crate) fn installed(&self) -> Result<Option<Located>> {
+        Ok(match self.own_folder()? {
+            Some(dir) => Some(Located { dir, is_starter: false }),
+            None => hub::cache()?.find(&STARTER).map(|dir| Located { dir, is_starter: true }),
+        })
+    }
+
+    /// The folder that is named, or else Kimi K3's, for a command that writes there.
+    pub(crate) fn folder(&self) -> Result<PathBuf> {
+        if self.names_starter() {
+            bail!("this command is not for the starter; leave --model out, or name a folder");
+        }
+        self.named_folder().map_or_else(|| self.k3_root(), Ok)
+    }
+
+    /// The folder that a flag or a variable names.
+    pub(crate) fn named_folder(&self) -> Option<PathBuf> {
+        self.model.clone().filter(|name| name.as_os_str() != KIMI_K3).or_else(|| self.chosen_root())
+    }
+
+    pub(crate) fn names_starter(&self) -> bool {
+        self.model.as_ref().is_some_and(|name| name.as_os_str() == STARTER_NAME)
+    }
+
     /// The folder of the model that is meant, unless that is the starter.
     fn own_folder(&self) -> Result<Option<PathBuf>> {
         // Compared as text, so that `./starter` and `starter/` still name a folder.
@@ -100,6 +125,16 @@ pub(crate) fn data_dir() -> Result<PathBuf> {
     let dirs = directories::BaseDirs::new()
         .context("there is no home folder to keep models in; set HOME, or pass --model")?;
     Ok(dirs.data_dir().join("deltafin"))
+}
+
+/// Where the counts of each expert's use are kept for the model in `dir`. That is not the model's
+/// own folder, which may be someone else's.
+pub(crate) fn usage_file(dir: &Path) -> Option<PathBuf> {
+    let dir = dir.canonicalize().ok()?;
+    // FNV-1a, since the standard hasher may change between releases.
+    let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = dir.as_os_str().as_encoded_bytes().iter().fold(0xcbf2_9ce4_8422_2325, step);
+    Some(data_dir().ok()?.join(format!("usage/{hash:016x}.bin")))
 }
 
 /// A variable that names a path. An empty one counts as unset.

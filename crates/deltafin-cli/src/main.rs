@@ -7,7 +7,9 @@
 mod terminal;
 
 mod args;
+mod care;
 mod commands;
+mod compat;
 mod engine;
 mod generate;
 mod hub;

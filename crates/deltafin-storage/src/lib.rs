@@ -14,6 +14,7 @@ mod inventory;
 mod layout;
 pub mod memory;
 pub mod projection;
+mod rates;
 mod reader;
 pub mod sidecar;
 mod spec;

@@ -141,8 +141,11 @@ fn send_file(
     let allowed = state.allowance.map_or(body.len(), |left| body.len().min(left as usize));
     let frozen = allowed < body.len();
     body.truncate(allowed);
+    // A client reads no further than the head of such an answer.
+    let unread = matches!(fault, Some(Fault::IgnoredRange | Fault::ShiftedRange));
     state.flips.retain(|(flipped, offset, always)| {
-        let index = (*offset as usize).checked_sub(range.start).filter(|_| flipped == name);
+        let index =
+            (*offset as usize).checked_sub(range.start).filter(|_| flipped == name && !unread);
         index.and_then(|index| body.get_mut(index)).map(|byte| *byte ^= 0x10).is_none() || *always
     });
     state.allowance = state.allowance.map(|left| left - allowed as u64);

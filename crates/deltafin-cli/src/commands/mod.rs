@@ -2,11 +2,16 @@
 
 mod benchmark;
 mod chat;
+mod doctor;
+pub(crate) mod drafters;
 mod drives;
 mod pack;
 mod run;
+pub(crate) mod setup;
 mod tokenize;
+mod upgrade;
 mod verify;
+mod warm;
 
 use anyhow::Result;
 
@@ -20,12 +25,24 @@ pub(crate) enum Command {
     Tokenize(tokenize::Args),
     /// Measure the speed of a model on this machine
     Benchmark(benchmark::Args),
+    /// Download Kimi K3, or another model, into a store
+    Setup(setup::Args),
+    /// Download the Qwen3 drafters
+    SetupQwen(drafters::Args),
+    /// Fetch ahead the experts that router traces use, for a streamed install
+    WarmExpertCache(warm::Args),
     /// Make a store, checksummed and spread over drives, from weights on disk
     Pack(pack::Args),
     /// Show or change the drives of a store
     Drives(drives::Args),
     /// Check every byte of a model, and repair a store
     Verify(verify::Args),
+    /// Report on this machine and its model, and say what to do next
+    Doctor(doctor::Args),
+    /// Update the checkout, and rebuild this program
+    Upgrade(upgrade::Args),
+    #[command(flatten)]
+    Upstream(crate::compat::Command),
 }
 
 impl Command {
@@ -38,6 +55,12 @@ impl Command {
             Self::Pack(args) => pack::run(args),
             Self::Drives(args) => drives::run(args),
             Self::Verify(args) => verify::run(args),
+            Self::Setup(args) => setup::run(args),
+            Self::SetupQwen(args) => drafters::run(args),
+            Self::WarmExpertCache(args) => warm::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::Upgrade(args) => upgrade::run(args),
+            Self::Upstream(command) => command.run(),
         }
     }
 }

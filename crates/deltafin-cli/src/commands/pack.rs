@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use deltafin_storage::{
-    OpenOptions, Weights,
+    Weights,
     cache::Usage,
     store::{self, DriveOptions, Pack, StoreOptions},
 };
 
-use crate::{size, terminal::progress::Bar};
+use crate::{care, compat, location, size, terminal::progress::Bar};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -50,8 +50,10 @@ pub(super) struct CopyArgs {
 
 impl CopyArgs {
     /// The usage counts for the model in `dir`, if there are any.
-    pub(super) fn usage(&self, _dir: &Path) -> Result<Option<Usage>> {
-        let Some(path) = &self.usage else { return Ok(None) };
+    pub(super) fn usage(&self, dir: &Path) -> Result<Option<Usage>> {
+        let Some(path) = &self.usage else {
+            return Ok(location::usage_file(dir).and_then(|path| Usage::load(path).ok()?));
+        };
         let missing = || format!("{} does not exist; check --usage", path.display());
         Ok(Some(Usage::load(path)?.with_context(missing)?))
     }
@@ -69,7 +71,7 @@ pub(super) fn parse_drive(text: &str) -> Result<DriveOptions, String> {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let source = Weights::open(&args.source, &OpenOptions::default())?;
+    let source = Weights::open(&args.source, &compat::open_options())?;
     let mut options =
         args.drives.into_iter().fold(StoreOptions::new(&args.out), StoreOptions::drive);
     options = args.copies.copies.into_iter().fold(options, StoreOptions::copies);
@@ -80,10 +82,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
         return outln!("{}", pack.plan());
     }
     say!("{}", pack.plan());
-    let bar = Bar::bytes("Packing");
+    care::stay_awake();
+    let bar = Bar::long("Packing");
     pack.run(&|done, total| bar.set(done, total))?;
     drop(bar);
     let status = store::status(&args.out)?;
+    status.drives.iter().for_each(|drive| care::shield(&drive.folder));
     say!("Packed the spine and {} of {} experts.", status.experts_present, status.experts);
     say!("Run it with `deltafin --model {}`.", args.out.display());
     Ok(())

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use deltafin_storage::{
-    OpenOptions, Upstream, Weights,
+    Upstream, Weights,
     store::{self, Repair},
 };
 
-use crate::{hub, location::ModelArgs, terminal::progress::Bar};
+use crate::{compat, hub, location::ModelArgs, terminal::progress::Bar};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -31,7 +31,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     }
     let mut repair = Repair::default();
     if let Some(from) = &args.from {
-        repair = repair.source(Weights::open(from, &OpenOptions::default())?);
+        repair = repair.source(Weights::open(from, &compat::open_options())?);
     }
     if args.repair && !hub::is_offline() {
         repair = repair.fetch(store::from_hub(hub::connect()?));
@@ -53,7 +53,7 @@ fn upstream(dir: &Path, repair: bool) -> Result<()> {
         dir.display()
     );
     let bar = Bar::bytes("Verifying");
-    let install = Upstream::open(dir, &OpenOptions::default())?;
+    let install = Upstream::open(dir, &compat::open_options())?;
     let (problems, unchecked) = install.verify(&|done, total| bar.set(done, total))?;
     drop(bar);
     problems.iter().for_each(|problem| say!("{problem}"));

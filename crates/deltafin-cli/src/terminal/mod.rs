@@ -100,6 +100,12 @@ fn printable(text: &str) -> Cow<'_, str> {
     shown.collect()
 }
 
+/// A path as it can be pasted into a shell.
+pub(crate) fn quoted(path: &std::path::Path) -> String {
+    let text = path.to_string_lossy();
+    shlex::try_quote(&text).unwrap_or(text.clone()).into_owned()
+}
+
 /// An error and its causes as one message. Most of our errors already quote their cause.
 pub(crate) fn describe(error: &anyhow::Error) -> String {
     let mut message = error.to_string();

@@ -89,6 +89,16 @@ impl Upstream {
         })
     }
 
+    /// How often upstream has used each expert of the install in `root`, if it has counted.
+    pub fn usage_in(root: &Path) -> Option<Usage> {
+        let meta = Self::meta_dir_of(root);
+        let path = meta.join("config.json");
+        heat::read(
+            &meta,
+            &ExpertSpec::from_config(&path, &read_bounded(&path, 16 << 20).ok()?).ok()?,
+        )
+    }
+
     /// Each folder of experts, with the number of usable files in it.
     pub fn expert_dirs(&self) -> Result<Vec<(PathBuf, usize)>> {
         Ok(self.files()?.counts())
@@ -170,12 +180,12 @@ impl Layout for Upstream {
         self.inventory.contents(spec)
     }
 
-    fn origin(&self) -> Option<Origin> {
-        is_pinned(&self.config).then(|| Origin::new(KIMI_K3.id, KIMI_K3.commit))
-    }
-
     fn usage(&self) -> Option<Usage> {
         heat::read(&self.meta, &self.spec)
+    }
+
+    fn origin(&self) -> Option<Origin> {
+        is_pinned(&self.config).then(|| Origin::new(KIMI_K3.id, KIMI_K3.commit))
     }
 }
 

@@ -254,7 +254,7 @@ fn our_int8_files_are_upstreams_byte_for_byte_and_wrong_ones_are_not_used() {
 #[test]
 fn upstreams_histogram_seeds_the_usage_counts() {
     let root = tiny();
-    assert!(open(&root).unwrap().inherited_usage().is_none());
+    assert!(Upstream::usage_in(root.path()).is_none());
     let mut bytes = b"K3HEATv1".to_vec();
     bytes.extend([1u32, 1, 9, 48].iter().flat_map(|word| word.to_le_bytes()));
     bytes.extend([0; 24]);
@@ -262,7 +262,7 @@ fn upstreams_histogram_seeds_the_usage_counts() {
     bytes.extend(<sha2::Sha256 as sha2::Digest>::digest(&bytes));
     let path = root.path().join(META).join("expert_heat.v1.bin");
     fs::write(&path, bytes).unwrap();
-    assert_eq!(open(&root).unwrap().inherited_usage().unwrap().count(3, 5), 101.0);
+    assert_eq!(Upstream::usage_in(root.path()).unwrap().count(3, 5), 101.0);
     overwrite(&path, 100, &[1]);
-    assert!(open(&root).unwrap().inherited_usage().is_none());
+    assert!(Upstream::usage_in(root.path()).is_none());
 }

@@ -1,0 +1,13 @@
+//! The commands, flags and variables of gavamedia/deltafin and its multi-drive fork, in our terms.
+//!
+//! `docs/upstream.md` has the table. No other module knows a `K3_*` name.
+
+mod commands;
+mod flags;
+mod variables;
+
+pub(crate) use self::{
+    commands::Command,
+    flags::{EngineFlags, WarmFlags},
+    variables::{keep_free, keeps_usage, open_options, with_mirror, with_variables},
+};
