@@ -88,12 +88,12 @@ pub(super) fn lookahead(workshop: &Workshop) -> Result<Report> {
 
 pub(super) fn full_copies(workshop: &Workshop) -> Result<Report> {
     let title = "K3 slice on emulated drives, a full copy on each: share of their summed rate";
-    drive_use(workshop, title, Request::random(workshop.slice()?, "int8", 4, 5), &[1, 2, 3, 4])
+    drive_use(workshop, title, Request::random(workshop.slice()?, "int8", 4, 5), &[1, 2, 3, 4].map(|drives| (drives, drives)))
 }
 
 pub(super) fn stripes(workshop: &Workshop) -> Result<Report> {
     let title = "K3 slice on emulated drives, one striped copy: share of their summed rate";
-    drive_use(workshop, title, Request::random(workshop.store(&rates(4))?, "int8", 4, 5), &[4])
+    drive_use(workshop, title, Request::random(workshop.store(&rates(4))?, "int8", 4, 5), &[(4, 1)])
 }
 
 /// Only the bytes of experts that were needed count, not those of wrong guesses.
@@ -101,16 +101,16 @@ fn drive_use(
     workshop: &Workshop,
     title: &str,
     request: Request,
-    counts: &[usize],
+    drives_and_copies: &[(usize, usize)],
 ) -> Result<Report> {
     let plain = request.plain_ids(workshop)?;
-    let arm = |&drives: &usize| {
+    let arm = |&(drives, copies): &(usize, usize)| {
         let mut probe = request.on(workshop.program("probe"), "run");
-        probe.args(["--drives", &rates(drives), "--expert-cache", "0"]);
+        probe.args(["--drives", &rates(drives), "--expert-cache", "0", "--project", &copies.to_string()]);
         Arm::new(format!("{drives} drive{}", if drives > 1 { "s" } else { "" }), probe)
             .expecting(&plain)
     };
-    let mut arms: Vec<_> = counts.iter().map(arm).collect();
+    let mut arms: Vec<_> = drives_and_copies.iter().map(arm).collect();
     alternate(workshop, &mut arms)?;
 
     let settings = json!({ "proportions": RIG, "sum_gb_s": PACED_SUM, "expert_cache": 0, "prompt_tokens": 4, "max_new": 5 });
@@ -122,6 +122,12 @@ fn drive_use(
             let shares: Vec<_> =
                 arm.stat(stat)?.iter().map(|rate| 100.0 * rate / PACED_SUM).collect();
             report.add(measure, &arm.name, &shares);
+        }
+        for (measure, projected, measured) in [
+            ("Decode rate, projected ÷ measured", "projected_tok_s", "decode_tok_s"),
+            ("Prefill time, projected ÷ measured", "projected_first_token_s", "first_token_s"),
+        ] {
+            report.add(measure, &arm.name, &paired(&arm.stat(projected)?, &arm.stat(measured)?, |a, b| a / b));
         }
     }
     Ok(report)

@@ -5,7 +5,9 @@ mod chart;
 mod drives;
 mod limit;
 mod long;
+mod memory;
 mod peer;
+mod projection;
 mod report;
 mod workshop;
 
@@ -29,6 +31,8 @@ const SUITES: &[(&str, Suite)] = &[
     ("lookahead", drives::lookahead),
     ("drives", drives::full_copies),
     ("long", long::long_runs),
+    ("memory", memory::peaks),
+    ("projection", projection::full_k3),
     ("store", drives::store),
     ("stripes", drives::stripes),
 ];

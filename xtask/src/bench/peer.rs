@@ -20,6 +20,8 @@ struct Duel {
     /// llama.cpp's settings: whether it copies the weights into a faster layout.
     repack: &'static [bool],
     phases: &'static [Phase],
+    /// Times a second request, since our first one reads the experts that llama.cpp loads at start.
+    warm: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +38,7 @@ pub(super) fn slice_decode(workshop: &Workshop) -> Result<Report> {
         prompt_tokens: 8,
         max_new: 25,
         repack: &[false],
-        phases: &[Phase::Decode],
+        phases: &[Phase::Decode], warm: false,
     };
     Ok(duel.on_slice(workshop)?.0)
 }
@@ -49,7 +51,7 @@ pub(super) fn slice_prefill(workshop: &Workshop) -> Result<Report> {
         prompt_tokens: 512,
         max_new: 2,
         repack: &[false],
-        phases: &[Phase::Prefill],
+        phases: &[Phase::Prefill], warm: false,
     };
     let (mut report, ours) = duel.on_slice(workshop)?;
     let shares: Vec<_> =
@@ -68,7 +70,7 @@ pub(super) fn slice_in_memory(workshop: &Workshop) -> Result<Report> {
         prompt_tokens: 96,
         max_new: 33,
         repack: &[true, false],
-        phases: &[Phase::Decode],
+        phases: &[Phase::Decode], warm: false,
     };
     Ok(duel.on_slice(workshop)?.0)
 }
@@ -76,7 +78,7 @@ pub(super) fn slice_in_memory(workshop: &Workshop) -> Result<Report> {
 pub(super) fn starter_in_memory(workshop: &Workshop) -> Result<Report> {
     let (title, phases) =
         ("Starter model in memory, BF16: a 512-token prompt", &[Phase::Decode, Phase::Prefill]);
-    let duel = Duel { title, gib: 8, prompt_tokens: 512, max_new: 65, repack: &[true], phases };
+    let duel = Duel { title, gib: 8, prompt_tokens: 512, max_new: 65, repack: &[true], phases, warm: true };
     let request = Request::random(workshop.starter()?, "bf16", duel.prompt_tokens, duel.max_new);
     Ok(duel.run(workshop, &request, &workshop.starter_gguf()?)?.0)
 }
@@ -89,8 +91,10 @@ impl Duel {
 
     /// The report, and our arm.
     fn run(&self, workshop: &Workshop, request: &Request, gguf: &Path) -> Result<(Report, Arm)> {
-        let ours =
-            Arm::new("Deltafin", request.deltafin(workshop)).limited(self.gib, &request.model);
+        let mut probe = request.on(workshop.program("probe"), "run");
+        probe.arg("--warm");
+        let command = if self.warm { probe } else { request.deltafin(workshop) };
+        let ours = Arm::new("Deltafin", command).limited(self.gib, &request.model);
         let mut arms = vec![ours.expecting(&request.plain_ids(workshop)?)];
         for &repack in self.repack {
             let mut peer = workshop.script("peer_bench.py")?;

@@ -1,0 +1,29 @@
+//! Peak memory against `--ram`.
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::arm::{Arm, Request, alternate};
+use super::report::Report;
+use super::workshop::Workshop;
+
+/// The control group only watches. Its peak counts the page cache too, so it is an upper bound.
+pub(super) fn peaks(workshop: &Workshop) -> Result<Report> {
+    const WATCHED_GIB: u64 = 16;
+    let request = Request::random(workshop.slice()?, "int8", 48, 3);
+    let plain = request.plain_ids(workshop)?;
+    let mut arms = ["2.5G", "4G", "8G"].map(|ram| {
+        let mut deltafin = request.deltafin(workshop);
+        deltafin.args(["--ram", ram]);
+        Arm::new(format!("--ram {ram}"), deltafin).limited(WATCHED_GIB, &request.model).expecting(&plain)
+    });
+    alternate(workshop, &mut arms)?;
+
+    let settings = json!({ "prompt_tokens": 48, "max_new": request.max_new, "spine": request.spine });
+    let mut report = Report::new("K3 slice: peak memory under --ram", settings);
+    for arm in &arms {
+        let gib: Vec<_> = arm.samples("/peak_bytes")?.iter().map(|bytes| bytes / f64::from(1 << 30)).collect();
+        report.add("Peak, GiB", &arm.name, &gib);
+    }
+    Ok(report)
+}
