@@ -88,7 +88,12 @@ pub(super) fn lookahead(workshop: &Workshop) -> Result<Report> {
 
 pub(super) fn full_copies(workshop: &Workshop) -> Result<Report> {
     let title = "K3 slice on emulated drives, a full copy on each: share of their summed rate";
-    drive_use(workshop, title, Request::random(workshop.slice()?, "int8", 4, 5), &[1, 2, 3, 4].map(|drives| (drives, drives)))
+    drive_use(
+        workshop,
+        title,
+        Request::random(workshop.slice()?, "int8", 4, 5),
+        &[1, 2, 3, 4].map(|drives| (drives, drives)),
+    )
 }
 
 pub(super) fn stripes(workshop: &Workshop) -> Result<Report> {
@@ -106,7 +111,14 @@ fn drive_use(
     let plain = request.plain_ids(workshop)?;
     let arm = |&(drives, copies): &(usize, usize)| {
         let mut probe = request.on(workshop.program("probe"), "run");
-        probe.args(["--drives", &rates(drives), "--expert-cache", "0", "--project", &copies.to_string()]);
+        probe.args([
+            "--drives",
+            &rates(drives),
+            "--expert-cache",
+            "0",
+            "--project",
+            &copies.to_string(),
+        ]);
         Arm::new(format!("{drives} drive{}", if drives > 1 { "s" } else { "" }), probe)
             .expecting(&plain)
     };
@@ -127,7 +139,11 @@ fn drive_use(
             ("Decode rate, projected ÷ measured", "projected_tok_s", "decode_tok_s"),
             ("Prefill time, projected ÷ measured", "projected_first_token_s", "first_token_s"),
         ] {
-            report.add(measure, &arm.name, &paired(&arm.stat(projected)?, &arm.stat(measured)?, |a, b| a / b));
+            report.add(
+                measure,
+                &arm.name,
+                &paired(&arm.stat(projected)?, &arm.stat(measured)?, |a, b| a / b),
+            );
         }
     }
     Ok(report)

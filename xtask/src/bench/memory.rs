@@ -15,14 +15,18 @@ pub(super) fn peaks(workshop: &Workshop) -> Result<Report> {
     let mut arms = ["2.5G", "4G", "8G"].map(|ram| {
         let mut deltafin = request.deltafin(workshop);
         deltafin.args(["--ram", ram]);
-        Arm::new(format!("--ram {ram}"), deltafin).limited(WATCHED_GIB, &request.model).expecting(&plain)
+        Arm::new(format!("--ram {ram}"), deltafin)
+            .limited(WATCHED_GIB, &request.model)
+            .expecting(&plain)
     });
     alternate(workshop, &mut arms)?;
 
-    let settings = json!({ "prompt_tokens": 48, "max_new": request.max_new, "spine": request.spine });
+    let settings =
+        json!({ "prompt_tokens": 48, "max_new": request.max_new, "spine": request.spine });
     let mut report = Report::new("K3 slice: peak memory under --ram", settings);
     for arm in &arms {
-        let gib: Vec<_> = arm.samples("/peak_bytes")?.iter().map(|bytes| bytes / f64::from(1 << 30)).collect();
+        let gib: Vec<_> =
+            arm.samples("/peak_bytes")?.iter().map(|bytes| bytes / f64::from(1 << 30)).collect();
         report.add("Peak, GiB", &arm.name, &gib);
     }
     Ok(report)

@@ -38,7 +38,8 @@ pub(super) fn slice_decode(workshop: &Workshop) -> Result<Report> {
         prompt_tokens: 8,
         max_new: 25,
         repack: &[false],
-        phases: &[Phase::Decode], warm: false,
+        phases: &[Phase::Decode],
+        warm: false,
     };
     Ok(duel.on_slice(workshop)?.0)
 }
@@ -51,7 +52,8 @@ pub(super) fn slice_prefill(workshop: &Workshop) -> Result<Report> {
         prompt_tokens: 512,
         max_new: 2,
         repack: &[false],
-        phases: &[Phase::Prefill], warm: false,
+        phases: &[Phase::Prefill],
+        warm: false,
     };
     let (mut report, ours) = duel.on_slice(workshop)?;
     let shares: Vec<_> =
@@ -70,7 +72,8 @@ pub(super) fn slice_in_memory(workshop: &Workshop) -> Result<Report> {
         prompt_tokens: 96,
         max_new: 33,
         repack: &[true, false],
-        phases: &[Phase::Decode], warm: false,
+        phases: &[Phase::Decode],
+        warm: false,
     };
     Ok(duel.on_slice(workshop)?.0)
 }
@@ -78,7 +81,15 @@ pub(super) fn slice_in_memory(workshop: &Workshop) -> Result<Report> {
 pub(super) fn starter_in_memory(workshop: &Workshop) -> Result<Report> {
     let (title, phases) =
         ("Starter model in memory, BF16: a 512-token prompt", &[Phase::Decode, Phase::Prefill]);
-    let duel = Duel { title, gib: 8, prompt_tokens: 512, max_new: 65, repack: &[true], phases, warm: true };
+    let duel = Duel {
+        title,
+        gib: 8,
+        prompt_tokens: 512,
+        max_new: 65,
+        repack: &[true],
+        phases,
+        warm: true,
+    };
     let request = Request::random(workshop.starter()?, "bf16", duel.prompt_tokens, duel.max_new);
     Ok(duel.run(workshop, &request, &workshop.starter_gguf()?)?.0)
 }

@@ -41,7 +41,9 @@ impl Workshop {
     /// One of our programs, with no settings or saved usage counts from outside the workshop.
     pub(super) fn program(&self, name: &str) -> Command {
         let mut command = Command::new(self.programs.join(name));
-        command.env("HF_HUB_CACHE", self.dir.join("hub")).env("XDG_DATA_HOME", self.dir.join("state"));
+        command
+            .env("HF_HUB_CACHE", self.dir.join("hub"))
+            .env("XDG_DATA_HOME", self.dir.join("state"));
         command
     }
 

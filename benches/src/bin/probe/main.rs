@@ -81,9 +81,7 @@ fn run(args: Request) -> Result<Value> {
         .spine(if args.spine == "int8" { Spine::Int8 } else { Spine::Bf16 })
         .expert_cache(args.expert_cache)
         .tune_cache(|options| {
-            emulation.into_iter()
-                .fold(options, CacheOptions::emulate)
-                .lookahead(!args.no_lookahead)
+            emulation.into_iter().fold(options, CacheOptions::emulate).lookahead(!args.no_lookahead)
         })
         .open()?;
     let prompt = args
@@ -94,7 +92,8 @@ fn run(args: Request) -> Result<Value> {
         model.pass([Feed::ids(model.sequence(), &prompt)]).finish()?;
     }
     let mut session = model.session();
-    let mut generation = session.generate(&prompt, &Settings::default().max_new(args.max_new).trace_routes(true))?;
+    let mut generation =
+        session.generate(&prompt, &Settings::default().max_new(args.max_new).trace_routes(true))?;
     let mut ids = vec![generation.next().context("no token was generated")??];
     let first = generation.stats();
     ids.extend(generation.by_ref().collect::<Result<Vec<_>, _>>()?);

@@ -17,10 +17,19 @@ const BEFORE_ROUTING: f64 = 0.75;
 
 /// Projects a measured run from its own routes and its own compute times. `stats` are those at the
 /// first token and at the last.
-pub(crate) fn run(spec: &ExpertSpec, rig: Rig, routes: &[LayerRoutes], [first, last]: [&Stats; 2]) -> Result<Figures> {
+pub(crate) fn run(
+    spec: &ExpertSpec,
+    rig: Rig,
+    routes: &[LayerRoutes],
+    [first, last]: [&Stats; 2],
+) -> Result<Figures> {
     let mut trace = tempfile::NamedTempFile::new()?;
     for layer in routes {
-        writeln!(trace, "{}", json!({ "step": layer.pass, "layer": layer.layer, "ids": layer.ids }))?;
+        writeln!(
+            trace,
+            "{}",
+            json!({ "step": layer.pass, "layer": layer.layer, "ids": layer.ids })
+        )?;
     }
     let top_k = routes.first().context("the model has no routed experts")?.top_k;
     let compute = |spine: f64, experts: f64, rows: u64| Compute {
@@ -30,7 +39,11 @@ pub(crate) fn run(spec: &ExpertSpec, rig: Rig, routes: &[LayerRoutes], [first, l
     };
     let (early, all) = (&first.time, &last.time);
     let prefill = compute(early.spine_s, early.experts_s, first.expert_rows);
-    let decode = compute(all.spine_s - early.spine_s, all.experts_s - early.experts_s, last.expert_rows - first.expert_rows);
+    let decode = compute(
+        all.spine_s - early.spine_s,
+        all.experts_s - early.experts_s,
+        last.expert_rows - first.expert_rows,
+    );
     Ok(project(&Routes::from_trace(trace.path(), spec, top_k)?, &rig.compute(decode, prefill))?)
 }
 
@@ -38,15 +51,29 @@ pub(crate) fn run(spec: &ExpertSpec, rig: Rig, routes: &[LayerRoutes], [first, l
 pub(crate) fn full_k3() -> Result<Value> {
     let checkpoint = tempfile::tempdir()?;
     full_size::write(checkpoint.path())?;
-    let spec = ExpertSpec::k3(1..full_size::LAYERS, full_size::EXPERTS, full_size::LATENT, full_size::INNER);
+    let spec = ExpertSpec::k3(
+        1..full_size::LAYERS,
+        full_size::EXPERTS,
+        full_size::LATENT,
+        full_size::INNER,
+    );
     let routes = Routes::generate(&spec, 16, 512, 160)?;
 
     let mut rows = Vec::new();
-    for (machine, gib, rates) in [("128 GB, four drives", 128, SEED_RIG), ("64 GB, one drive", 64, &[7.1e9])] {
-        let plan = Model::builder(&checkpoint).device(Device::Cpu).threads(16).plan_for(gib * GIB * 3 / 4)?;
+    for (machine, gib, rates) in
+        [("128 GB, four drives", 128, SEED_RIG), ("64 GB, one drive", 64, &[7.1e9])]
+    {
+        let plan = Model::builder(&checkpoint)
+            .device(Device::Cpu)
+            .threads(16)
+            .plan_for(gib * GIB * 3 / 4)?;
         for (device, bandwidth, flops) in [("GPU-class", 400e9, 8e12), ("CPU-class", 120e9, 1e12)] {
-            let rig = Rig::new(rates).cache_bytes(plan.expert_cache).streamed_spine(plan.spine_streamed);
-            let figures = project(&routes, &rig.compute(Compute::k3_decode(bandwidth), Compute::k3_prefill(flops)))?;
+            let rig =
+                Rig::new(rates).cache_bytes(plan.expert_cache).streamed_spine(plan.spine_streamed);
+            let figures = project(
+                &routes,
+                &rig.compute(Compute::k3_decode(bandwidth), Compute::k3_prefill(flops)),
+            )?;
             rows.push(json!({
                 "name": format!("{machine}, {device}"),
                 "drives": rates, "memory_bytes_per_s": bandwidth, "flops": flops,
