@@ -211,14 +211,16 @@ impl Job {
     }
 
     fn download(&self, setup: Setup) -> Result<()> {
-        let extent = setup.extent();
+        let (extent, is_long) = (setup.extent(), setup.plan().missing_bytes() > 0);
         let download = setup.start()?;
         download.status().drives.iter().for_each(|drive| care::shield(&drive.folder));
         if self.meta_only {
             return outln!("The configuration and tokenizer are in {}.", self.dir.display());
         }
         care::stay_awake();
-        say!("You can stop at any time; the same command goes on from there.");
+        if is_long {
+            say!("You can stop at any time; the same command goes on from there.");
+        }
         let (downloading, checking) = (Bar::long("Downloading"), Bar::long("Checking"));
         download
             .run(&|done, all| downloading.set(done, all), &|done, all| checking.set(done, all))?;

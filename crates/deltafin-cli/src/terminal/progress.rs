@@ -57,7 +57,7 @@ impl Bar {
     }
 
     pub(crate) fn set(&self, done: u64, total: u64) {
-        if let Some(Ok(mut logged)) = self.logged.as_ref().map(Mutex::lock) {
+        if let Some(Ok(mut logged)) = self.logged.as_ref().filter(|_| done > 0).map(Mutex::lock) {
             let (since, before) = *logged.get_or_insert((Instant::now(), done));
             if since.elapsed() >= LOG_EVERY && done > before {
                 let rate = (done - before) as f64 / since.elapsed().as_secs_f64();

@@ -129,7 +129,7 @@ impl Upstream {
         if is_pinned(&self.config) {
             for path in files.holders((1, 0)).map(|dir| files.path(dir, (1, 0))) {
                 if self.first_block(&path).is_some_and(|block| !block.starts_with(&FIRST_BYTES)) {
-                    tracing::warn!(
+                    warn_once!(
                         "{} does not begin as Kimi K3's does, so its folder may hold another \
                          model; `deltafin doctor --known-answer` will tell",
                         path.display()

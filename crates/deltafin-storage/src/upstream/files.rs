@@ -45,7 +45,7 @@ impl ExpertFiles {
             match dir.read_dir().and_then(|_| dir.canonicalize()) {
                 Ok(real) if dirs.iter().any(|d| d.canonicalize().is_ok_and(|d| d == real)) => {}
                 Ok(_) => dirs.push(dir.clone()),
-                Err(cause) => tracing::warn!(
+                Err(cause) => warn_once!(
                     "cannot list {} ({cause}), so its experts are not used; is its drive connected?",
                     dir.display()
                 ),
@@ -69,7 +69,7 @@ impl ExpertFiles {
         });
         if let Some(first) = cut.next() {
             let (first, bytes, all) = (first.display(), spec.expert_bytes(), 1 + cut.count());
-            tracing::warn!("{first} is not {bytes} bytes long, so it is not used ({all} like it)");
+            warn_once!("{first} is not {bytes} bytes long, so it is not used ({all} like it)");
         }
         // The most useful of an expert's odd files comes last, and stays.
         odd.sort_by_key(|(_, odd)| (matches!(odd, Odd::Npz(..)), !matches!(odd, Odd::Cut(_))));

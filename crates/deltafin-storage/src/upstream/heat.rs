@@ -19,7 +19,7 @@ pub(super) fn read(meta: &Path, spec: &ExpertSpec) -> Option<Usage> {
     }
     let usage = read_bounded(&path, 64 << 20).ok().and_then(|bytes| decode(&bytes, spec));
     if usage.is_none() {
-        tracing::warn!("{} is damaged or for another model, so it is not used", path.display());
+        warn_once!("{} is damaged or for another model, so it is not used", path.display());
     }
     usage
 }

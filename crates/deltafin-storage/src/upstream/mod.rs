@@ -3,6 +3,11 @@
 //! It has a file for each tensor and each expert, and no shards. None of its files is ever changed.
 //! What an incomplete one lacks is downloaded into a folder of ours beside them.
 
+/// A command may open an install several times, and should not repeat itself.
+macro_rules! warn_once {
+    ($($format:tt)*) => { $crate::upstream::warn_unless_said(format!($($format)*)) };
+}
+
 mod audit;
 mod complete;
 mod experts;
@@ -18,6 +23,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use deltafin_hub::{Hub, KIMI_K3};
+use parking_lot::Mutex;
 
 use self::complete::Presumed;
 use self::experts::UpstreamExperts;
@@ -75,7 +81,7 @@ impl Upstream {
         let doubtful = is_pinned(&config) && !pinned;
         if doubtful {
             let path = meta.join(tensors::FILE);
-            tracing::warn!("{} is not as released, so nothing is downloaded", path.display());
+            warn_once!("{} is not as released, so nothing is downloaded", path.display());
         }
         Ok(Self {
             root: root.to_owned(),
@@ -124,6 +130,15 @@ impl Upstream {
     }
 }
 
+fn warn_unless_said(message: String) {
+    static SAID: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let mut said = SAID.lock();
+    if !said.contains(&message) {
+        tracing::warn!("{message}");
+        said.push(message);
+    }
+}
+
 /// Whether `config` is that of the revision which upstream installs.
 fn is_pinned(config: &[u8]) -> bool {
     KIMI_K3.files().iter().any(|file| file.name == "config.json" && file.digest.matches(config))
@@ -167,7 +182,7 @@ impl Layout for Upstream {
         self.check_samples()?;
         let missing = files.missing().len();
         if missing > 0 && self.hub.is_some() {
-            tracing::warn!(
+            warn_once!(
                 "{missing} of {} experts are not on disk, and will be downloaded when they are \
                  needed; if they are on another drive, name their folder in K3_EXPERT_DIR_B",
                 spec.count()
