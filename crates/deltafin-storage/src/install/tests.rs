@@ -9,6 +9,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::cache::Usage;
+use crate::store::tests::faults::failing_after;
 use crate::store::{self, DriveOptions, StoreOptions};
 use crate::testing::{copy_of, fixture, open, overwrite, refused, spec_of};
 use crate::upstream::tests::{all_experts, with_hub};
@@ -103,6 +104,22 @@ fn a_shard_that_never_matches_leaves_no_usable_store() {
     refused(open(&dir), &["unfinished"]);
     let sound = MockHub::serving(ID, &fixture("tiny-k3"));
     set_up(&hub(&sound, 0), &options(&dir)).unwrap();
+    assert_holds(dir.path(), "tiny-k3");
+}
+
+#[test]
+fn a_disk_that_fills_up_again_and_again_ends_with_the_same_weights() {
+    let (mock, dir) = (MockHub::serving(ID, &fixture("tiny-k3")), TempDir::new().unwrap());
+    let (root, hub) = (dir.path().canonicalize().unwrap(), hub(&mock, 0));
+    let mut rounds = 0;
+    for steps in (0..).map(|round| 1 + 7 * round * round) {
+        match failing_after(&root, steps, || set_up(&hub, &options(&dir))).0 {
+            Ok(()) => break,
+            full => refused(full, &["free some space"]),
+        }
+        rounds += 1;
+    }
+    assert!(rounds > 5);
     assert_holds(dir.path(), "tiny-k3");
 }
 

@@ -35,7 +35,7 @@ mod speed;
 mod status;
 mod tensor_writer;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod verify;
 mod writer;
 

@@ -23,7 +23,7 @@ pub(in crate::store) fn step(path: &Path, tear: impl FnOnce() -> io::Result<()>)
 
 /// Runs `work`, in which only the first `steps` changes under `root` succeed. No cleaning up can
 /// follow, just as after a kill. Also returns the number of changes that were tried.
-pub(super) fn failing_after<T>(root: &Path, steps: i64, work: impl FnOnce() -> T) -> (T, i64) {
+pub(crate) fn failing_after<T>(root: &Path, steps: i64, work: impl FnOnce() -> T) -> (T, i64) {
     ARMED.lock().push((root.to_owned(), steps));
     let result = work();
     let mut armed = ARMED.lock();

@@ -2,7 +2,7 @@
 
 mod damage;
 mod drives;
-pub(super) mod faults;
+pub(crate) mod faults;
 mod format;
 mod packing;
 mod placing;
