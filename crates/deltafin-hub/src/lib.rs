@@ -31,6 +31,6 @@ pub use cache::Cache;
 pub use client::{Hub, HubBuilder};
 pub use digest::{Digest, Hasher};
 pub use error::{Error, Result};
-pub use pinned::{DSPARK, KIMI_K3, Pinned, QWEN3_LARGE, QWEN3_SMALL, STARTER};
+pub use pinned::{DSPARK, KIMI_K3, Pinned, QWEN3_LARGE, QWEN3_SMALL, SMOLLM2, STARTER};
 pub use range::RangeReader;
 pub use repo::{RemoteFile, Repo};

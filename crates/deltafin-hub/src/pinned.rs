@@ -159,6 +159,35 @@ pub const QWEN3_LARGE: Pinned = Pinned::new(
     ],
 );
 
+/// SmolLM2 135M Instruct, which drafts for the starter through text (270 MB, Apache-2.0).
+pub const SMOLLM2: Pinned = Pinned::new(
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    &[
+        ("config.json", 861, "8eb740e8bbe4cff95ea7b4588d17a2432deb16e8075bc5828ff7ba9be94d982a"),
+        (
+            "generation_config.json",
+            132,
+            "87b916edaaab66b3899b9d0dd0752727dff6666686da0504d89ae0a6e055a013",
+        ),
+        (
+            "tokenizer_config.json",
+            3_764,
+            "4ec77d44f62efeb38d7e044a1db318f6a939438425312dfa333b8382dbad98df",
+        ),
+        (
+            "tokenizer.json",
+            2_104_556,
+            "9ca9acddb6525a194ec8ac7a87f24fbba7232a9a15ffa1af0c1224fcd888e47c",
+        ),
+        (
+            "model.safetensors",
+            269_060_552,
+            "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c",
+        ),
+    ],
+);
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -166,7 +195,7 @@ mod tests {
     #[test]
     fn every_built_in_pin_is_a_sha256_at_a_commit() {
         let hub = crate::Hub::builder().endpoint("http://127.0.0.1").build().unwrap();
-        for model in [STARTER, KIMI_K3, DSPARK, QWEN3_SMALL, QWEN3_LARGE] {
+        for model in [STARTER, KIMI_K3, DSPARK, QWEN3_SMALL, QWEN3_LARGE, SMOLLM2] {
             assert!(model.files().iter().all(|file| matches!(file.digest, Digest::Sha256(_))));
             assert!(matches!(Digest::parse(model.commit), Some(Digest::GitBlob(_))));
             assert_eq!(hub.repo(model.id, model.commit).unwrap().commit(), model.commit);

@@ -72,6 +72,7 @@ pub struct Builder<'a> {
     ram: u64,
     expert_cache: u64,
     context: Option<usize>,
+    set_aside: u64,
     storage: OpenOptions,
     tune_cache: Box<dyn FnOnce(CacheOptions) -> CacheOptions + 'a>,
     on_plan: Box<dyn FnOnce(&Plan) + 'a>,
@@ -99,6 +100,7 @@ impl<'a> Builder<'a> {
             ram: u64::MAX,
             expert_cache: u64::MAX,
             context: None,
+            set_aside: 0,
             storage: OpenOptions::default(),
             tune_cache: Box::new(|options| options),
             on_plan: Box::new(|_| ()),
@@ -134,6 +136,11 @@ impl<'a> Builder<'a> {
     /// Sets memory aside for this many tokens, even if more of the spine must then be streamed.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens.max(1)), ..self }
+    }
+
+    /// Leaves this many bytes for drafters if it can, even if more of the spine must be streamed.
+    pub fn set_aside(self, set_aside: u64) -> Self {
+        Self { set_aside, ..self }
     }
 
     /// How the files are opened.
@@ -239,12 +246,13 @@ impl<'a> Builder<'a> {
             experts: experts.unwrap_or_default(),
             max_positions: outline.common.max_positions,
             context: self.context,
+            set_aside: self.set_aside,
             budget: self.ram.min(available),
             cache_limit: self.expert_cache,
             threads,
             isa: Isa::best().name(),
         };
-        let plan = demand.plan()?;
+        let plan = demand.plan().or_else(|_| Demand { set_aside: 0, ..demand }.plan())?;
         Ok(Prepared { family, config, graph, catalog, encoding, source, plan })
     }
 }

@@ -18,6 +18,8 @@ pub(crate) trait Graph: Send + Sync {
 
     fn embedding(&self) -> &Table;
 
+    fn head(&self) -> Linear;
+
     /// Each layer's state before the first token.
     fn empty_state(&self) -> Vec<LayerState>;
 

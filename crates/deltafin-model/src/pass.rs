@@ -11,7 +11,7 @@ use crate::experts::{self, LayerExperts};
 use crate::graph::{Context, Stream};
 use crate::ledger::Lease;
 use crate::stats::Work;
-use crate::{Error, Model, Result, Sequence};
+use crate::{Error, Model, Result, Sequence, Taps};
 
 /// Rows that continue one sequence.
 pub struct Feed {
@@ -24,6 +24,8 @@ struct Rows {
     count: usize,
     logits: usize,
     staged: usize,
+    tapped: Vec<usize>,
+    taps: Option<Taps>,
 }
 
 enum Input {
@@ -47,7 +49,8 @@ impl Feed {
     }
 
     fn new(sequence: Sequence, input: Input, count: usize) -> Self {
-        Self { sequence, rows: Rows { input, count, logits: 1, staged: 0 } }
+        let (tapped, taps) = Default::default();
+        Self { sequence, rows: Rows { input, count, logits: 1, staged: 0, tapped, taps } }
     }
 
     /// Asks for the logits of the last `rows` rows, instead of the last one.
@@ -61,6 +64,12 @@ impl Feed {
         self.rows.staged = rows;
         self
     }
+
+    /// Keeps every row's running sum after each of these layers, in [`Output::taps`].
+    pub fn tap(mut self, layers: &[usize]) -> Self {
+        self.rows.tapped = layers.to_vec();
+        self
+    }
 }
 
 /// What a finished pass gives back for one [`Feed`].
@@ -70,6 +79,8 @@ pub struct Output {
     pub sequence: Sequence,
     /// A vocabulary-wide row for each row that asked for one.
     pub logits: Vec<Vec<f32>>,
+    /// Present if the feed [tapped](Feed::tap) any layer.
+    pub taps: Option<Taps>,
 }
 
 /// A forward pass over any rows of any sequences.
@@ -163,7 +174,8 @@ impl Pass {
         let outputs =
             self.batch.sequences.into_iter().zip(self.feeds).map(|(mut sequence, rows)| {
                 sequence.grow(rows.count, rows.staged);
-                Output { sequence, logits: logits.by_ref().take(rows.logits).collect() }
+                let logits = logits.by_ref().take(rows.logits).collect();
+                Output { sequence, logits, taps: rows.taps }
             });
         Ok(outputs.collect())
     }
@@ -201,6 +213,14 @@ impl Pass {
             }
             model.graph.layer(&cx, index, stream, &mut self.batch)?;
             self.work.layers += 1;
+            let mut start = 0;
+            for rows in &mut self.feeds {
+                if let Some(taps) = rows.taps.as_mut().filter(|_| rows.tapped.contains(&index)) {
+                    // Copied, because a view would keep the other feeds' rows alive.
+                    taps.sums.push(stream.sum.narrow(0, start, rows.count)?.force_contiguous()?);
+                }
+                start += rows.count;
+            }
         } else {
             let (mut end, mut wanted) = (0, Vec::new());
             for rows in &self.feeds {
@@ -225,10 +245,14 @@ impl Pass {
         if self.feeds.is_empty() {
             return Err(Error::EmptyPrompt);
         }
-        for (index, rows) in self.feeds.iter().enumerate() {
+        for (index, rows) in self.feeds.iter_mut().enumerate() {
             rows.check(&self.model, &self.batch.sequences[index])?;
             self.batch.sequences[index].reserve(rows.count, rows.staged)?;
             self.batch.lay_out(index, rows.count, rows.staged);
+            if !rows.tapped.is_empty() {
+                let start = self.batch.sequences[index].len();
+                rows.taps = Some(Taps::new(&self.model, start, rows.count, rows.tapped.len())?);
+            }
         }
         let (model, hidden) = (&self.model.0, self.model.0.common().hidden);
         let total = self.rows();

@@ -66,6 +66,8 @@ pub(crate) struct Demand<'a> {
     pub(crate) experts: ExpertDemand,
     pub(crate) max_positions: usize,
     pub(crate) context: Option<usize>,
+    /// For drafters, which lease it like working memory.
+    pub(crate) set_aside: u64,
     pub(crate) budget: u64,
     pub(crate) cache_limit: u64,
     pub(crate) threads: usize,
@@ -102,6 +104,7 @@ impl Demand<'_> {
             let slots = (layers * self.experts.top_k as f64).ceil() as usize;
             let context = self.context.unwrap_or(context).min(self.max_positions);
             let working = self.costs.sequence(context, 0) + self.costs.pass(rows.min(context), 1);
+            let working = working + self.set_aside.min(u64::MAX / 2);
             let fixed = self.overhead
                 + split.memory
                 + (slots as u64 + REISSUE_SLOTS) * self.experts.slot_bytes;

@@ -46,6 +46,8 @@ pub struct Stats {
     pub drafts_accepted: u64,
     /// Passes through the model.
     pub passes: u64,
+    /// Those among them that checked a draft.
+    pub verify_passes: u64,
     /// Positions computed and kept.
     pub committed_rows: u64,
     /// Layers run.
@@ -60,7 +62,7 @@ pub struct Stats {
     pub drives: Vec<DriveStats>,
 }
 
-/// Seconds spent in passes, by cause.
+/// Seconds spent, by cause.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Times {
@@ -72,6 +74,8 @@ pub struct Times {
     pub experts_s: f64,
     /// Waiting for routed experts.
     pub expert_wait_s: f64,
+    /// Drafting, between the passes.
+    pub drafting_s: f64,
 }
 
 /// One drive's expert reads.
@@ -140,9 +144,20 @@ impl Recorder {
         self.counted.passes
     }
 
-    pub(crate) fn pass_ended(&mut self, rows: usize) {
+    pub(crate) fn pass_ended(&mut self, rows: usize, drafts: usize) {
         self.counted.passes += 1;
-        self.counted.committed_rows += rows as u64;
+        self.counted.committed_rows += (rows - drafts) as u64;
+        self.counted.verify_passes += u64::from(drafts > 0);
+        self.counted.drafts_proposed += drafts as u64;
+    }
+
+    pub(crate) fn draft_accepted(&mut self) {
+        self.counted.committed_rows += 1;
+        self.counted.drafts_accepted += 1;
+    }
+
+    pub(crate) fn drafts_checked(&self) -> [u64; 2] {
+        [self.counted.drafts_proposed, self.counted.drafts_accepted]
     }
 
     pub(crate) fn token_chosen(&mut self) {
@@ -197,6 +212,7 @@ impl Recorder {
                 spine_wait_s: work.spine_wait.as_secs_f64(),
                 experts_s: work.experts.as_secs_f64(),
                 expert_wait_s: work.expert_wait.as_secs_f64(),
+                drafting_s: 0.0,
             },
             drives: drives.collect(),
             ..counted.clone()

@@ -26,6 +26,7 @@ mod testing;
 mod upstream;
 mod weights;
 
+pub use checkpoint::checkpoint_tensors;
 pub use checkpoint::header::MAX_HEADER_BYTES;
 pub use error::{Error, Result};
 pub use inventory::{Contents, Inventory, Shard};

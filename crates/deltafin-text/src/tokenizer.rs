@@ -128,6 +128,11 @@ impl Tokenizer {
         self.0.vocabulary.bytes(id)
     }
 
+    /// The bytes of a token that stands for text: `None` for a control token or an unused id.
+    pub fn text_bytes(&self, id: u32) -> Option<&[u8]> {
+        self.0.vocabulary.ordinary(id)
+    }
+
     /// One more than the largest id. A model's embedding may be padded beyond this.
     pub fn vocab_size(&self) -> usize {
         self.0.vocabulary.size()

@@ -154,6 +154,10 @@ impl Graph for K3 {
         &self.embedding
     }
 
+    fn head(&self) -> Linear {
+        self.head
+    }
+
     fn empty_state(&self) -> Vec<LayerState> {
         let state = |layer: &Layer| match &layer.attention {
             Attention::Kda(kda) => kda.empty_state(),

@@ -138,6 +138,10 @@ impl Graph for Transformer {
         &self.embedding
     }
 
+    fn head(&self) -> Linear {
+        self.head
+    }
+
     fn empty_state(&self) -> Vec<LayerState> {
         let cache = KvCache::grouped(self.config.kv_heads, self.config.head_dim);
         vec![LayerState::Cached(cache); self.layers.len()]

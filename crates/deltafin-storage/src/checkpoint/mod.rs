@@ -58,6 +58,11 @@ impl Checkpoint {
     }
 }
 
+/// How many tensors the checkpoint in `dir` has, not counting K3's experts.
+pub fn checkpoint_tensors(dir: &Path) -> Result<usize> {
+    Ok(Checkpoint::open(dir)?.inventory.tensors().len())
+}
+
 /// The shards that the folder should have, judging by the names of those that it has.
 fn shard_names(dir: &Path) -> Result<Vec<String>> {
     let names = dir.read_dir().and_then(|entries| {

@@ -1,10 +1,13 @@
 //! Generating tokens, and keeping the state for the next prompt.
 
+mod checking;
+
 use deltafin_text::Parser;
 
+use self::checking::Checking;
 use crate::costs::most;
 use crate::stats::Recorder;
-use crate::{Error, Feed, Model, Pass, Result, Sequence, Settings, Stats};
+use crate::{Error, Feed, Model, Pass, Result, Sequence, Settings, Stats, Taps};
 
 /// One sequence and its tokens. A prompt that starts as the last one and its answer did computes
 /// only what is new, and gives the bits of a fresh run.
@@ -67,7 +70,7 @@ pub struct Generation<'a> {
     session: &'a mut Session,
     settings: Settings,
     prompt_len: usize,
-    /// The pass under way, and the position at which it ends.
+    /// The pass under way, and the position at which its tokens end and its drafts start.
     pass: Option<(Pass, usize)>,
     /// Where the rows start that lead to the next token.
     start: usize,
@@ -78,6 +81,7 @@ pub struct Generation<'a> {
     forced: Vec<u32>,
     stop: Option<StopReason>,
     failed: bool,
+    checking: Checking,
     routes: Vec<LayerRoutes>,
     recorder: Recorder,
 }
@@ -114,6 +118,7 @@ impl Session {
             pass: None,
             forced: Vec::new(),
             failed: false,
+            checking: Checking::default(),
             routes: Vec::new(),
         })
     }
@@ -132,10 +137,11 @@ impl Generation<'_> {
         if let Some(reason) = self.stop {
             return Ok(Step::Done(reason));
         }
-        if self.pass.is_none() && self.session.computed() == self.session.ids.len() {
-            return Ok(Step::Token(self.choose()));
-        }
-        self.compute().inspect_err(|_| self.failed = true)
+        let step = match self.has_token_ready() {
+            true => self.choose().map(Step::Token),
+            false => self.compute().or_else(|error| self.retry_without_drafts(error)),
+        };
+        step.inspect_err(|_| self.failed = true)
     }
 
     /// The logits that the latest token was chosen from.
@@ -176,39 +182,53 @@ impl Generation<'_> {
             });
         }
 
-        let rows = pass.rows();
+        let drafts = self.checking.drafts.len();
+        let rows = pass.rows() - drafts;
         let to_come =
             rows as f64 * (1.0 - pass.layers_done() as f64 / self.session.model.layers() as f64);
         let done =
             ((*end - self.start) as f64 - to_come) / (self.session.ids.len() - self.start) as f64;
         if let Some((pass, _)) = self.pass.take_if(|(pass, _)| pass.is_done()) {
-            for mut output in pass.finish()? {
+            for output in pass.finish()? {
                 self.session.sequence = Some(output.sequence);
-                self.logits = output.logits.pop().unwrap_or_default();
+                self.logits = self.checking.take_in(output.logits, output.taps);
             }
-            self.recorder.pass_ended(rows);
+            self.recorder.pass_ended(rows + drafts, drafts);
         }
         Ok(Step::Working { done })
     }
 
     /// A pass over as many of the waiting tokens as memory allows, since each pass of a long prompt
-    /// reads nearly every expert. Also returns where it ends.
+    /// reads nearly every expert. Also returns where they end.
     fn start_pass(&mut self) -> (Pass, usize) {
+        let start = self.session.computed();
+        let end = start + most(self.session.ids.len() - start, |rows| self.fits(rows, 0)).max(1);
         let Session { model, sequence, ids, .. } = &mut *self.session;
         let mut sequence = sequence.take().unwrap_or_else(|| model.sequence());
-        let (start, waiting) = (sequence.len(), ids.len() - sequence.len());
         if start <= self.prompt_len {
             // An interruption falls back to here, and so does a next prompt that words the answer anew.
             sequence.mark();
         }
-        let (costs, room) = (&model.0.plan.costs, model.0.ledger.free() + sequence.leased());
-        let fits = |rows| costs.sequence(start + rows, 0) + costs.pass(rows, 1) <= room;
-        let end = start + most(waiting, fits).max(1);
-        let feed = Feed::ids(sequence, &ids[start..end]).logits(usize::from(end == ids.len()));
+        let Checking { drafts, tapped, .. } = &self.checking;
+        let feed = Feed::ids(sequence, &[&ids[start..end], drafts].concat())
+            .logits(usize::from(end == ids.len()) + drafts.len())
+            .stage(drafts.len())
+            .tap(tapped);
         (model.pass([feed]), end)
     }
 
-    fn choose(&mut self) -> u32 {
+    /// Whether memory allows a pass over this many more tokens and drafts.
+    fn fits(&self, tokens: usize, drafts: usize) -> bool {
+        let (Session { model, sequence, .. }, rows) = (&*self.session, tokens + drafts);
+        let costs = &model.0.plan.costs;
+        let needed = costs.sequence(self.session.computed() + rows, drafts)
+            + costs.pass(rows, 1 + drafts)
+            + Taps::bytes(model, rows, self.checking.tapped.len());
+        needed <= model.0.ledger.free() + sequence.as_ref().map_or(0, Sequence::leased)
+    }
+
+    fn choose(&mut self) -> Result<u32> {
+        self.enter_accepted_row();
         let Session { model, ids, prompt_end, .. } = &mut *self.session;
         let generated = ids.len() - self.prompt_len;
         if generated == 0 {
@@ -235,7 +255,8 @@ impl Generation<'_> {
         } else {
             (ids.len() > model.max_context()).then_some(StopReason::ContextFull)
         };
-        token
+        self.compare_with_draft(token)?;
+        Ok(token)
     }
 }
 
@@ -260,5 +281,7 @@ impl Drop for Generation<'_> {
         if let Some((pass, _)) = self.pass.take() {
             self.session.sequence = pass.abandon().pop();
         }
+        // A sequence that cannot be committed is dropped, and the next prompt computes it again.
+        _ = self.commit();
     }
 }

@@ -1,0 +1,217 @@
+//! DSpark, the drafter that reads Kimi K3's hidden states and shares its embedding and head.
+
+mod config;
+mod graph;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use candle_core::Tensor;
+use deltafin_kernels::KvCache;
+use deltafin_storage::{Encoding, OpenOptions, Weights};
+
+use self::config::Config;
+use self::graph::Graph;
+use crate::catalog::Catalog;
+use crate::config::ConfigFile;
+use crate::experts::LayerExperts;
+use crate::graph::Context;
+use crate::ledger::Lease;
+use crate::spine::SpineMemory;
+use crate::{Error, Family, Model, Result, Settings, Spine, Taps};
+
+/// Positions that are appended at once.
+const APPEND_ROWS: usize = 64;
+const FLOAT: u64 = size_of::<f32>() as u64;
+
+/// DSpark's weights, loaded beside a Kimi K3 and out of its memory. Clones share them.
+#[derive(Clone)]
+pub struct DSpark(Arc<Parts>);
+
+struct Parts {
+    target: Model,
+    graph: Graph,
+    spine: SpineMemory,
+    _memory: Lease,
+}
+
+/// What DSpark remembers of one sequence: an entry for each position that K3 has computed.
+pub struct DSparkCache {
+    dspark: DSpark,
+    layers: Vec<KvCache>,
+    lease: Lease,
+}
+
+/// A checkpoint that has been checked and not yet loaded.
+struct Checked {
+    file: ConfigFile,
+    graph: Graph,
+    catalog: Catalog,
+    encoding: Encoding,
+}
+
+impl Checked {
+    fn new(dir: &Path, spine: Spine) -> Result<Self> {
+        let mut catalog = Catalog::new(Weights::open(dir, &OpenOptions::default())?);
+        let file = ConfigFile::read(&catalog.weights.meta_dir().join("config.json"))?;
+        let graph = Graph::new(Config::read(&file)?, &mut catalog)?;
+        // Its copy of K3's embedding is the only tensor that may go unused.
+        let known = graph.tensors() + usize::from(catalog.weights.contains("embed_tokens.weight"));
+        if deltafin_storage::checkpoint_tensors(dir)? != known {
+            return Err(file.refuse("its weights have tensors that DSpark does not have"));
+        }
+        let encoding = if spine == Spine::Bf16 { Encoding::Bf16 } else { Encoding::RowInt8 };
+        Ok(Self { file, graph, catalog, encoding })
+    }
+
+    /// The weights, and the temporaries of an append or a block.
+    fn bytes(&self) -> u64 {
+        let Config { common, inner, heads, kv_rank, rotary, taps, .. } = &self.graph.config;
+        let append = APPEND_ROWS * (2 * taps.len() + 2) * common.hidden;
+        let block = DSpark::BLOCK * 2 * (common.vocab + inner + heads * (kv_rank + rotary));
+        let matrices = self.catalog.entries.iter().map(|entry| entry.bytes(self.encoding));
+        matrices.sum::<u64>() + self.catalog.vector_bytes + append.max(block) as u64 * FLOAT
+    }
+}
+
+impl DSpark {
+    /// The most tokens in a draft.
+    pub const BLOCK: usize = 7;
+
+    /// Whether the `config.json` in `dir` is a DSpark's.
+    pub fn is_at(dir: &Path) -> bool {
+        let file = ConfigFile::read(&dir.join("config.json"));
+        file.and_then(|file| file.require("model_type", "k3_dspark")).is_ok()
+    }
+
+    /// The bytes that [`open`](Self::open) will take, for [`Builder::set_aside`](crate::Builder::set_aside).
+    pub fn memory(dir: &Path, spine: Spine) -> Result<u64> {
+        Ok(Checked::new(dir, spine)?.bytes())
+    }
+
+    /// Loads the DSpark in `dir`. [`Spine::Auto`] means row-int8, since a draft is only a guess.
+    pub fn open(target: &Model, dir: &Path, spine: Spine) -> Result<Self> {
+        let checked = Checked::new(dir, spine)?;
+        let (config, k3) = (&checked.graph.config, target.0.common());
+        let made_for = (config.common.vocab, config.common.hidden, config.target_layers);
+        if target.family() != Family::KimiK3 || made_for != (k3.vocab, k3.hidden, k3.layers) {
+            return Err(checked.file.refuse("this DSpark was made for another model"));
+        }
+        let memory = target.lease_for_drafter(checked.bytes())?;
+        let Checked { graph, catalog, encoding, .. } = checked;
+        let is_streamed = vec![false; catalog.entries.len()];
+        let spine = SpineMemory::load(catalog, encoding, &is_streamed, |_, _| ())?;
+        Ok(Self(Arc::new(Parts { target: target.clone(), graph, spine, _memory: memory })))
+    }
+
+    /// The layers of K3 that it needs [tapped](crate::Feed::tap), in every pass.
+    pub fn taps(&self) -> &[usize] {
+        &self.0.graph.config.taps
+    }
+
+    /// The cache of an empty sequence.
+    pub fn cache(&self) -> DSparkCache {
+        let (layers, lease) = (self.0.graph.empty_caches(), self.0.target.0.ledger.lease());
+        DSparkCache { dspark: self.clone(), layers, lease }
+    }
+}
+
+impl Parts {
+    fn context(&self) -> Result<Context<'_>> {
+        let experts = LayerExperts::new(None, 0);
+        Ok(Context { ops: &self.target.0.ops, stage: self.spine.stage(0)?, experts })
+    }
+}
+
+impl DSparkCache {
+    /// How many positions it holds.
+    pub fn positions(&self) -> usize {
+        self.layers[0].positions()
+    }
+
+    /// Forgets all but the first `len` positions.
+    pub fn truncate(&mut self, len: usize) {
+        self.layers.iter_mut().for_each(|layer| layer.truncate(len));
+        self.lease.shrink(self.bytes(self.positions()));
+    }
+
+    /// A copy, to keep with a snapshot of K3's state. The two share what they have in common.
+    pub fn try_clone(&self) -> Result<Self> {
+        let mut copy = self.dspark.cache();
+        copy.lease.resize(self.lease.bytes)?;
+        copy.layers.clone_from(&self.layers);
+        Ok(copy)
+    }
+
+    /// Takes in the rows of a pass, in place of whatever it held at and after their positions.
+    pub fn append(&mut self, taps: &Taps) -> Result<()> {
+        if taps.start > self.positions() || taps.sums.len() != self.dspark.taps().len() {
+            return Err(Error::Invalid(
+                "DSpark has missed part of the sequence; tap its layers in every pass".into(),
+            ));
+        }
+        self.truncate(taps.start);
+        self.lease.resize(self.bytes(taps.start + taps.rows))?;
+        let (parts, cx) = (&self.dspark.0, self.dspark.0.context()?);
+        for start in (0..taps.rows).step_by(APPEND_ROWS) {
+            let rows = |sum: &Tensor| sum.narrow(0, start, APPEND_ROWS.min(taps.rows - start));
+            let sums = taps.sums.iter().map(rows).collect::<Result<Vec<_>, _>>()?;
+            parts.graph.append(&cx, &Tensor::cat(&sums, 1)?, &mut self.layers)?;
+        }
+        Ok(())
+    }
+
+    /// Up to `width` tokens to follow `anchor`, the token at the next position. Each comes with the
+    /// chance that it is right if those before it are.
+    pub fn propose(&mut self, anchor: u32, width: usize) -> Result<Vec<(u32, f32)>> {
+        let mut draft = Vec::new();
+        self.run(anchor, width, |id, confidence, _, _| draft.push((id, confidence)))?;
+        Ok(draft)
+    }
+
+    /// Reports each row's token, confidence, hidden state and logits.
+    fn run(
+        &mut self,
+        anchor: u32,
+        width: usize,
+        mut report: impl FnMut(u32, f32, &[f32], &[f32]),
+    ) -> Result<()> {
+        let (len, Parts { target, graph, .. }) = (self.positions(), &*self.dspark.0);
+        let (k3, cx) = (&target.0, self.dspark.0.context()?);
+        let (hidden, width) = (k3.common().hidden, width.min(DSpark::BLOCK));
+        target.check_ids(&[anchor])?;
+        if width == 0 {
+            return Ok(());
+        }
+        let (mut first, mut mask) = (vec![0.0; hidden], vec![0.0; hidden]);
+        k3.graph.embedding().row(anchor as usize, &mut first)?;
+        k3.graph.embedding().row(graph.config.mask_id as usize, &mut mask)?;
+        // Every row sees the others, so a narrower block would draft other tokens.
+        first.extend(mask.repeat(DSpark::BLOCK - 1));
+        let x = Tensor::from_vec(first, (DSpark::BLOCK, hidden), cx.ops.device())?;
+        let h = graph.block(&cx, x, &mut self.layers);
+        self.layers.iter_mut().for_each(|layer| layer.truncate(len));
+
+        let h = h?.narrow(0, 0, width)?;
+        let stage = k3.spine.stage(k3.common().layers)?;
+        let base = cx.ops.linear(&h, stage.matrix(k3.graph.head())?)?;
+        let mut id = anchor;
+        for (row, hidden) in h.to_vec2()?.iter().enumerate() {
+            let (logits, confidence) = graph.heads(&cx, hidden, &base.narrow(0, row, 1)?, id)?;
+            if !logits.iter().chain([&confidence]).all(|value| value.is_finite()) {
+                return Err(Error::NotFinite);
+            }
+            id = Settings::default().choose(&logits, 0);
+            report(id, confidence, hidden, &logits);
+        }
+        Ok(())
+    }
+
+    /// The memory for `positions` and a block after them.
+    fn bytes(&self, positions: usize) -> u64 {
+        let each: usize = self.layers.iter().map(KvCache::bytes_per_position).sum();
+        ((positions + DSpark::BLOCK).next_multiple_of(KvCache::PAGE) * each) as u64
+    }
+}
