@@ -1,0 +1,84 @@
+//! What every drafter is.
+
+use deltafin_model::{DSparkCache, Result, Taps};
+
+/// One drafted token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Guess {
+    /// The token, in the target's vocabulary.
+    pub id: u32,
+    /// The drafter's idea of the chance that it is right if those before it are. It need only rank
+    /// guesses well, since it is calibrated against what happens.
+    pub confidence: f32,
+}
+
+/// The seconds that a drafter expects to need.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Effort {
+    /// Once, to read the tokens that it has not seen.
+    pub backlog: f64,
+    /// For the shortest draft, in each round.
+    pub draft: f64,
+}
+
+/// A call for a draft.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    /// The prompt and the answer so far. The target has chosen the last token, and not yet read it.
+    pub tokens: &'a [u32],
+    /// The most guesses that can be used.
+    pub limit: usize,
+    pub(crate) appetite: &'a dyn Fn(&[Guess], f64) -> bool,
+}
+
+impl Request<'_> {
+    /// For a drafter that pays for each guess: whether it is worth going on, at `seconds` a guess,
+    /// when the last of `guesses` can be used only once there is another.
+    pub fn wants_more(&self, guesses: &[Guess], seconds: f64) -> bool {
+        guesses.len() <= self.limit && (self.appetite)(guesses, seconds)
+    }
+}
+
+/// A source of guesses for one sequence. Nothing that it returns can change the output, and after
+/// an error it is dropped with a warning.
+pub trait Drafter: Send {
+    /// What warnings and statistics call it.
+    fn name(&self) -> &str;
+
+    /// Guesses the tokens that come next. Between calls of [`begin`](Self::begin), the request's
+    /// tokens only grow.
+    fn propose(&mut self, request: Request<'_>) -> Result<Vec<Guess>>;
+
+    /// A new answer starts, which may resemble `prediction`.
+    fn begin(&mut self, _prompt: &[u32], _prediction: &[u32]) {}
+
+    /// What a draft after `tokens` would cost. One that costs nothing is asked in every round.
+    fn effort(&self, _tokens: &[u32]) -> Effort {
+        Effort::default()
+    }
+
+    /// Whether it holds some of the target's memory, which a long context may need back.
+    fn holds_memory(&self) -> bool {
+        false
+    }
+
+    /// The target's layers that it reads. Only the first drafter that names any is served.
+    fn taps(&self) -> &[usize] {
+        &[]
+    }
+
+    /// Takes in those layers' sums, after every pass, whoever drafted for it.
+    fn follow(&mut self, _taps: &Taps) -> Result<()> {
+        Ok(())
+    }
+
+    /// What it has made of the taps, which cannot be made again from the tokens alone.
+    fn dspark_cache(&self) -> Option<&DSparkCache> {
+        None
+    }
+}
+
+/// Moves a running average towards what was just seen.
+pub(crate) fn blend(average: &mut f64, seen: f64) {
+    *average += 0.25 * (seen - *average);
+}

@@ -1,0 +1,286 @@
+//! Choosing the drafter and the width for each round.
+
+use std::time::{Duration, Instant};
+
+use deltafin_model::{DSparkCache, Result, Taps};
+
+use crate::acceptance::Acceptance;
+use crate::width::{Market, Offer};
+use crate::{Drafter, Effort, Guess, PassCosts, Request, Width};
+
+/// The most guesses in a round. With the token before them, a pass then has 64 rows.
+pub const MAX_DRAFT: usize = 63;
+
+/// The share of the target's time that may go to asking drafters that have not been paying.
+const PROBE_SHARE: f64 = 0.01;
+/// The share of what a drafter saves that may go to probes as well.
+const REINVESTED: f64 = 0.2;
+/// The share of an answer's time that may be staked on a drafter that has never been asked.
+const FIRST_STAKE: f64 = 0.02;
+/// What is hoped of a drafter before it has been heard, in plain passes saved a round.
+const FIRST_SAVING: f64 = 0.3;
+/// What one round replaces of a drafter's average saving.
+const SAVING_RATE: f64 = 0.1;
+/// The most tokens that an answer is expected to have left.
+const HORIZON: usize = 192;
+
+/// One sequence's drafters, and how each has done.
+pub struct Drafters {
+    entries: Vec<Entry>,
+    stats: Vec<DrafterStats>,
+    width: Width,
+    max_draft: usize,
+    /// The seconds that probes may take.
+    allowance: f64,
+}
+
+struct Entry {
+    drafter: Box<dyn Drafter>,
+    /// Its place in the statistics.
+    index: usize,
+    acceptance: Acceptance,
+    /// The plain passes that asking it saves in a round, beyond what those before it offer and
+    /// before the cost of its shortest draft.
+    saving: f64,
+    /// When it was last asked, in tokens.
+    asked_at: usize,
+    is_new: bool,
+}
+
+impl Entry {
+    /// Whether asking it is likely to save more than it costs, for `ahead` more tokens. The effort
+    /// is in plain passes.
+    fn pays(&self, Effort { backlog, draft }: Effort, ahead: f64, rival: &Offer) -> bool {
+        // It would have to add to what is already on offer, which gets less likely as that grows.
+        let covers_its_cost = self.saving > (draft + backlog / ahead) * (1.0 + rival.saving);
+        covers_its_cost && (!self.is_new || backlog + draft <= FIRST_STAKE * ahead)
+    }
+}
+
+/// What one drafter has done for the present answer.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct DrafterStats {
+    /// Its [name](Drafter::name).
+    pub name: String,
+    /// Its guesses that a pass checked.
+    pub proposed: u64,
+    /// Those among them that were kept.
+    pub accepted: u64,
+    /// The time that it took.
+    pub seconds: f64,
+}
+
+/// The tokens to check in the coming pass.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Draft {
+    /// Empty for a plain step.
+    pub ids: Vec<u32>,
+    /// How many guesses their drafter had, before the width was chosen.
+    pub candidates: usize,
+    drafter: usize,
+}
+
+impl Default for Drafters {
+    fn default() -> Self {
+        let (entries, stats, width) = Default::default();
+        Self { entries, stats, width, max_draft: MAX_DRAFT, allowance: 0.0 }
+    }
+}
+
+impl Drafters {
+    /// Adds a drafter. They are asked in this order, so the cheapest should come first.
+    #[must_use]
+    pub fn with(mut self, drafter: impl Drafter + 'static) -> Self {
+        self.entries.push(Entry {
+            index: self.stats.len(),
+            acceptance: Acceptance::default(),
+            saving: FIRST_SAVING,
+            asked_at: 0,
+            is_new: true,
+            drafter: Box::new(drafter),
+        });
+        let name = self.entries[self.entries.len() - 1].drafter.name().to_owned();
+        self.stats.push(DrafterStats { name, ..DrafterStats::default() });
+        self
+    }
+
+    /// Adds a drafter that could be opened, or else warns that `name` is left out.
+    #[must_use]
+    pub fn with_opened(self, name: &str, opened: Result<impl Drafter + 'static>) -> Self {
+        match opened {
+            Ok(drafter) => self.with(drafter),
+            Err(error) => {
+                Self::warn(name, &error);
+                self
+            }
+        }
+    }
+
+    /// How the width is chosen.
+    #[must_use]
+    pub fn width(self, width: Width) -> Self {
+        Self { width, ..self }
+    }
+
+    /// Lowers the most guesses in a round from [`MAX_DRAFT`].
+    #[must_use]
+    pub fn max_draft(self, guesses: usize) -> Self {
+        Self { max_draft: guesses.min(MAX_DRAFT), ..self }
+    }
+
+    /// Whether there is none.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// What each has done since [`begin`](Self::begin).
+    pub fn stats(&self) -> &[DrafterStats] {
+        &self.stats
+    }
+
+    /// Starts an answer to `prompt`, which may resemble `prediction`.
+    pub fn begin(&mut self, prompt: &[u32], prediction: &[u32]) {
+        for stats in &mut self.stats {
+            (stats.proposed, stats.accepted, stats.seconds) = (0, 0, 0.0);
+        }
+        for entry in &mut self.entries {
+            entry.drafter.begin(prompt, prediction);
+            entry.acceptance.expect(0, &[]);
+            entry.asked_at = 0;
+        }
+    }
+
+    /// The layers to [tap](deltafin_model::Feed::tap) in every pass.
+    pub fn taps(&self) -> &[usize] {
+        let mut taps = self.entries.iter().map(|entry| entry.drafter.taps());
+        taps.find(|taps| !taps.is_empty()).unwrap_or_default()
+    }
+
+    /// Hands on what a pass tapped.
+    pub fn follow(&mut self, taps: &Taps) {
+        let reader = self.entries.iter().position(|entry| !entry.drafter.taps().is_empty());
+        let Some(index) = reader else { return };
+        let (entry, began) = (&mut self.entries[index], Instant::now());
+        let result = entry.drafter.follow(taps);
+        self.stats[entry.index].seconds += began.elapsed().as_secs_f64();
+        if let Err(error) = result {
+            Self::warn(self.entries.remove(index).drafter.name(), &error);
+        }
+    }
+
+    /// DSpark's cache, to save with the sequence and [resume](crate::DSparkDrafter::resume) from.
+    pub fn dspark_cache(&self) -> Option<&DSparkCache> {
+        self.entries.iter().find_map(|entry| entry.drafter.dspark_cache())
+    }
+
+    /// Notes time that the target spent on this sequence, of which probes may take a small share.
+    pub fn target_worked(&mut self, time: Duration) {
+        self.allowance += PROBE_SHARE * time.as_secs_f64();
+    }
+
+    /// Drops the last drafter that holds memory, with a warning. Returns whether there was one.
+    pub fn release_memory(&mut self) -> bool {
+        let holder = self.entries.iter().rposition(|entry| entry.drafter.holds_memory());
+        let Some(index) = holder else { return false };
+        Self::warn(self.entries.remove(index).drafter.name(), &"the context needs its memory");
+        true
+    }
+
+    /// The draft to follow `tokens`, for a pass that has `rows` without it: 1, unless other
+    /// sequences share the pass. `limit` is the most guesses that the answer has room for, and an id
+    /// for which `is_usable` is false ends the draft.
+    pub fn draft(
+        &mut self,
+        tokens: &[u32],
+        limit: usize,
+        is_usable: impl Fn(u32) -> bool,
+        (costs, rows): (&PassCosts, usize),
+    ) -> Draft {
+        let (mut best, mut draft) = (Offer::PLAIN, Draft::default());
+        let (ahead, limit) = (limit.min(HORIZON) as f64, limit.min(self.max_draft));
+        if limit == 0 || tokens.is_empty() {
+            return draft;
+        }
+        let rows = rows.max(1);
+        let market = Market::new(self.width, costs, rows, limit);
+        let plain = costs.one_row().map(|seconds| seconds * costs.relative(rows));
+        let in_passes = |seconds: f64| plain.map_or(0.0, |plain| seconds / plain);
+        let probed = self.next_probe(tokens);
+
+        self.entries.retain_mut(|entry| {
+            entry.acceptance.score(tokens);
+            let effort = entry.drafter.effort(tokens);
+            let price = effort.backlog + effort.draft;
+            let scaled =
+                Effort { backlog: in_passes(effort.backlog), draft: in_passes(effort.draft) };
+            let pays = plain.is_some() && entry.pays(scaled, ahead, &best);
+            let is_due = self.width != Width::Auto || price == 0.0 || pays;
+            if !is_due && probed != Some(entry.index) {
+                return true;
+            }
+
+            let appetite = |guesses: &[Guess], seconds: f64| {
+                market.wants_more(&entry.acceptance.chances(guesses), in_passes(seconds))
+            };
+            let began = Instant::now();
+            let proposed = entry.drafter.propose(Request { tokens, limit, appetite: &appetite });
+            let took = began.elapsed().as_secs_f64();
+            self.stats[entry.index].seconds += took;
+            self.allowance -= if is_due { 0.0 } else { took.max(price) };
+            let mut guesses = match proposed {
+                Ok(guesses) => guesses,
+                Err(error) => {
+                    Self::warn(entry.drafter.name(), &error);
+                    return false;
+                }
+            };
+            guesses.truncate(limit);
+            entry.acceptance.expect(tokens.len(), &guesses);
+            guesses.truncate(guesses.iter().take_while(|guess| is_usable(guess.id)).count());
+
+            let offer = market.best(&entry.acceptance.chances(&guesses));
+            let is_better = offer.width > 0 && (best.width == 0 || offer.speed > best.speed);
+            let gained = if is_better { (offer.saving - best.saving).max(0.0) } else { 0.0 };
+            let overrun = in_passes((took - price).max(0.0));
+            entry.saving += SAVING_RATE * (gained - overrun.min(1.0) - entry.saving);
+            (entry.asked_at, entry.is_new) = (tokens.len(), false);
+            if price > 0.0 {
+                self.allowance += REINVESTED * (gained * plain.unwrap_or(0.0) - took).max(0.0);
+            }
+            if is_better {
+                let ids = guesses[..offer.width].iter().map(|guess| guess.id).collect();
+                (best, draft) =
+                    (offer, Draft { ids, candidates: guesses.len(), drafter: entry.index });
+            }
+            true
+        });
+        draft
+    }
+
+    /// Counts ids of `draft` that a pass has checked, and ones that were kept.
+    pub fn record(&mut self, draft: &Draft, proposed: usize, accepted: usize) {
+        if let Some(stats) = self.stats.get_mut(draft.drafter) {
+            stats.proposed += proposed as u64;
+            stats.accepted += accepted as u64;
+        }
+    }
+
+    /// The drafter with a price that has gone unasked the longest, if the allowance covers it.
+    fn next_probe(&self, tokens: &[u32]) -> Option<usize> {
+        let priced = self.entries.iter().filter_map(|entry| {
+            let effort = entry.drafter.effort(tokens);
+            Some((entry, effort.backlog + effort.draft)).filter(|(_, price)| *price > 0.0)
+        });
+        let (entry, price) = priced.min_by_key(|(entry, _)| entry.asked_at)?;
+        (price <= self.allowance).then_some(entry.index)
+    }
+
+    /// Logs that a drafter is left out, and why.
+    pub fn warn(name: &str, reason: &dyn std::fmt::Display) {
+        tracing::warn!(
+            "going on without the {name} drafter, which changes only the speed: {reason}"
+        );
+    }
+}

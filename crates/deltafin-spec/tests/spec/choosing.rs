@@ -1,0 +1,100 @@
+//! The choice of drafter and width, against a model of time instead of a clock.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use deltafin_model::Result;
+use deltafin_spec::{Drafter, Drafters, Effort, Guess, PassCosts, Request, Width};
+
+use crate::Oracle;
+
+/// The seconds of a pass, by its rows: bound by K3's expert reads, by compute, and by neither.
+const MACHINES: [fn(f64) -> f64; 3] =
+    [|rows| rows.powf(0.72), |rows| 0.4 + 0.6 * rows, |rows| 0.95 + 0.05 * rows];
+
+/// A number in `[0, 1)` that depends on `key` alone.
+fn luck(key: usize) -> f64 {
+    let z = (key as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    ((z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb) >> 11) as f64 / 2f64.powi(53)
+}
+
+/// The right token is always 1. The drafter's confidence says nothing.
+fn right_at(chance: impl Fn(usize) -> f64 + Send) -> impl Drafter {
+    Oracle(move |at| Guess { id: (luck(at) < chance(at)).into(), confidence: 0.7 })
+}
+
+/// The speed over plain decoding's, with passes that vary by a tenth.
+fn speed(mut drafters: Drafters, machine: fn(f64) -> f64, count: usize) -> f64 {
+    let (mut costs, mut tokens, mut seconds) = (PassCosts::default(), vec![1], 0.0);
+    drafters.begin(&tokens, &[]);
+    while tokens.len() <= count {
+        let draft = drafters.draft(&tokens, count - tokens.len(), |_| true, (&costs, 1));
+        let (rows, noise) = (1 + draft.ids.len(), 0.9 + 0.2 * luck(tokens.len() << 20));
+        let took = Duration::from_secs_f64(machine(rows as f64) * noise);
+        costs.record(rows, took);
+        drafters.target_worked(took);
+        seconds += machine(rows as f64);
+        tokens.extend(draft.ids.iter().take_while(|&&id| id == 1).chain([&1]));
+    }
+    count as f64 / seconds
+}
+
+#[test]
+fn auto_is_near_the_best_fixed_width_and_never_much_below_plain() {
+    for (kind, machine) in MACHINES.into_iter().enumerate() {
+        for chance in [0.0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.97, 1.0] {
+            let with = |width| {
+                speed(
+                    Drafters::default().with(right_at(move |_| chance)).width(width),
+                    machine,
+                    1000,
+                )
+            };
+            let fixed = [0, 1, 2, 3, 5, 7, 15, 31, 63].map(|width| with(Width::Fixed(width)));
+            let (auto, best) = (with(Width::Auto), fixed.into_iter().fold(0.0, f64::max));
+            assert!(
+                auto >= 0.97 && auto >= 0.9 * best,
+                "machine {kind} at {chance}: {auto} of {best}"
+            );
+        }
+    }
+}
+
+#[test]
+fn drafting_comes_back_after_a_bad_stretch_and_the_better_drafter_is_used() {
+    let late = || right_at(|at| if at < 200 { 0.0 } else { 1.0 });
+    assert!(speed(Drafters::default().with(late()), MACHINES[0], 1000) > 1.7);
+    let two = Drafters::default().with(right_at(|_| 0.4)).with(right_at(|_| 1.0));
+    assert!(speed(two, MACHINES[0], 1000) > 2.5);
+}
+
+/// Says that a draft takes a fifth of a pass, and counts how often it is asked.
+struct Costly<D>(D, Arc<AtomicUsize>);
+
+impl<D: Drafter> Drafter for Costly<D> {
+    fn name(&self) -> &str {
+        "costly"
+    }
+
+    fn propose(&mut self, request: Request<'_>) -> Result<Vec<Guess>> {
+        self.1.fetch_add(1, Ordering::Relaxed);
+        self.0.propose(request)
+    }
+
+    fn effort(&self, _tokens: &[u32]) -> Effort {
+        Effort { backlog: 0.0, draft: 0.2 }
+    }
+}
+
+#[test]
+fn a_costly_drafter_is_only_probed_while_it_is_wrong_and_taken_back_when_it_is_right() {
+    let asked = Arc::new(AtomicUsize::new(0));
+    let wrong = Costly(right_at(|_| 0.0), asked.clone());
+    assert!(speed(Drafters::default().with(wrong), MACHINES[0], 1000) > 0.99);
+    assert!((20..=60).contains(&asked.load(Ordering::Relaxed)), "{asked:?}");
+
+    let late = Costly(right_at(|at| if at < 200 { 0.0 } else { 1.0 }), asked);
+    assert!(speed(Drafters::default().with(late), MACHINES[0], 1000) > 1.5);
+}
