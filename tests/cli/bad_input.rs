@@ -116,7 +116,7 @@ fn a_setting_that_cannot_work_is_refused() {
         (["--device", "cuda:99"], "CUDA"),
         (["--device", "tpu"], "use auto, cpu"),
         (["--spine", "int4"], "use auto, int8 or bf16"),
-        (["--draft", "dspark"], "no drafter"),
+        (["--draft", "eagle"], "--draft"),
         (["--temperature", "-1"], "0 or more"),
         (["--temperature", "nan"], "0 or more"),
         (["--top-p", "1.5"], "from 0 to 1"),

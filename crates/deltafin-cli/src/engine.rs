@@ -4,9 +4,12 @@ use std::{ffi::OsString, path::Path};
 
 use anyhow::Result;
 use deltafin_model::{Builder, Device, Model, Spine};
+use deltafin_spec::Session;
 use deltafin_storage::{Upstream, cache::CacheOptions};
 
-use crate::{compat, hub, location, location::ModelArgs, size, terminal::progress::Bar};
+use crate::{
+    compat, drafting::DraftArgs, hub, location, location::ModelArgs, size, terminal::progress::Bar,
+};
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
@@ -34,9 +37,8 @@ pub(crate) struct EngineArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(crate) expert_cache: Option<u64>,
 
-    /// auto or off. There is no drafter yet, so both decode a token at a time
-    #[arg(long, value_name = "DRAFTER", value_parser = drafter)]
-    pub(crate) draft: Option<String>,
+    #[command(flatten)]
+    pub(crate) drafting: DraftArgs,
 
     #[command(flatten)]
     upstream: compat::EngineFlags,
@@ -58,11 +60,27 @@ impl EngineArgs {
 
     /// Loads the model in `dir`, showing the plan and the progress.
     pub(crate) fn open(&self, dir: &Path) -> Result<Model> {
+        self.load(dir, 0)
+    }
+
+    /// The same, with the drafters that the flags ask for.
+    pub(crate) fn open_session(&self, dir: &Path) -> Result<(Model, Session)> {
+        let found = self.drafting.find(dir, self.ram.unwrap_or(u64::MAX));
+        let model = self.load(dir, found.iter().map(|drafter| drafter.bytes).sum())?;
+        let session = Session::new(&model, self.drafting.open(&model, found)?);
+        Ok((model, session))
+    }
+
+    fn load(&self, dir: &Path, for_drafters: u64) -> Result<Model> {
         let bar = Bar::bytes("Loading");
         let keep_free = compat::keep_free()?;
         let tune =
             |cache| keep_free.into_iter().fold(with_usage(cache, dir), CacheOptions::keep_free);
-        let builder = self.builder(dir).tune_cache(tune).on_plan(|plan| say!("{plan}"));
+        let builder = self
+            .builder(dir)
+            .set_aside(for_drafters)
+            .tune_cache(tune)
+            .on_plan(|plan| say!("{plan}"));
         Ok(builder.on_progress(|done, total| bar.set(done, total)).open()?)
     }
 
@@ -75,7 +93,7 @@ impl EngineArgs {
             spine,
             ram,
             expert_cache,
-            draft,
+            drafting: DraftArgs { draft, draft_model, draft_max },
             upstream,
         } = self;
         let device = upstream.device(*device).map(|device| match device {
@@ -90,7 +108,9 @@ impl EngineArgs {
             ("--spine=", spine.map(|spine| spine_name(spine).into())),
             ("--ram=", ram.map(|bytes| bytes.to_string().into())),
             ("--expert-cache=", expert_cache.map(|bytes| bytes.to_string().into())),
-            ("--draft=", draft.clone().map(OsString::from)),
+            ("--draft=", draft.map(|choice| choice.name().into())),
+            ("--draft-model=", draft_model.clone().map(OsString::from)),
+            ("--draft-max=", draft_max.map(|guesses| guesses.to_string().into())),
         ];
         let flag = |(name, value): (&str, Option<OsString>)| {
             Some([name.into(), value?].into_iter().collect())
@@ -134,12 +154,5 @@ pub(crate) fn spine_name(spine: Spine) -> &'static str {
         Spine::Int8 => "int8",
         Spine::Bf16 => "bf16",
         _ => "auto",
-    }
-}
-
-fn drafter(name: &str) -> Result<String, String> {
-    match name {
-        "auto" | "off" => Ok(name.into()),
-        _ => Err("this version has no drafter; use auto or off".into()),
     }
 }

@@ -10,6 +10,7 @@ mod args;
 mod care;
 mod commands;
 mod compat;
+mod drafting;
 mod engine;
 mod generate;
 mod hub;

@@ -9,5 +9,8 @@ mod variables;
 pub(crate) use self::{
     commands::Command,
     flags::{EngineFlags, WarmFlags},
-    variables::{keep_free, keeps_usage, open_options, with_mirror, with_variables},
+    variables::{
+        dspark_max_context, keep_free, keeps_usage, open_options, turns_off, with_mirror,
+        with_variables,
+    },
 };

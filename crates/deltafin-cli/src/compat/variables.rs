@@ -7,12 +7,12 @@ use clap::error::ErrorKind;
 use deltafin_hub::{HubBuilder, KIMI_K3};
 use deltafin_storage::OpenOptions;
 
-use crate::{hub::variable, location::path_variable, size};
+use crate::{drafting::Choice, hub::variable, location::path_variable, size};
 
 /// A variable, the flag that it stands for, and that flag's value for the variable's.
 type Mapping = (&'static str, &'static str, fn(String) -> Option<String>);
 
-const FLAGS: [Mapping; 10] = [
+const FLAGS: [Mapping; 12] = [
     ("K3_DEV", "device", lowercase),
     ("K3_MOE", "expert-backend", lowercase),
     ("K3_SPINE", "spine", lowercase),
@@ -26,11 +26,9 @@ const FLAGS: [Mapping; 10] = [
         off if is_off(off) => Some("off".into()),
         other => Some(other.into()),
     }),
-    ("K3_DSPARK", "draft", |dspark| {
-        let both_off =
-            is_off(&dspark) && variable("K3_UAG_DRAFT").is_some_and(|qwen| is_off(&qwen));
-        both_off.then(|| "off".into())
-    }),
+    ("K3_DSPARK", "draft", |switch| drafter(switch, "dspark")),
+    ("K3_UAG_DRAFT", "draft", |switch| drafter(switch, "text")),
+    ("K3_SPEC_DEPTH", "draft-max", Some),
 ];
 
 const OFF: &[&str] = &["off", "0", "false", "no"];
@@ -48,6 +46,35 @@ fn lowercase(value: String) -> Option<String> {
 
 fn is_off(value: &str) -> bool {
     OFF.contains(&value.to_lowercase().as_str())
+}
+
+/// What `--draft` is for a drafter's switch. One that is off alone only [leaves](turns_off) `auto`.
+fn drafter(switch: String, name: &str) -> Option<String> {
+    match switch.to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Some(name.into()),
+        off if is_off(off) => {
+            (turns_off(Choice::Dspark) && turns_off(Choice::Text)).then(|| "off".into())
+        }
+        "auto" => None,
+        _ => Some(switch),
+    }
+}
+
+/// Whether a variable keeps this kind of drafter out of the automatic choice.
+pub(crate) fn turns_off(kind: Choice) -> bool {
+    let name = if kind == Choice::Dspark { "K3_DSPARK" } else { "K3_UAG_DRAFT" };
+    variable(name).is_some_and(|value| is_off(&value))
+}
+
+/// The context beyond which DSpark is not to draft.
+pub(crate) fn dspark_max_context() -> Result<usize> {
+    match variable("K3_DSPARK_MAX_CONTEXT").map(|tokens| tokens.parse()) {
+        None | Some(Ok(0)) => Ok(usize::MAX),
+        Some(Ok(tokens)) => Ok(tokens),
+        Some(Err(_)) => {
+            bail!("K3_DSPARK_MAX_CONTEXT is not a number of tokens; set it to one, or to 0")
+        }
+    }
 }
 
 /// Adds to a command line the flags that variables stand for, unless it has them already.
@@ -73,6 +100,7 @@ pub(crate) fn with_variables(
     }
     check_guards()?;
     keep_free()?;
+    dspark_max_context()?;
 
     for (variable_name, flag, translate) in FLAGS {
         let Some(value) = variable(variable_name).and_then(translate) else { continue };

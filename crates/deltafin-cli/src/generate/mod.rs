@@ -1,5 +1,6 @@
 //! What `chat` and `run` share: one generation, with its progress bar, Ctrl-C and instruments.
 
+mod answer;
 mod report;
 mod settings;
 mod trace;
@@ -8,10 +9,14 @@ mod view;
 use std::time::Instant;
 
 use anyhow::Result;
-use deltafin_model::{Generation, Model, Session, Settings, Stats, Step, StopReason};
+use deltafin_model::{Model, Settings, Stats, Step, StopReason};
+use deltafin_spec::{DrafterStats, Generation, Session};
+use deltafin_text::StopStrings;
 
+pub(crate) use self::{
+    answer::AnswerParser, report::totals, settings::SamplingArgs, trace::TraceArgs, view::ReplyView,
+};
 use self::{report::LayerProfile, trace::RouterTrace};
-pub(crate) use self::{report::totals, settings::SamplingArgs, trace::TraceArgs, view::ReplyView};
 use crate::{engine::EngineArgs, interrupt::Catch, terminal::progress::Bar};
 
 #[derive(clap::Args)]
@@ -32,6 +37,7 @@ pub(crate) struct InstrumentArgs {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Ending {
     Model(StopReason),
+    StopString,
     Interrupted,
 }
 
@@ -41,6 +47,7 @@ impl Ending {
             Self::Model(StopReason::MaxNew) => "max_new",
             Self::Model(StopReason::ContextFull) => "context_full",
             Self::Model(_) => "eos",
+            Self::StopString => "stop",
             Self::Interrupted => "interrupted",
         }
     }
@@ -49,12 +56,15 @@ impl Ending {
 pub(crate) struct Outcome {
     pub(crate) ending: Ending,
     pub(crate) stats: Stats,
+    drafters: Vec<DrafterStats>,
     profile: LayerProfile,
 }
 
 /// Runs generations, one after another, with the same settings.
 pub(crate) struct Driver {
     settings: Settings,
+    /// Each answer's reader takes a copy.
+    pub(crate) stops: StopStrings,
     stats: bool,
     layer_profile: bool,
     trace: Option<RouterTrace>,
@@ -67,25 +77,28 @@ impl Driver {
         sampling: &mut SamplingArgs,
         instruments: &InstrumentArgs,
     ) -> Result<Self> {
+        let stops = StopStrings::new(&sampling.stop)?;
         let trace = RouterTrace::open(&instruments.trace, &engine.model)?;
         Ok(Self {
             settings: sampling.settle().trace_routes(trace.is_some()),
             stats: instruments.stats,
             layer_profile: instruments.layer_profile,
+            stops,
             trace,
         })
     }
 
-    /// Continues `prompt` until the model, a limit or Ctrl-C ends it.
+    /// Continues `prompt` until the model, a limit or Ctrl-C ends it, or `on_token` says that it has
+    /// met a stop string.
     pub(crate) fn generate(
         &mut self,
         model: &Model,
         session: &mut Session,
-        prompt: &[u32],
+        (prompt, prediction): (&[u32], &[u32]),
         stop: &Catch,
-        mut on_token: impl FnMut(u32, &Generation) -> Result<()>,
+        mut on_token: impl FnMut(u32, &Generation) -> Result<bool>,
     ) -> Result<Outcome> {
-        let mut generation = session.generate(prompt, &self.settings)?;
+        let mut generation = session.generate_like(prompt, &self.settings, prediction)?;
         let mut bar = Some(Bar::percent("Reading the prompt"));
         let mut profile = LayerProfile::new(if self.layer_profile { model.layers() } else { 0 });
         if let Some(trace) = &mut self.trace {
@@ -105,7 +118,9 @@ impl Driver {
                 }
                 Step::Token(id) => {
                     bar = None;
-                    on_token(id, &generation)?;
+                    if on_token(id, &generation)? {
+                        break Ending::StopString;
+                    }
                 }
                 Step::Done(reason) => break Ending::Model(reason),
                 _ => {}
@@ -114,13 +129,14 @@ impl Driver {
                 break Ending::Interrupted;
             }
         };
-        Ok(Outcome { ending, stats: generation.stats(), profile })
+        let drafters = generation.drafters().to_vec();
+        Ok(Outcome { ending, stats: generation.stats(), drafters, profile })
     }
 
     /// Prints what was asked for about a generation that has ended.
     pub(crate) fn report(&self, outcome: &Outcome) {
         if self.stats {
-            say!("{}", report::summary(&outcome.stats));
+            say!("{}", report::summary(&outcome.stats, &outcome.drafters));
         }
         outcome.profile.lines().for_each(|line| say!("{line}"));
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use deltafin_model::Stats;
+use deltafin_spec::DrafterStats;
 
 use crate::size;
 
@@ -13,10 +14,12 @@ fn ratio(a: f64, b: f64) -> f64 {
 /// The running totals. Scripts written for upstream parse this line, so its form is fixed.
 pub(crate) fn totals(stats: &Stats) -> String {
     let Stats { generated, elapsed_s, passes, committed_rows, layer_passes, .. } = *stats;
-    let Stats { drafts_accepted, drafts_proposed, expert_rows, expert_tiles, .. } = *stats;
+    let Stats {
+        drafts_accepted, drafts_proposed, verify_passes, expert_rows, expert_tiles, ..
+    } = *stats;
     format!(
         "[stats] generated={generated} elapsed={elapsed_s:.3}s speed={:.4} token/s ({:.3} s/token) \
-         chunks={passes} committed_rows={committed_rows} verify_tx=0 \
+         chunks={passes} committed_rows={committed_rows} verify_tx={verify_passes} \
          drafts={drafts_accepted}/{drafts_proposed} layer_passes={layer_passes} \
          expert_rows={expert_rows} expert_tiles={expert_tiles}",
         ratio(generated as f64, elapsed_s),
@@ -25,7 +28,7 @@ pub(crate) fn totals(stats: &Stats) -> String {
 }
 
 /// Where the time went, and what the cache and each drive did.
-pub(super) fn summary(stats: &Stats) -> String {
+pub(super) fn summary(stats: &Stats, drafters: &[DrafterStats]) -> String {
     let Stats { time, cache_hits, cache_misses, guesses, guesses_used, .. } = stats;
     let total = time.spine_s + time.spine_wait_s + time.experts_s + time.expert_wait_s;
     let share = |seconds: f64| format!("{seconds:.3}s ({:.0}%)", 100.0 * ratio(seconds, total));
@@ -57,6 +60,11 @@ pub(super) fn summary(stats: &Stats) -> String {
             100.0 * ratio(*cache_hits as f64, (cache_hits + cache_misses) as f64),
         ),
     ];
+    lines.extend(drafters.iter().map(
+        |DrafterStats { name, accepted, proposed, seconds, .. }| {
+            format!("[drafter] name={name} accepted={accepted}/{proposed} time={seconds:.3}s")
+        },
+    ));
     lines.extend(stats.drives.iter().map(|drive| {
         format!(
             "[drive] busy={:.0}% read={} rate_while_busy={}/s path={}",

@@ -35,6 +35,10 @@ pub(crate) struct SamplingArgs {
     /// Close the thinking after this many tokens, so that the model answers
     #[arg(long, value_name = "N")]
     pub(crate) thinking_budget: Option<usize>,
+
+    /// End the answer just before this text; may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(crate) stop: Vec<String>,
 }
 
 impl SamplingArgs {

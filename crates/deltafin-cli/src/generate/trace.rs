@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail};
-use deltafin_model::Generation;
+use deltafin_spec::Generation;
 use serde_json::json;
 
 use crate::location::ModelArgs;

@@ -1,12 +1,13 @@
 //! The messages so far, and the model's state for them.
 
 use anyhow::Result;
-use deltafin_model::{Model, Session, StopReason};
+use deltafin_model::{Model, StopReason};
+use deltafin_spec::{Generation, Session};
 use deltafin_text::{Message, Tokenizer};
 
 use super::Args;
 use crate::{
-    generate::{self, Driver, Ending, ReplyView},
+    generate::{self, AnswerParser, Driver, Ending, ReplyView},
     interrupt::Catch,
     terminal,
 };
@@ -23,10 +24,10 @@ pub(super) struct Conversation {
 }
 
 impl Conversation {
-    pub(super) fn new(model: Model, driver: Driver, args: Args) -> Result<Self> {
+    pub(super) fn new(model: Model, session: Session, driver: Driver, args: Args) -> Result<Self> {
         let mut conversation = Self {
             tokenizer: model.tokenizer()?.clone(),
-            session: model.session(),
+            session,
             messages: Vec::new(),
             mentioned_budget: args.sampling.thinking_budget.is_some(),
             model,
@@ -59,9 +60,12 @@ impl Conversation {
             );
         }
 
-        let (mut parser, mut view) = (self.tokenizer.parser(&prompt), ReplyView::default());
-        let show = |id, _: &deltafin_model::Generation| view.show(parser.push(id));
-        let outcome = self.driver.generate(&self.model, &mut self.session, &prompt.ids, stop, show);
+        let mut parser =
+            AnswerParser::new(self.tokenizer.parser(&prompt), self.driver.stops.clone());
+        let mut view = ReplyView::default();
+        let show = |id, _: &Generation| view.show(parser.push(id)).map(|()| parser.has_stopped());
+        let outcome =
+            self.driver.generate(&self.model, &mut self.session, (&prompt.ids, &[]), stop, show);
         let (rest, reply) = parser.finish();
         // The line is ended even after an error, whose message would otherwise continue it.
         let (shown, outcome) = (view.show(rest).and_then(|()| view.finish()), outcome?);
@@ -77,7 +81,7 @@ impl Conversation {
             Ending::Interrupted => "\n[stopped; that message is not part of the conversation]\n",
             Ending::Model(StopReason::MaxNew) => "[cut short by --max-new]\n",
             Ending::Model(StopReason::ContextFull) => "[the context is full; /clear starts anew]\n",
-            Ending::Model(_) => "",
+            Ending::Model(_) | Ending::StopString => "",
         });
         if self.args.instruments.stats {
             say!("\n{}", generate::totals(&outcome.stats));

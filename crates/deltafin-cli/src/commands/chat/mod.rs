@@ -64,13 +64,13 @@ impl<'a> Input<'a> {
 pub(crate) fn run(mut args: Args) -> Result<()> {
     let driver = Driver::new(&args.engine, &mut args.sampling, &args.instruments)?;
     let located = args.engine.model.locate()?;
-    let model = args.engine.open(&located.dir)?;
+    let (model, session) = args.engine.open_session(&located.dir)?;
     let name = match model.family() {
         _ if located.is_starter => "the starter model".to_owned(),
         Family::KimiK3 => "Kimi K3".to_owned(),
         _ => located.dir.display().to_string(),
     };
-    let conversation = Conversation::new(model, driver, args)?;
+    let conversation = Conversation::new(model, session, driver, args)?;
     if io::stdin().is_terminal() { typed(conversation, &name) } else { piped(conversation) }
 }
 

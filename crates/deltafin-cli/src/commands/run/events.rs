@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
+use deltafin_spec::{Generation, Round};
 use serde_json::{Value, json};
 
 use super::{
@@ -27,7 +28,9 @@ pub(super) struct Events {
     created: Instant,
     started: Instant,
     latest_token: Instant,
-    tokens: u64,
+    steps: u64,
+    /// The tokens so far of the pass under way, and what it checked.
+    pending: (Vec<u32>, Round),
 }
 
 fn nanos(duration: Duration) -> u64 {
@@ -38,7 +41,15 @@ impl Events {
     /// Without a path, events go nowhere.
     pub(super) fn create(path: Option<&Path>) -> Result<Self> {
         let (file, now) = (path.map(OutputFile::create).transpose()?, Instant::now());
-        Ok(Self { file, phase: "prompt", created: now, started: now, latest_token: now, tokens: 0 })
+        Ok(Self {
+            file,
+            phase: "prompt",
+            created: now,
+            started: now,
+            latest_token: now,
+            steps: 0,
+            pending: Default::default(),
+        })
     }
 
     pub(super) fn loading(&mut self) {
@@ -64,22 +75,33 @@ impl Events {
         Ok(())
     }
 
-    pub(super) fn token(&mut self, id: u32) -> Result<()> {
+    /// A pass gets one event, after its last token.
+    pub(super) fn token(&mut self, id: u32, generation: &Generation) -> Result<()> {
+        self.pending.0.push(id);
+        self.pending.1 = generation.round();
+        if generation.has_token_ready() { Ok(()) } else { self.end_pass() }
+    }
+
+    fn end_pass(&mut self) -> Result<()> {
+        let (ids, round) = mem::take(&mut self.pending);
+        if ids.is_empty() {
+            return Ok(());
+        }
         let now = Instant::now();
         let duration = nanos(now - mem::replace(&mut self.latest_token, now));
-        (self.phase, self.tokens) = ("decode", self.tokens + 1);
-        if self.tokens == 1 {
+        (self.phase, self.steps) = ("decode", self.steps + 1);
+        if self.steps == 1 {
             return self
-                .emit("prefill_done", json!({"duration_ns": duration, "emitted_token_ids": [id]}));
+                .emit("prefill_done", json!({"duration_ns": duration, "emitted_token_ids": ids}));
         }
         let fields = json!({
-            "step": self.tokens - 1,
+            "step": self.steps - 1,
             "duration_ns": duration,
-            "emitted_token_ids": [id],
-            "proposal_candidate_count": 0,
-            "proposed_token_count": 0,
-            "accepted_token_count": 0,
-            "proposal_memory_rejected": false,
+            "emitted_token_ids": ids,
+            "proposal_candidate_count": round.candidates,
+            "proposed_token_count": round.proposed,
+            "accepted_token_count": round.accepted,
+            "proposal_memory_rejected": round.short_of_memory,
         });
         self.emit("decode_step", fields)
     }
@@ -90,6 +112,7 @@ impl Events {
         completion: &Completion,
         outcome: &Outcome,
     ) -> Result<()> {
+        self.end_pass()?;
         let without_stop = completion.ids.len() - usize::from(completion.ends_in_stop);
         let fields = json!({
             "status": if outcome.ending == Ending::Interrupted { "interrupted" } else { "ok" },

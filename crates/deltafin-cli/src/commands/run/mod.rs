@@ -2,6 +2,7 @@
 
 mod events;
 mod output;
+mod prediction;
 mod prompt;
 
 use std::path::PathBuf;
@@ -14,6 +15,7 @@ pub(super) use self::prompt::{DEFAULT_PROMPT, parse_ids};
 use self::{
     events::Events,
     output::{Output, OutputFile},
+    prediction::PredictionArgs,
     prompt::PromptArgs,
 };
 use crate::{
@@ -28,6 +30,9 @@ use crate::{
 pub(crate) struct Args {
     #[command(flatten)]
     prompt: PromptArgs,
+
+    #[command(flatten)]
+    prediction: PredictionArgs,
 
     /// Print one JSON object with the ids, the text and the statistics
     #[arg(long)]
@@ -59,7 +64,7 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
         Ending::Model(StopReason::ContextFull) => {
             tracing::warn!("the answer was cut short because the context is full")
         }
-        Ending::Model(_) => {}
+        Ending::Model(_) | Ending::StopString => {}
     }
     Ok(())
 }
@@ -67,6 +72,10 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
 fn answer(args: &mut Args, events: &mut Events) -> Result<Ending> {
     // Whatever can be refused quickly is refused before the model is fetched and loaded.
     let source = args.prompt.read()?;
+    let prediction = args.prediction.read()?;
+    if prediction.is_some() && !args.engine.drafting.copies_from_context() {
+        tracing::warn!("a prediction has no effect without --draft auto or --draft context");
+    }
     let mut logits = args.logits_out.as_deref().map(OutputFile::create).transpose()?;
     let mut driver = Driver::new(&args.engine, &mut args.sampling, &args.instruments)?;
     let dir = args.engine.model.locate()?.dir;
@@ -74,25 +83,35 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<Ending> {
     prompt.check_length(&args.engine, &dir)?;
 
     events.loading();
-    let model = args.engine.open(&dir)?;
-    let mut output = Output::new(&model, &prompt, !args.json);
+    let (model, mut session) = args.engine.open_session(&dir)?;
+    let prediction = prediction::encode(prediction, &model)?;
+    if !args.sampling.stop.is_empty() {
+        model.tokenizer()?;
+    }
+    let mut output = Output::new(&model, &prompt, driver.stops.clone(), !args.json);
     let stop = Catch::start();
     events.started(&prompt, args.sampling.max_new, config(args, &model, dir))?;
 
-    let outcome =
-        driver.generate(&model, &mut model.session(), &prompt.ids, &stop, |id, generation| {
-            events.token(id)?;
+    let outcome = driver.generate(
+        &model,
+        &mut session,
+        (&prompt.ids, &prediction),
+        &stop,
+        |id, generation| {
+            events.token(id, generation)?;
             if let Some(file) = &mut logits {
                 file.write(
                     &generation.logits().iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>(),
                 )?;
             }
             output.push(id)?;
-            if args.instruments.stats {
+            let ends_a_pass = !generation.has_token_ready() || output.has_stopped();
+            if args.instruments.stats && ends_a_pass {
                 say!("\n{}", generate::totals(&generation.stats()));
             }
-            Ok(())
-        });
+            Ok(output.has_stopped())
+        },
+    );
     // The line is ended even after an error, whose message would otherwise continue it.
     let (completion, outcome) = (output.finish(), outcome?);
     let completion = completion?;
@@ -125,6 +144,7 @@ fn config(args: &Args, model: &Model, dir: PathBuf) -> Value {
         "threads": plan.threads,
         "ram": plan.budget,
         "expert_cache": plan.expert_cache,
+        "draft": args.engine.drafting.choice().name(),
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k,

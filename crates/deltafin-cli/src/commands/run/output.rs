@@ -9,10 +9,13 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use deltafin_model::Model;
-use deltafin_text::{Decoder, Parser};
+use deltafin_text::{Decoder, StopStrings};
 
 use super::prompt::Encoded;
-use crate::{generate::ReplyView, terminal};
+use crate::{
+    generate::{AnswerParser, ReplyView},
+    terminal,
+};
 
 #[derive(Default)]
 pub(super) struct Completion {
@@ -27,8 +30,8 @@ pub(super) struct Completion {
 
 enum Reader {
     Ids,
-    Raw(Decoder, String),
-    Chat(Parser, ReplyView),
+    Raw(Decoder, StopStrings, String),
+    Chat(AnswerParser, ReplyView),
 }
 
 /// Turns tokens into text, and streams it to the terminal if asked to.
@@ -40,13 +43,18 @@ pub(super) struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    pub(super) fn new(model: &'a Model, prompt: &Encoded, stream: bool) -> Self {
+    pub(super) fn new(
+        model: &'a Model,
+        prompt: &Encoded,
+        stops: StopStrings,
+        stream: bool,
+    ) -> Self {
         let reader = match model.tokenizer() {
             Ok(tokenizer) if prompt.chat => Reader::Chat(
-                tokenizer.parser(&tokenizer.prompt(prompt.ids.clone())),
+                AnswerParser::new(tokenizer.parser(&tokenizer.prompt(prompt.ids.clone())), stops),
                 ReplyView::default(),
             ),
-            Ok(tokenizer) => Reader::Raw(tokenizer.decoder(), String::new()),
+            Ok(tokenizer) => Reader::Raw(tokenizer.decoder(), stops, String::new()),
             Err(_) => Reader::Ids,
         };
         Self { stop_ids: model.stop_ids(), reader, stream, completion: Completion::default() }
@@ -61,8 +69,8 @@ impl<'a> Output<'a> {
                 return if self.stream { view.show(events) } else { Ok(()) };
             }
             Reader::Raw(..) if self.completion.ends_in_stop => return Ok(()),
-            Reader::Raw(decoder, text) => {
-                let piece = decoder.push(id);
+            Reader::Raw(decoder, stops, text) => {
+                let piece = stops.push(&decoder.push(id));
                 text.push_str(&piece);
                 piece
             }
@@ -72,14 +80,23 @@ impl<'a> Output<'a> {
         if self.stream { terminal::write_out(&piece) } else { Ok(()) }
     }
 
+    /// Whether the text has met a stop string.
+    pub(super) fn has_stopped(&self) -> bool {
+        match &self.reader {
+            Reader::Ids => false,
+            Reader::Raw(_, stops, _) => stops.has_stopped(),
+            Reader::Chat(parser, _) => parser.has_stopped(),
+        }
+    }
+
     pub(super) fn finish(self) -> Result<Completion> {
         let Self { reader, mut completion, .. } = self;
         let stream = self.stream && !completion.ids.is_empty();
         match reader {
             Reader::Ids if stream => outln!()?,
             Reader::Ids => {}
-            Reader::Raw(decoder, text) => {
-                let rest = decoder.finish();
+            Reader::Raw(decoder, mut stops, text) => {
+                let rest = stops.push(&decoder.finish()) + &stops.finish();
                 if stream {
                     outln!("{rest}")?;
                 }
