@@ -48,6 +48,12 @@ impl Arm {
         self.samples(&format!("/stats/{name}"))
     }
 
+    /// Whether every run of both arms gave the same tokens.
+    pub(super) fn has_the_tokens_of(&self, other: &Self) -> bool {
+        let mut ids = self.runs.iter().chain(&other.runs).map(|run| &run["output_ids"]);
+        ids.next().is_some_and(|first| first.is_array() && ids.all(|ids| ids == first))
+    }
+
     fn run(&mut self) -> Result<()> {
         let mut output: Value;
         if let Some((gib, weights)) = &self.limit {

@@ -2,6 +2,7 @@
 
 mod arm;
 mod chart;
+mod drafting;
 mod drives;
 mod limit;
 mod long;
@@ -30,6 +31,11 @@ const SUITES: &[(&str, Suite)] = &[
     ("starter-memory", peer::starter_in_memory),
     ("lookahead", drives::lookahead),
     ("drives", drives::full_copies),
+    ("draft-copying", drafting::copying),
+    ("draft-greedy", drafting::varied_greedy),
+    ("draft-sampled", drafting::varied_sampled),
+    ("draft-widths", drafting::widths),
+    ("draft-projection", drafting::projection),
     ("long", long::long_runs),
     ("memory", memory::peaks),
     ("projection", projection::full_k3),

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use crate::shell::{self, root};
 
 const STARTER_SNAPSHOTS: &str = "hub/models--ibm-granite--granite-3.1-1b-a400m-instruct/snapshots";
+const DRAFTER_SNAPSHOTS: &str = "hub/models--HuggingFaceTB--SmolLM2-135M-Instruct/snapshots";
 const PEER_FILES: [&str; 2] = ["slice.gguf", "granite.gguf"];
 
 pub(super) struct Workshop {
@@ -82,6 +83,14 @@ impl Workshop {
         ]))?;
         let snapshot = fs::read_dir(self.dir.join(STARTER_SNAPSHOTS))?.next();
         Ok(snapshot.context("the starter was not downloaded")??.path())
+    }
+
+    /// SmolLM2, which drafts for the starter.
+    pub(super) fn starter_drafter(&self) -> Result<PathBuf> {
+        let mut run = self.program("deltafin");
+        shell::read(run.args(["run", "--model=starter", "--draft=text", "--max-new=0"]))?;
+        let snapshot = fs::read_dir(self.dir.join(DRAFTER_SNAPSHOTS))?.next();
+        Ok(snapshot.context("the starter's drafter was not downloaded")??.path())
     }
 
     pub(super) fn slice_gguf(&self) -> Result<PathBuf> {

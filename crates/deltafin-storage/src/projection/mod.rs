@@ -24,7 +24,7 @@ mod run;
 #[cfg(test)]
 mod tests;
 
-pub use rig::{Compute, Rig};
+pub use rig::{Compute, Drafts, Rig};
 pub use routes::Routes;
 pub use run::Figures;
 

@@ -42,6 +42,38 @@ impl Compute {
     }
 }
 
+/// What every decoding pass checks and yields. The default is plain decoding.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Drafts {
+    /// The guesses in a pass, up to 63.
+    pub guesses: usize,
+    /// The tokens that a pass gives on average, the model's own included.
+    pub tokens_per_pass: f64,
+    /// The time that the drafter takes before each pass.
+    pub seconds: f64,
+}
+
+impl Default for Drafts {
+    fn default() -> Self {
+        Self { guesses: 0, tokens_per_pass: 1.0, seconds: 0.0 }
+    }
+}
+
+impl Drafts {
+    /// DSpark at each width from 1 to 7, with the acceptance that the InferenceX benchmark reports,
+    /// as row-int8 on a device that reads its memory at this rate.
+    pub fn dspark(bytes_per_second: f64) -> [Self; 7] {
+        const TOKENS_PER_PASS: [f64; 7] = [1.85, 2.51, 3.00, 3.36, 3.62, 3.75, 3.84];
+        // Its own weights, and K3's head.
+        const BYTES: f64 = 2.35e9 + 1.17e9;
+        std::array::from_fn(|index| Self {
+            guesses: index + 1,
+            tokens_per_pass: TOKENS_PER_PASS[index],
+            seconds: BYTES / bytes_per_second,
+        })
+    }
+}
+
 /// Drives, memory and compute. It starts with one copy, no cache, 32 read slots, lookahead, the
 /// whole spine in memory, and compute that takes no time.
 #[derive(Clone, Debug)]
@@ -54,6 +86,7 @@ pub struct Rig {
     pub(super) streamed_spine: u64,
     pub(super) decode: Compute,
     pub(super) prefill: Compute,
+    pub(super) drafts: Drafts,
 }
 
 impl Rig {
@@ -68,6 +101,7 @@ impl Rig {
             streamed_spine: 0,
             decode: Compute::default(),
             prefill: Compute::default(),
+            drafts: Drafts::default(),
         }
     }
 
@@ -108,7 +142,14 @@ impl Rig {
         Self { decode, prefill, ..self }
     }
 
+    /// Checks drafts in every decoding pass. The drafter's memory is not taken from the cache here.
+    #[must_use]
+    pub fn drafts(self, drafts: Drafts) -> Self {
+        Self { drafts, ..self }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
+        let Drafts { guesses, tokens_per_pass, seconds } = self.drafts;
         let mut phases =
             [self.decode, self.prefill].into_iter().flat_map(|c| [c.attention, c.shared, c.expert]);
         let needs = if !(1..=MAX_DRIVES).contains(&self.rates.len()) {
@@ -121,6 +162,10 @@ impl Rig {
             "at least one read slot".into()
         } else if !phases.all(|seconds| (0.0..=LONGEST_PHASE).contains(&seconds)) {
             "compute times between 0 and an hour".into()
+        } else if guesses > 63 || !(1.0..=guesses as f64 + 1.0).contains(&tokens_per_pass) {
+            "up to 63 guesses, and between 1 token a pass and one more than its guesses".into()
+        } else if !(0.0..=LONGEST_PHASE).contains(&seconds) {
+            "a drafting time between 0 and an hour".into()
         } else {
             return Ok(());
         };

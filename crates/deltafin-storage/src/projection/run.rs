@@ -7,11 +7,11 @@ use super::machine::{Machine, Reading};
 use super::{Compute, Rig, Routes};
 use crate::cache::Order;
 
-/// The generated tokens that are timed. Those before them only warm the cache.
-const TIMED_TOKENS: usize = 32;
+/// The decoding passes that are timed. Those before them only warm the cache.
+const TIMED_PASSES: usize = 32;
 
 /// What a [projection](super::project) or a [replay](super::replay) found. The decode figures are
-/// for the last 32 generated tokens, and are 0 if there are none.
+/// for the last 32 passes, and are 0 if there are none.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Figures {
@@ -39,25 +39,41 @@ pub(super) fn run<M: Machine>(
     let mut random = Random(1);
     let start = machine.reading();
     if routes.prompt > 0 {
-        pass(machine, routes, 0..routes.prompt, rig.prefill, Some(&mut random))?;
+        pass(
+            machine,
+            routes,
+            0..routes.prompt,
+            [Compute::default(), rig.prefill],
+            Some(&mut random),
+        )?;
     }
     let prefilled = machine.reading();
 
-    let timed = routes.positions.saturating_sub(TIMED_TOKENS).max(routes.prompt)..routes.positions;
+    // A rejected row takes a position of the routes too, since its token is not computed again.
+    let rows = 1 + rig.drafts.guesses;
+    let passes = (routes.positions - routes.prompt) / rows;
+    let timed = passes.saturating_sub(TIMED_PASSES)..passes;
+    let block = |index: usize| routes.prompt + index * rows..routes.prompt + (index + 1) * rows;
     machine.set_timed(false);
-    for token in routes.prompt..timed.start {
-        pass(machine, routes, token..token + 1, Compute::default(), None)?;
+    for index in 0..timed.start {
+        pass(machine, routes, block(index), Default::default(), None)?;
     }
     machine.set_timed(true);
     let warm = machine.reading();
-    for token in timed.clone() {
-        pass(machine, routes, token..token + 1, rig.decode, Some(&mut random))?;
+    // A few rows take as long as reading the weights does, and many as long as their arithmetic.
+    let each_row = if rows > 1 { rig.prefill } else { Compute::default() };
+    for index in timed.clone() {
+        if rig.drafts.seconds > 0.0 {
+            machine.compute(rig.drafts.seconds);
+        }
+        pass(machine, routes, block(index), [rig.decode, each_row], Some(&mut random))?;
     }
     let end = machine.reading();
 
     let ratio = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
     let bytes = |reading: &Reading| reading.drives.iter().map(|drive| drive.bytes).sum::<u64>();
-    let (seconds, tokens) = (end.seconds - warm.seconds, timed.len() as f64);
+    let (seconds, tokens) =
+        (end.seconds - warm.seconds, timed.len() as f64 * rig.drafts.tokens_per_pass);
     let (hits, misses) = ((end.hits - warm.hits) as f64, (end.misses - warm.misses) as f64);
     let busy = end.drives.iter().zip(&warm.drives).map(|(end, warm)| end.busy - warm.busy);
     Ok(Figures {
@@ -76,27 +92,32 @@ fn pass<M: Machine>(
     machine: &mut M,
     routes: &Routes,
     positions: Range<usize>,
-    compute: Compute,
+    [least, each_row]: [Compute; 2],
     mut hints: Option<&mut Random>,
 ) -> Result<(), M::Error> {
     let rows = positions.len() as f64;
-    let order = if positions.len() == 1 { Order::Arrival } else { Order::Listed };
+    let order = if positions.start >= routes.prompt || positions.len() == 1 {
+        Order::Arrival
+    } else {
+        Order::Listed
+    };
     for layer in 0..routes.layers.len() {
         machine.wait_for_spine();
         if let Some(random) = hints.as_deref_mut().filter(|_| machine.wants_hints(layer)) {
             machine.hint(layer, &routes.hint(layer, positions.clone(), random));
         }
-        machine.compute(compute.attention * rows);
+        machine.compute(least.attention.max(each_row.attention * rows));
         let wanted = routes.wanted(layer, positions.clone());
         machine.request(layer, &wanted)?;
-        machine.compute(compute.shared * rows);
+        machine.compute(least.shared.max(each_row.shared * rows));
         let rows_of = |id: &usize| wanted[wanted.partition_point(|w| w.expert < *id)].rows;
         loop {
             let batch = machine.next(order)?;
             if batch.is_empty() {
                 break;
             }
-            machine.compute(compute.expert * batch.iter().map(rows_of).sum::<usize>() as f64);
+            let seconds = |id| least.expert.max(each_row.expert * rows_of(id) as f64);
+            machine.compute(batch.iter().map(seconds).sum());
         }
     }
     Ok(())

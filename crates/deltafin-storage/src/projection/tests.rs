@@ -265,3 +265,18 @@ fn a_replay_on_a_real_cache_counts_the_hits_that_the_projection_does() {
     assert!(0.0 < hit_rate && hit_rate < 1.0);
     assert_eq!(hit_rate, project(&routes, &rig).unwrap().hit_rate);
 }
+
+#[test]
+fn drafts_gain_what_they_yield_over_the_experts_that_their_rows_add() {
+    let (routes, rig) = (routes(3, 0, 256), Rig::new(&RATES).lookahead(false));
+    let speed = |guesses, tokens_per_pass, seconds| {
+        let rig = rig.clone().drafts(Drafts { guesses, tokens_per_pass, seconds });
+        project(&routes, &rig).map(|figures| figures.decode_tokens_per_second)
+    };
+    let (plain, perfect) = (speed(0, 1.0, 0.0).unwrap(), speed(7, 8.0, 0.0).unwrap());
+    let expected = 8.0 * 16.0 / union(&routes, 8);
+    assert!((perfect / plain / expected - 1.0).abs() < 0.08, "{perfect} over {plain}");
+    assert!(speed(7, 2.0, 0.0).unwrap() < plain && speed(7, 8.0, 1.0).unwrap() < 8.0);
+    assert!(speed(7, 9.0, 0.0).is_err() && speed(64, 1.0, 0.0).is_err());
+    assert!(speed(1, 1.5, f64::NAN).is_err());
+}
