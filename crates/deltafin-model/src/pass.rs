@@ -206,10 +206,14 @@ impl Pass {
 
         if index < model.common().layers {
             // The drives would be idle during attention, so they start on the router's likely picks.
-            if let Some(cache) = model.cache.as_ref().filter(|cache| cache.wants_hints(index))
-                && let Some(routes) = model.graph.guess(&cx, index, stream)?
-            {
-                cache.hint(index, &experts::ranked(&routes));
+            // One row leaves them time for a first, rougher guess at the next layer too.
+            let reach = if stream.sum.dim(0)? == 1 { 2 } else { 1 };
+            for layer in (index..model.common().layers).take(reach) {
+                if let Some(cache) = model.cache.as_ref().filter(|cache| cache.wants_hints(layer))
+                    && let Some(routes) = model.graph.guess(&cx, layer, stream)?
+                {
+                    cache.hint(layer, &experts::ranked(&routes));
+                }
             }
             model.graph.layer(&cx, index, stream, &mut self.batch)?;
             self.work.layers += 1;

@@ -13,35 +13,41 @@ const RIG: [f64; 4] = [13.6, 7.1, 7.1, 5.7];
 /// The paced drives' summed rate in GB/s: slow enough that two cores are not the limit.
 const PACED_SUM: f64 = 0.6;
 
-fn rates(drives: usize) -> String {
+pub(super) fn rates(drives: usize) -> String {
     let scale = PACED_SUM / RIG[..drives].iter().sum::<f64>();
     RIG[..drives].iter().map(|rate| (rate * scale).to_string()).collect::<Vec<_>>().join(",")
 }
 
-/// The checksummed store beside the checkpoint that it was packed from.
+/// The checksummed store beside the checkpoint that it was packed from: on the real disk, and on a
+/// drive that is slow enough to be the limit.
 pub(super) fn store(workshop: &Workshop) -> Result<Report> {
-    let request = |model| Request::random(model, "int8", 8, 49);
-    let (in_place, packed) = (request(workshop.slice()?), request(workshop.store(&rates(4))?));
-    let plain = in_place.plain_ids(workshop)?;
-    let mut arms = [("Checkpoint in place", in_place), ("Checksummed store", packed)].map(
-        |(name, request)| {
-            Arm::new(name, request.deltafin(workshop)).limited(8, &request.model).expecting(&plain)
-        },
-    );
+    const SLOW_DRIVE: &str = "1.5";
+    let layouts =
+        [("Checkpoint in place", workshop.slice()?), ("Checksummed store", workshop.store(1)?)];
+    let plain =
+        |max_new| Request::random(layouts[0].1.clone(), "int8", 4, max_new).plain_ids(workshop);
+    let (long, short, mut arms) = (plain(33)?, plain(7)?, Vec::new());
+    for (name, model) in &layouts {
+        let deltafin = Request::random(model.clone(), "int8", 4, 33).deltafin(workshop);
+        arms.push(Arm::new(*name, deltafin).limited(8, model).expecting(&long));
+        let mut probe =
+            Request::random(model.clone(), "int8", 4, 7).on(workshop.program("probe"), "run");
+        probe.args(["--drives", SLOW_DRIVE, "--expert-cache", "0"]);
+        arms.push(Arm::new(*name, probe).expecting(&short));
+    }
     alternate(workshop, &mut arms)?;
 
-    let settings = json!({ "limit_gib": 8, "prompt_tokens": 8, "max_new": 49, "spine": "int8" });
-    let mut report =
-        Report::new("K3 slice under an 8 GiB limit: the store against the checkpoint", settings);
-    let speeds = [arms[0].stat("decode_tok_s")?, arms[1].stat("decode_tok_s")?];
-    arms.iter()
-        .zip(&speeds)
-        .for_each(|(arm, speeds)| report.add("Decode, tokens/s", &arm.name, speeds));
-    report.add(
-        "÷ in place",
-        &arms[1].name,
-        &paired(&speeds[1], &speeds[0], |store, plain| store / plain),
-    );
+    let settings = json!({ "limit_gib": 8, "prompt_tokens": 4, "max_new": [33, 7], "slow_drive_gb_s": SLOW_DRIVE });
+    let mut report = Report::new("K3 slice: the store against the checkpoint", settings);
+    for (index, drive) in ["Real disk", "Emulated drive"].into_iter().enumerate() {
+        let [in_place, packed] = [&arms[index], &arms[index + 2]];
+        for arm in [in_place, packed] {
+            report.add(&format!("{drive}, tokens/s"), &arm.name, &arm.stat("decode_tok_s")?);
+        }
+        let ratios =
+            paired(&packed.stat("decode_tok_s")?, &in_place.stat("decode_tok_s")?, |a, b| a / b);
+        report.add(&format!("{drive}, ÷ in place"), &packed.name, &ratios);
+    }
     Ok(report)
 }
 
@@ -98,7 +104,7 @@ pub(super) fn full_copies(workshop: &Workshop) -> Result<Report> {
 
 pub(super) fn stripes(workshop: &Workshop) -> Result<Report> {
     let title = "K3 slice on emulated drives, one striped copy: share of their summed rate";
-    drive_use(workshop, title, Request::random(workshop.store(&rates(4))?, "int8", 4, 5), &[(4, 1)])
+    drive_use(workshop, title, Request::random(workshop.store(4)?, "int8", 4, 5), &[(4, 1)])
 }
 
 /// Only the bytes of experts that were needed count, not those of wrong guesses.

@@ -6,10 +6,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::drives::rates;
 use crate::shell::{self, root};
 
 const STARTER_SNAPSHOTS: &str = "hub/models--ibm-granite--granite-3.1-1b-a400m-instruct/snapshots";
 const DRAFTER_SNAPSHOTS: &str = "hub/models--HuggingFaceTB--SmolLM2-135M-Instruct/snapshots";
+const STORE: &str = "slice-store";
 const PEER_FILES: [&str; 2] = ["slice.gguf", "granite.gguf"];
 
 pub(super) struct Workshop {
@@ -102,16 +104,15 @@ impl Workshop {
     }
 
     fn gguf(&self, name: &str, script: &str, checkpoint: &Path) -> Result<PathBuf> {
-        remove(&self.dir.join("store"))?;
+        remove(&self.dir.join(STORE))?;
         self.make(name, |out| shell::run(self.script(script)?.arg(checkpoint).arg(out)))
     }
 
-    /// The slice as a store, striped over four folders as if they were drives of these rates.
-    pub(super) fn store(&self, rates: &str) -> Result<PathBuf> {
-        PEER_FILES.iter().try_for_each(|name| remove(&self.dir.join(name)))?;
-        let (slice, store) = (self.slice()?, self.dir.join("store"));
-        // Packing resumes, and does nothing to a store that is complete.
-        shell::run(self.program("probe").arg("stripe").arg(slice).arg(&store).arg(rates))?;
+    /// The slice as a store, striped over folders as if they were that many drives.
+    pub(super) fn store(&self, drives: usize) -> Result<PathBuf> {
+        let (slice, store) = (self.slice()?, self.dir.join(STORE));
+        PEER_FILES.iter().chain([&STORE]).try_for_each(|name| remove(&self.dir.join(name)))?;
+        shell::run(self.program("probe").arg("stripe").arg(slice).arg(&store).arg(rates(drives)))?;
         Ok(store.join("0"))
     }
 

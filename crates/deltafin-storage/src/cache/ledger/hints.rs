@@ -23,9 +23,12 @@ impl Ledger {
         self.guess_slots() > 0 && self.cached < self.entries.len() && self.lookahead.wants(layer)
     }
 
-    /// Replaces the layer's hint. Ids that are repeated or out of range do no harm.
+    /// Replaces the layer's hint, keeping what was read for the picks that stay. Ids that are
+    /// repeated or out of range do no harm.
     pub(crate) fn hint(&mut self, layer: usize, experts: &[usize]) {
-        self.drop_hints(|hinted| hinted == layer);
+        let earlier = self.hints.iter().position(|hint| hint.layer == layer);
+        let earlier = earlier.map(|at| self.hints.remove(at).held).unwrap_or_default();
+        earlier.iter().for_each(|&key| self.entries[key].held = false);
         let mut hint =
             Hint { layer, picks: Vec::new(), held: Vec::new(), unstarted: VecDeque::new() };
         for (place, &expert) in experts.iter().enumerate().filter(|(_, e)| **e < self.experts) {
@@ -34,7 +37,9 @@ impl Ledger {
             if entry.held {
                 continue;
             }
-            if entry.state == State::Absent {
+            if entry.guessed {
+                hint.picks.push(Pick::new(expert, place, experts.len()));
+            } else if entry.state == State::Absent {
                 let pick = Pick::new(expert, place, experts.len());
                 hint.picks.push(pick);
                 if !self.lookahead.follows(layer, pick) {
@@ -47,6 +52,11 @@ impl Ledger {
             self.policy.set_evictable(key, false);
         }
         self.hints.push(hint);
+        for key in earlier {
+            if !self.entries[key].held {
+                self.let_go(key);
+            }
+        }
         self.pump();
     }
 
@@ -81,11 +91,15 @@ impl Ledger {
     fn drop_hints(&mut self, passed: impl Fn(usize) -> bool) {
         while let Some(at) = self.hints.iter().position(|hint| passed(hint.layer)) {
             for key in self.hints.remove(at).held {
-                self.entries[key].held = false;
-                self.entries[key].guessed = false;
-                self.settle(key);
+                self.let_go(key);
             }
         }
+    }
+
+    fn let_go(&mut self, key: Key) {
+        self.entries[key].held = false;
+        self.entries[key].guessed = false;
+        self.settle(key);
     }
 
     fn guess_slots(&self) -> usize {
