@@ -4,6 +4,7 @@ use std::io;
 use std::ops::{Deref, DerefMut};
 use std::slice;
 use std::sync::Arc;
+use std::thread;
 
 use rustix::mm;
 
@@ -54,6 +55,19 @@ impl Slot {
         if let Err(error) = result {
             tracing::debug!("a slot's memory could not be given back: {error}");
         }
+    }
+
+    /// Makes the system provide the slots' pages now, using every processor. Contents are lost.
+    pub fn touch_all(slots: &mut [Self]) {
+        let threads = thread::available_parallelism().map_or(1, usize::from);
+        thread::scope(|scope| {
+            for share in slots.chunks_mut(slots.len().div_ceil(threads).max(1)) {
+                let pages = share.iter_mut().flat_map(|slot| slot.iter_mut().step_by(BLOCK));
+                // Without a thread, these pages are provided when they are first read into.
+                let _ =
+                    thread::Builder::new().spawn_scoped(scope, || pages.for_each(|byte| *byte = 1));
+            }
+        });
     }
 
     pub(crate) fn start(&self) -> *mut u8 {

@@ -179,7 +179,8 @@ impl<'a> Builder<'a> {
         (self.on_plan)(&plan);
 
         let spine = SpineMemory::load(catalog, encoding, &plan.is_streamed, self.on_progress)?;
-        let options = (self.tune_cache)(CacheOptions::new(plan.expert_cache, plan.read_slots));
+        let options =
+            (self.tune_cache)(CacheOptions::new(plan.expert_cache, plan.read_slots).prefault());
         let cache =
             source.map(|source| ExpertCache::new(source, options)).transpose()?.map(Arc::new);
         Ok(Model(Arc::new(Parts {

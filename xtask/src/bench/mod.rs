@@ -64,7 +64,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     for (name, suite) in SUITES {
         if args.suites.is_empty() || args.suites.iter().any(|wanted| wanted == name) {
             eprintln!("== {name}");
-            suite(&workshop)?.publish(name)?;
+            suite(&workshop)?.publish(name, &workshop.build())?;
         }
     }
     Ok(())

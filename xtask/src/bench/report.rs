@@ -51,7 +51,7 @@ impl Report {
         });
     }
 
-    pub(super) fn publish(&self, suite: &str) -> Result<()> {
+    pub(super) fn publish(&self, suite: &str, programs: &str) -> Result<()> {
         let results = root().join("bench-results");
         fs::create_dir_all(&results)?;
         let git =
@@ -63,6 +63,7 @@ impl Report {
             "uncommitted_code": git(&["status", "--porcelain", "crates"]).map(|changes| !changes.is_empty()),
             "date": shell::read(Command::new("date").args(["-u", "+%F"])).ok(),
             "hardware": hardware(),
+            "programs": programs,
             "settings": self.settings,
             "figures": self.figures,
         });

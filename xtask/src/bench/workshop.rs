@@ -50,6 +50,11 @@ impl Workshop {
         command
     }
 
+    /// The name of the programs' folder, which is that of their cargo profile.
+    pub(super) fn build(&self) -> String {
+        self.programs.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
     pub(super) fn script(&self, name: &str) -> Result<Command> {
         let (venv, scripts) = (self.dir.join("venv"), root().join("benches/peer"));
         if !venv.join("complete").exists() {

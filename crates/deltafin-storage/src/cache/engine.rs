@@ -82,8 +82,8 @@ impl Engine {
             downloads: Downloads::default(),
             waited: Duration::ZERO,
             limit: most_cached,
-            warm: Vec::new(),
-            cold: slots,
+            warm: slots,
+            cold: Vec::new(),
         };
         Ok(Arc::new_cyclic(|this| Self {
             state: Mutex::new(state),

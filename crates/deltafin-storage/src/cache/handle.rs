@@ -47,6 +47,9 @@ impl ExpertCache {
         let ring = options.read_slots.min(2 * total);
         let count = capacity + ring + topology.spare_slots();
         let mut slots = Slot::arena(slot_bytes as usize, count).map_err(CacheError::resources)?;
+        if options.prefault && capacity < total {
+            Slot::touch_all(&mut slots);
+        }
         let spares = slots.split_off(capacity + ring);
 
         let (usage, usage_file) = first_usage(source.as_ref(), &options);

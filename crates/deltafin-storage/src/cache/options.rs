@@ -17,6 +17,7 @@ pub struct CacheOptions {
     pub(super) usage_seed: Option<Usage>,
     pub(super) emulation: Option<Emulation>,
     pub(super) lookahead: bool,
+    pub(super) prefault: bool,
 }
 
 impl CacheOptions {
@@ -34,6 +35,7 @@ impl CacheOptions {
             usage_seed: None,
             emulation: None,
             lookahead: true,
+            prefault: false,
         }
     }
 
@@ -55,6 +57,13 @@ impl CacheOptions {
     #[must_use]
     pub fn usage_seed(self, usage: Usage) -> Self {
         Self { usage_seed: Some(usage), ..self }
+    }
+
+    /// Takes the memory at once, if the experts do not all fit. The first prompt would fill such a
+    /// cache anyway, and its reads would wait while their pages are cleared one at a time.
+    #[must_use]
+    pub fn prefault(self) -> Self {
+        Self { prefault: true, ..self }
     }
 
     /// Reads through paced or faulty drives.
