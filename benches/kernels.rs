@@ -85,7 +85,9 @@ fn kda(criterion: &mut Criterion, backends: &[(Isa, Backend)]) {
 /// Latent attention over 4,096 positions, in arithmetic operations a second.
 fn attention(criterion: &mut Criterion, backends: &[(Isa, Backend)]) {
     let (mut cache, mut group) = (KvCache::latent(512, 64), criterion.benchmark_group("attention"));
-    cache.append(&activations(4096, 512), &activations(4096, 64)).expect("valid shapes");
+    cache
+        .append(&backends[0].1, &activations(4096, 512), &activations(4096, 64))
+        .expect("valid shapes");
     for rows in [1, 16] {
         let q = activations(rows, 96 * 576);
         group.throughput(Throughput::Elements((2 * rows * 96 * 4096 * (576 + 512)) as u64));

@@ -33,6 +33,10 @@ pub(crate) struct EngineArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(crate) ram: Option<u64>,
 
+    /// The most of a graphics card's own memory to use [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    pub(crate) vram: Option<u64>,
+
     /// The most memory for cached experts; 0 works too [default: what is spare]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(crate) expert_cache: Option<u64>,
@@ -51,6 +55,7 @@ impl EngineArgs {
             .device(self.upstream.device(self.device).unwrap_or_default())
             .spine(self.spine.unwrap_or_default())
             .ram(self.ram.unwrap_or(u64::MAX))
+            .card_memory(self.vram.unwrap_or(u64::MAX))
             .expert_cache(self.expert_cache.unwrap_or(u64::MAX));
         match self.threads {
             Some(threads) => builder.threads(threads.into()),
@@ -92,6 +97,7 @@ impl EngineArgs {
             threads,
             spine,
             ram,
+            vram,
             expert_cache,
             drafting: DraftArgs { draft, draft_model, draft_max },
             upstream,
@@ -107,6 +113,7 @@ impl EngineArgs {
             ("--threads=", threads.map(|threads| threads.to_string().into())),
             ("--spine=", spine.map(|spine| spine_name(spine).into())),
             ("--ram=", ram.map(|bytes| bytes.to_string().into())),
+            ("--vram=", vram.map(|bytes| bytes.to_string().into())),
             ("--expert-cache=", expert_cache.map(|bytes| bytes.to_string().into())),
             ("--draft=", draft.map(|choice| choice.name().into())),
             ("--draft-model=", draft_model.clone().map(OsString::from)),

@@ -1,9 +1,10 @@
 //! Equal shares of one arena.
 
+use std::any::Any;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use rustix::mm;
@@ -14,6 +15,8 @@ use crate::buffer::Pages;
 /// Block-aligned memory that one job reads into. Whoever holds the value owns the bytes.
 #[derive(Debug)]
 pub struct Slot {
+    // First, so that it is dropped while the pages are still there.
+    attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     arena: Arc<Pages>,
     offset: usize,
     len: usize,
@@ -29,12 +32,24 @@ impl Slot {
         let total = len.checked_mul(count).ok_or(io::ErrorKind::OutOfMemory)?;
         let arena = Arc::new(Pages::new(total)?);
         Ok((0..count)
-            .map(|index| Self { arena: arena.clone(), offset: index * len, len })
+            .map(|index| Self {
+                attachment: OnceLock::new(),
+                arena: arena.clone(),
+                offset: index * len,
+                len,
+            })
             .collect())
+    }
+
+    /// What `make` made of this slot's memory the first time, such as a GPU's handle to it. It lasts
+    /// through refills, and is dropped before the pages are given back. `None` if it is not a `T`.
+    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce(&[u8]) -> T) -> Option<&T> {
+        self.attachment.get_or_init(|| Box::new(make(self))).downcast_ref()
     }
 
     /// Gives the slot's whole pages back to the system. Its contents are lost.
     pub fn release(&mut self) {
+        self.attachment.take();
         let page = rustix::param::page_size();
         let skip = self.start().align_offset(page);
         let len = self.len.saturating_sub(skip) / page * page;
@@ -108,6 +123,15 @@ mod tests {
         slots[1].release();
         assert_eq!(slots[1][13 * BLOCK], 0);
         assert!(slots[0].iter().chain(slots[2].iter()).all(|&byte| byte == 7));
+    }
+
+    #[test]
+    fn an_attachment_is_made_once_and_goes_with_the_pages() {
+        let (mut slot, handle) = (Slot::arena(BLOCK, 1).unwrap().remove(0), Arc::new(()));
+        (0..2).for_each(|_| assert!(slot.attachment(|_| handle.clone()).is_some()));
+        assert_eq!(Arc::strong_count(&handle), 2);
+        slot.release();
+        assert_eq!(Arc::strong_count(&handle), 1);
     }
 
     #[test]

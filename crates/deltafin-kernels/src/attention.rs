@@ -30,6 +30,10 @@ impl Backend {
     fn attend(&self, q: &Tensor, cache: &KvCache, scale: f32, causal: bool) -> Result<Tensor> {
         let (rows, width) = q.dims2()?;
         ensure!(rows <= cache.positions() && width.is_multiple_of(cache.groups * cache.key_width));
+        if let Some(gpu) = &self.gpu {
+            return gpu.attend(q, cache, scale, causal);
+        }
+        ensure!(cache.entries.is_none());
         let heads = width / cache.key_width;
         op::apply("attention", q, heads * cache.value_width, |q, out| {
             let (queries, out) = (rows * heads / cache.groups, Scattered::new(out));

@@ -2,6 +2,7 @@
 
 use candle_core::Device;
 
+use crate::Gpu;
 use crate::pool::Pool;
 use crate::simd::Isa;
 
@@ -11,12 +12,23 @@ pub struct Backend {
     device: Device,
     pub(crate) isa: Isa,
     pub(crate) pool: Pool,
+    pub(crate) gpu: Option<Gpu>,
 }
 
 impl Backend {
     /// Runs on `threads` CPU threads, the caller's included.
     pub fn cpu(isa: Isa, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { device: Device::Cpu, isa, pool: Pool::new(threads)? })
+        Ok(Self { device: Device::Cpu, isa, pool: Pool::new(threads)?, gpu: None })
+    }
+
+    /// Runs on a GPU, where tensors and states then stay.
+    pub fn on(gpu: Gpu) -> std::io::Result<Self> {
+        Ok(Self { device: gpu.device().clone(), gpu: Some(gpu), ..Self::cpu(Isa::best(), 1)? })
+    }
+
+    /// The GPU, if it runs on one.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.gpu.as_ref()
     }
 
     /// Where tensors must live.

@@ -1,12 +1,15 @@
 //! Kimi Delta Attention between its projections: convolution, gates and the delta rule.
 
+use std::sync::OnceLock;
+
 use candle_core::{Result, Tensor};
 
-use crate::Backend;
 use crate::buffer::{Aligned, Scattered};
 use crate::math::{self, sigmoid};
 use crate::op::{self, Rows, ensure};
 use crate::simd::{Kernel, Simd, Vector};
+use crate::vector::copy_once;
+use crate::{Backend, Gpu};
 
 /// Added to the sum of squares, not the mean, when q and k are normalised.
 pub(crate) const L2_EPS: f32 = 1e-6;
@@ -22,6 +25,7 @@ pub struct KdaWeights {
     /// `exp(A_log)` of each head.
     pub(crate) rates: Vec<f32>,
     pub(crate) lower_bound: f32,
+    copy: OnceLock<Tensor>,
 }
 
 impl KdaWeights {
@@ -43,7 +47,16 @@ impl KdaWeights {
             }
         }
         let rates = a_log.iter().map(|&log| math::exp(log)).collect();
-        Ok(Self { heads, dim, taps, conv: by_head, dt_bias, rates, lower_bound })
+        Ok(Self {
+            heads,
+            dim,
+            taps,
+            conv: by_head,
+            dt_bias,
+            rates,
+            lower_bound,
+            copy: OnceLock::new(),
+        })
     }
 
     /// The memory that a sequence's state takes in this layer.
@@ -54,6 +67,11 @@ impl KdaWeights {
     /// The memory that one row of a [`KdaInput`] takes.
     pub fn input_bytes(&self) -> usize {
         self.heads * (4 * self.dim + 1) * size_of::<f32>()
+    }
+
+    /// The taps, the bias and the rates as one row.
+    pub(crate) fn on(&self, gpu: &Gpu) -> Result<&Tensor> {
+        copy_once(&self.copy, gpu, || [&self.conv[..], &self.dt_bias, &self.rates].concat())
     }
 
     fn head_state(&self) -> usize {
@@ -67,6 +85,8 @@ impl KdaWeights {
 pub struct KdaState {
     /// For each head: `S[key][value]`, then the last raw q, k and v, oldest first.
     values: Aligned,
+    /// In their place on a GPU.
+    tensor: Option<Tensor>,
 }
 
 /// The projections of consecutive tokens of one sequence.
@@ -97,6 +117,9 @@ impl Backend {
         weights: &KdaWeights,
         state: &mut KdaState,
     ) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.kda(input, weights, &mut state.tensor);
+        }
         let ([q, k, v], channels) = (&input.qkv, weights.heads * weights.dim);
         op::apply("kda", q, channels, |q, out| {
             op::borrow(&[k, v, &input.decay, &input.strength], |rest| {

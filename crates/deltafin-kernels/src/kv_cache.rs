@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
+use crate::Backend;
 use crate::buffer::Aligned;
+use crate::gpu::Entries;
 use crate::math::LANES;
 use crate::op::{self, ensure};
 
@@ -18,7 +20,9 @@ pub(crate) const PAGE: usize = 64;
 pub struct KvCache {
     /// Each is `[group][position][stride]`.
     pub(crate) pages: Vec<Arc<Aligned>>,
-    len: usize,
+    /// In their place on a GPU.
+    pub(crate) entries: Option<Entries>,
+    pub(crate) len: usize,
     pub(crate) groups: usize,
     pub(crate) key_width: usize,
     pub(crate) value_start: usize,
@@ -29,6 +33,9 @@ pub struct KvCache {
 impl KvCache {
     /// Positions in a page.
     pub const PAGE: usize = PAGE;
+
+    /// On a GPU it is one tensor, which grows to hold one more position for this many.
+    pub const SLACK_ONE_IN: usize = 16;
 
     /// For MLA: all heads share one key `[latent; extra]`, whose latent is also the value.
     pub fn latent(latent: usize, extra: usize) -> Self {
@@ -42,7 +49,16 @@ impl KvCache {
 
     fn new(groups: usize, key_width: usize, value_start: usize, value_width: usize) -> Self {
         let stride = key_width.max(value_start + value_width).next_multiple_of(LANES);
-        Self { pages: Vec::new(), len: 0, groups, key_width, value_start, value_width, stride }
+        Self {
+            pages: Vec::new(),
+            entries: None,
+            len: 0,
+            groups,
+            key_width,
+            value_start,
+            value_width,
+            stride,
+        }
     }
 
     /// How many positions it holds.
@@ -59,14 +75,26 @@ impl KvCache {
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
         self.pages.truncate(self.len.div_ceil(PAGE));
+        // A GPU's tensor keeps its room, which the next append gives up if it is too much.
+        self.entries.take_if(|_| len == 0);
+    }
+
+    /// The width of each of an entry's two parts, and where it starts.
+    pub(crate) fn parts(&self) -> [(usize, usize); 2] {
+        match self.value_start {
+            0 => [(self.value_width, 0), (self.key_width - self.value_width, self.value_width)],
+            start => [(self.key_width, 0), (self.value_width, start)],
+        }
     }
 
     /// Adds a position for each row: a latent and its extra, or the groups' keys and values.
-    pub fn append(&mut self, first: &Tensor, second: &Tensor) -> Result<()> {
-        let (widths, second_start) = match self.value_start {
-            0 => ([self.value_width, self.key_width - self.value_width], self.value_width),
-            start => ([self.key_width, self.value_width], start),
-        };
+    pub fn append(&mut self, ops: &Backend, first: &Tensor, second: &Tensor) -> Result<()> {
+        let [(first_width, _), (second_width, second_start)] = self.parts();
+        if let Some(gpu) = &ops.gpu {
+            return gpu
+                .append(self, [(first, first_width, 0), (second, second_width, second_start)]);
+        }
+        let widths = [first_width, second_width];
         op::borrow(&[first, second], |parts| {
             ensure!(parts[0].count == parts[1].count);
             ensure!([parts[0].width, parts[1].width] == widths.map(|width| width * self.groups));

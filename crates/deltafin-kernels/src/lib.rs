@@ -7,11 +7,14 @@
 //! A dot product keeps 16 running sums (*lanes*), feeds them with fused multiply-adds in ascending
 //! column order, and folds them in halves. Transcendental functions are our own polynomials.
 //!
+//! A [`Gpu`] keeps the same promise with an order of its own, from one source for CUDA and Metal.
+//!
 //! [`Backend`] carries the operations. This crate is an internal part of `deltafin-model`.
 
 mod attention;
 mod backend;
 mod buffer;
+mod gpu;
 mod kda;
 mod kv_cache;
 mod math;
@@ -26,8 +29,10 @@ mod rowwise;
 mod simd;
 #[cfg(test)]
 mod twin;
+mod vector;
 
 pub use backend::Backend;
+pub use gpu::{Exposed, Fence, Gpu, Placed, Target};
 pub use kda::{KdaInput, KdaState, KdaWeights};
 pub use kv_cache::KvCache;
 pub use math::Activation;
@@ -35,3 +40,4 @@ pub use matrix::Matrix;
 pub use mixture::{Mixture, Mlp};
 pub use routing::{Routes, Scoring};
 pub use simd::Isa;
+pub use vector::Vector;

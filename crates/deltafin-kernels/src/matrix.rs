@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use candle_core::Result;
 
+use crate::gpu::Place;
 use crate::op::ensure;
 
 /// A row-major `[rows, cols]` matrix, applied as `W·x`. Its bytes need no alignment.
@@ -13,6 +14,8 @@ pub struct Matrix<'a> {
     pub(crate) cols: usize,
     pub(crate) bytes: &'a [u8],
     pub(crate) encoding: Encoding<'a>,
+    /// Where it is on a GPU. Its bytes and scales are then empty.
+    pub(crate) place: Option<&'a Place>,
 }
 
 #[derive(Clone, Copy)]
@@ -44,7 +47,7 @@ impl<'a> Matrix<'a> {
 
     fn new(bytes: &'a [u8], cols: usize, row_bytes: usize, encoding: Encoding<'a>) -> Result<Self> {
         ensure!(!bytes.is_empty() && bytes.len().is_multiple_of(row_bytes));
-        Ok(Self { rows: bytes.len() / row_bytes, cols, bytes, encoding })
+        Ok(Self { rows: bytes.len() / row_bytes, cols, bytes, encoding, place: None })
     }
 
     /// How many outputs it has.
@@ -65,7 +68,7 @@ impl<'a> Matrix<'a> {
             Encoding::Mxfp4(scales) => Encoding::Mxfp4(&scales[scaled(self.cols / 32)]),
         };
         let bytes = &self.bytes[scaled(self.row_bytes())];
-        Self { rows: rows.len(), cols: self.cols, bytes, encoding }
+        Self { rows: rows.len(), cols: self.cols, bytes, encoding, place: None }
     }
 
     /// What the finished sum of a row is multiplied by.

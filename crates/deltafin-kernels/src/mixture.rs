@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use candle_core::{Result, Tensor, bail};
 
 use crate::Backend;
+use crate::gpu::Pairs;
 use crate::math::Activation;
 use crate::matrix::Matrix;
 use crate::op::{self, Rows, ensure};
@@ -35,6 +36,9 @@ struct Job<'a> {
 impl Backend {
     /// Applies one MLP to every row.
     pub fn mlp(&self, x: &Tensor, mlp: Mlp<'_>, activation: Activation) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.mlp(x, mlp, activation);
+        }
         op::apply("mlp", x, mlp.down.rows, |x, out| {
             self.mlps(&mut [Job { mlp, rows: x.values.chunks(x.width).collect(), out }], activation)
         })
@@ -92,6 +96,8 @@ pub struct Mixture<'a> {
     waiting: BTreeMap<usize, Vec<f32>>,
     added: usize,
     sums: Vec<f32>,
+    /// In the place of all that on a GPU.
+    pairs: Option<Pairs>,
 }
 
 /// At most [`BATCH`] of the rows that chose one expert, with their weights.
@@ -109,6 +115,11 @@ impl<'a> Mixture<'a> {
         activation: Activation,
     ) -> Result<Self> {
         ensure!(routes.ids.len() == x.dim(0)? * routes.top_k);
+        if let Some(gpu) = &backend.gpu {
+            let (pairs, (shares, waiting, added, sums)) =
+                (Some(gpu.pairs(&x, routes)?), Default::default());
+            return Ok(Self { backend, activation, x, shares, waiting, added, sums, pairs });
+        }
         let mut by_expert = BTreeMap::<u32, Vec<_>>::new();
         for (entry, (&id, &weight)) in routes.ids.iter().zip(&routes.weights).enumerate() {
             by_expert.entry(id).or_default().push((entry / routes.top_k, weight));
@@ -118,11 +129,24 @@ impl<'a> Mixture<'a> {
             rows.chunks(even).map(move |rows| Share { expert, rows: rows.to_vec() })
         });
         let (shares, sums) = (shares.collect(), vec![0.0; x.elem_count()]);
-        Ok(Self { backend, activation, x, shares, waiting: BTreeMap::new(), added: 0, sums })
+        Ok(Self {
+            backend,
+            activation,
+            x,
+            shares,
+            waiting: BTreeMap::new(),
+            added: 0,
+            sums,
+            pairs: None,
+        })
     }
 
-    /// Computes these experts for the rows that chose them. Their weights are not needed afterwards.
+    /// Computes these experts for the rows that chose them. Their weights are not needed afterwards,
+    /// except that a GPU must [let go](crate::Placed::wait) of those that it reads in place.
     pub fn add(&mut self, experts: &[(u32, Mlp<'_>)]) -> Result<()> {
+        if let Some((gpu, pairs)) = self.backend.gpu.as_ref().zip(self.pairs.as_mut()) {
+            return gpu.add_experts(pairs, &self.x, experts, self.activation);
+        }
         let (mut batch, mut rows) = (Vec::new(), 0);
         for &(id, mlp) in experts {
             let first = self.shares.partition_point(|share| share.expert < id);
@@ -171,6 +195,9 @@ impl<'a> Mixture<'a> {
 
     /// The sums, once every chosen expert has been added.
     pub fn finish(self) -> Result<Tensor> {
+        if let Some((gpu, pairs)) = self.backend.gpu.as_ref().zip(self.pairs) {
+            return gpu.sum_experts(pairs);
+        }
         if let Some(share) = self.shares.get(self.added) {
             bail!("expert {} was chosen and never added", share.expert);
         }

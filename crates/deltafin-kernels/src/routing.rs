@@ -2,9 +2,9 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::Backend;
 use crate::math;
 use crate::op::{self, ensure};
+use crate::{Backend, Vector};
 
 /// How router logits become a choice and its weights. The lower id wins a tie.
 #[derive(Clone, Copy)]
@@ -13,7 +13,7 @@ pub enum Scoring<'a> {
     /// Choose by `σ(logit) + bias`. Weigh by `σ(logit)`, scaled to add up to `total`.
     Sigmoid {
         /// One value for each expert.
-        bias: &'a [f32],
+        bias: &'a Vector,
         /// What a row's weights add up to.
         total: f32,
     },
@@ -35,6 +35,9 @@ pub struct Routes {
 impl Backend {
     /// The `top_k` experts of each row of `logits`.
     pub fn route(&self, logits: &Tensor, scoring: Scoring<'_>, top_k: usize) -> Result<Routes> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.route(logits, scoring, top_k);
+        }
         op::borrow(&[logits], |logits| {
             let logits = logits[0];
             ensure!((1..=logits.width).contains(&top_k));
@@ -59,7 +62,7 @@ impl Backend {
 fn choose(logits: &[f32], scoring: Scoring<'_>, ids: &mut [u32], weights: &mut [f32]) {
     let mut scores = logits.to_vec();
     if let Scoring::Sigmoid { bias, .. } = scoring {
-        for (score, bias) in scores.iter_mut().zip(bias) {
+        for (score, bias) in scores.iter_mut().zip(bias.iter()) {
             *score = math::sigmoid(*score) + bias;
         }
     }

@@ -2,13 +2,17 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::Backend;
 use crate::math;
 use crate::op::{self, Rows, ensure};
+use crate::{Backend, Vector};
 
 impl Backend {
     /// `weight ⊙ x / sqrt(mean(x²) + eps)`, over each run of `weight.len()` values: a row or a head.
-    pub fn rms_norm(&self, x: &Tensor, weight: &[f32], eps: f32) -> Result<Tensor> {
+    pub fn rms_norm(&self, x: &Tensor, weight: &Vector, eps: f32) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.rms_norm(x, weight, eps);
+        }
+        let weight: &[f32] = weight;
         op::apply("rms_norm", x, x.dim(1)?, |x, out| {
             ensure!(x.width.is_multiple_of(weight.len()));
             let x = Rows::new(x.values, weight.len());
@@ -29,6 +33,9 @@ impl Backend {
 
     /// `x ⊙ σ(gate)`
     pub fn sigmoid_gate(&self, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.sigmoid_gate(x, gate);
+        }
         ensure!(x.dims() == gate.dims());
         op::apply("sigmoid_gate", x, x.dim(1)?, |x, out| {
             op::borrow(&[gate], |gate| {
@@ -54,9 +61,12 @@ impl Backend {
         &self,
         blocks: &[Tensor],
         last: &Tensor,
-        query: &[f32],
+        query: &Vector,
         eps: f32,
     ) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.residual_mix(blocks, last, query, eps);
+        }
         ensure!(
             last.dim(1)? == query.len() && blocks.iter().all(|block| block.dims() == last.dims())
         );
@@ -108,6 +118,9 @@ impl Backend {
 
     /// Rotary positions: turns each pair `(i, i + dim/2)` of each head.
     pub fn rotate(&self, x: &Tensor, rotations: &Tensor) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.turn(x, rotations, rotations.dim(1)?, false);
+        }
         op::apply("rotate", x, x.dim(1)?, |x, out| {
             op::borrow(&[rotations], |rotations| {
                 let (turns, half) = (rotations[0], rotations[0].width / 2);
@@ -134,6 +147,9 @@ impl Backend {
     /// Turns the adjacent pairs `(2i, 2i + 1)` at the end of each head of width `head`, as many as
     /// `rotations` has turns. The values before them are copied.
     pub fn rotate_pairs(&self, x: &Tensor, rotations: &Tensor, head: usize) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.turn(x, rotations, head, true);
+        }
         op::apply("rotate_pairs", x, x.dim(1)?, |x, out| {
             op::borrow(&[rotations], |rotations| {
                 let (turns, pairs) = (rotations[0], rotations[0].width / 2);

@@ -10,8 +10,11 @@ use crate::{Error, Result};
 /// Attention's temporaries are many times wider than the trunk, so it takes this many rows at once.
 pub(crate) const TILE_ROWS: usize = 192;
 
-#[derive(Default)]
+/// The same on a GPU, which needs more rows to keep all its processors busy.
+pub(crate) const GPU_TILE_ROWS: usize = 1024;
+
 pub(crate) struct Batch {
+    tile_rows: usize,
     pub(crate) sequences: Vec<Sequence>,
     tiles: Vec<Vec<Segment>>,
 }
@@ -34,17 +37,21 @@ pub(crate) struct Tile<'a> {
 }
 
 impl Batch {
+    pub(crate) fn new(tile_rows: usize) -> Self {
+        Self { tile_rows, sequences: Vec::new(), tiles: Vec::new() }
+    }
+
     /// Lays out the next `rows` of a sequence. The last `staged` stay in one segment.
     pub(crate) fn lay_out(&mut self, sequence: usize, rows: usize, staged: usize) {
         let mut position = self.sequences[sequence].len();
         for (mut left, staged) in [(rows - staged, false), (staged, true)] {
             while left > 0 {
-                let mut start = self.tiles.last().map_or(TILE_ROWS, |tile| height(tile));
-                if start + if staged { left } else { 1 } > TILE_ROWS {
+                let mut start = self.tiles.last().map_or(self.tile_rows, |tile| height(tile));
+                if start + if staged { left } else { 1 } > self.tile_rows {
                     self.tiles.push(Vec::new());
                     start = 0;
                 }
-                let (len, tile) = (left.min(TILE_ROWS - start), self.tiles.len() - 1);
+                let (len, tile) = (left.min(self.tile_rows - start), self.tiles.len() - 1);
                 self.tiles[tile].push(Segment { sequence, position, start, len, staged });
                 (position, left) = (position + len, left - len);
             }
@@ -105,7 +112,7 @@ impl Tile<'_> {
     ) -> Result<Tensor> {
         self.by_segment(|state, segment| {
             let LayerState::Cached(cache) = state else { return Err(wrong_state()) };
-            cache.append(&segment.of(&entry[0])?, &segment.of(&entry[1])?)?;
+            cache.append(cx.ops, &segment.of(&entry[0])?, &segment.of(&entry[1])?)?;
             Ok(cx.ops.attention(&segment.of(&q)?, cache, scale)?)
         })
     }

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use deltafin_kernels::{Backend, Isa};
+use deltafin_kernels::{Backend, Gpu, Isa};
 use deltafin_storage::cache::{CacheOptions, ExpertCache, ExpertSource};
 use deltafin_storage::{Encoding, OpenOptions, Weights};
 use deltafin_text::Tokenizer;
 
+use crate::card_cache::CardCache;
 use crate::catalog::Catalog;
 use crate::config::ConfigFile;
 use crate::costs::Costs;
@@ -18,7 +19,7 @@ use crate::model::Parts;
 use crate::plan::{Demand, ExpertDemand};
 use crate::spine::{LOADERS, SpineMemory};
 use crate::transformer::Transformer;
-use crate::{Error, Family, Model, Plan, Result};
+use crate::{Device, Error, Family, Model, Plan, Result};
 
 const MAX_THREADS: usize = 1024;
 
@@ -31,22 +32,9 @@ const BYTES_PER_THREAD: u64 = 1 << 20;
 const TOKENIZER_BYTES_PER_ID: u64 = 800;
 /// The most that one loader holds besides the matrix that it fills.
 const BYTES_PER_LOADER: u64 = 16 << 20;
+/// What a graphics card's driver and libraries take of RAM.
+const CARD_PROCESS_BYTES: u64 = 1 << 30;
 const SLOT_ALIGNMENT: u64 = 4096;
-
-/// Where a model computes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    /// The fastest that works here.
-    #[default]
-    Auto,
-    /// The processor.
-    Cpu,
-    /// Apple's GPU. No build supports it yet, so asking for it is an error.
-    Metal,
-    /// An NVIDIA GPU, by its number. No build supports it yet, so asking for it is an error.
-    Cuda(usize),
-}
 
 /// The format of the *spine*: the weights that every token uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,7 +50,7 @@ pub enum Spine {
     Bf16,
 }
 
-/// Choices for opening a model. Only the spine's format affects its output.
+/// Choices for opening a model. Only the spine's format and the device affect its output.
 #[must_use]
 pub struct Builder<'a> {
     dir: PathBuf,
@@ -70,6 +58,8 @@ pub struct Builder<'a> {
     threads: Option<usize>,
     spine: Spine,
     ram: u64,
+    card_memory: u64,
+    weights: Option<Weights>,
     expert_cache: u64,
     context: Option<usize>,
     set_aside: u64,
@@ -81,6 +71,7 @@ pub struct Builder<'a> {
 
 /// A model that has been checked and planned, and not yet loaded.
 struct Prepared {
+    gpu: Option<Gpu>,
     family: Family,
     config: ConfigFile,
     graph: Box<dyn Graph>,
@@ -98,6 +89,8 @@ impl<'a> Builder<'a> {
             threads: None,
             spine: Spine::Auto,
             ram: u64::MAX,
+            card_memory: u64::MAX,
+            weights: None,
             expert_cache: u64::MAX,
             context: None,
             set_aside: 0,
@@ -128,7 +121,18 @@ impl<'a> Builder<'a> {
         Self { ram, ..self }
     }
 
-    /// An upper bound on the expert cache, in bytes. Any size works, zero too.
+    /// The same for a graphics card that has memory of its own.
+    pub fn card_memory(self, card_memory: u64) -> Self {
+        Self { card_memory, ..self }
+    }
+
+    /// Takes these weights in place of the folder's, for benchmarks.
+    #[doc(hidden)]
+    pub fn weights(self, weights: Weights) -> Self {
+        Self { weights: Some(weights), ..self }
+    }
+
+    /// An upper bound on each tier of the expert cache, in bytes. Any size works, zero too.
     pub fn expert_cache(self, expert_cache: u64) -> Self {
         Self { expert_cache, ..self }
     }
@@ -170,7 +174,7 @@ impl<'a> Builder<'a> {
 
     /// Opens the model.
     pub fn open(self) -> Result<Model> {
-        let Prepared { family, config, graph, catalog, encoding, source, plan } =
+        let Prepared { gpu, family, config, graph, catalog, encoding, source, plan } =
             self.prepare(usable_memory())?;
         let meta_dir = catalog.weights.meta_dir().to_owned();
         let tokenizer =
@@ -178,14 +182,26 @@ impl<'a> Builder<'a> {
         let stop_ids = stop_ids(&config, &meta_dir, tokenizer.as_ref())?;
         (self.on_plan)(&plan);
 
-        let spine = SpineMemory::load(catalog, encoding, &plan.is_streamed, self.on_progress)?;
+        let spine =
+            SpineMemory::load(catalog, encoding, &plan.homes, gpu.clone(), self.on_progress)?;
+        let card_cache = plan.card.as_ref().zip(source.as_ref()).map(|(card, source)| {
+            let (layers, experts) = (source.layers(), source.experts());
+            Arc::new(CardCache::new(layers, experts, slot_bytes(&**source), card.expert_cache))
+        });
         let options =
             (self.tune_cache)(CacheOptions::new(plan.expert_cache, plan.read_slots).prefault());
         let cache =
             source.map(|source| ExpertCache::new(source, options)).transpose()?.map(Arc::new);
+        let tiers = (card_cache.clone(), cache.clone());
+        let ledger = Ledger::new(plan.clone(), move |bytes| match &tiers {
+            (Some(card), _) => card.set_limit(bytes),
+            (None, cache) => cache.iter().for_each(|cache| cache.set_limit(bytes)),
+        });
+        let ops = gpu.map_or_else(|| Backend::cpu(Isa::best(), plan.threads), Backend::on);
         Ok(Model(Arc::new(Parts {
-            ops: Backend::cpu(Isa::best(), plan.threads).map_err(Error::Thread)?,
-            ledger: Ledger::new(plan.clone(), cache.clone()),
+            ops: ops.map_err(Error::Thread)?,
+            ledger,
+            card_cache,
             family,
             graph,
             spine,
@@ -198,11 +214,6 @@ impl<'a> Builder<'a> {
     }
 
     fn prepare(&self, available: u64) -> Result<Prepared> {
-        match self.device {
-            Device::Auto | Device::Cpu => {}
-            Device::Metal => return Err(Error::NoDevice("Metal")),
-            Device::Cuda(_) => return Err(Error::NoDevice("CUDA")),
-        }
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = self.threads.unwrap_or(processors.min(MAX_THREADS));
         if !(1..=MAX_THREADS).contains(&threads) {
@@ -211,7 +222,8 @@ impl<'a> Builder<'a> {
             )));
         }
 
-        let weights = Weights::open(&self.dir, &self.storage)?;
+        let weights =
+            self.weights.clone().map_or_else(|| Weights::open(&self.dir, &self.storage), Ok)?;
         let config = ConfigFile::read(&weights.meta_dir().join("config.json"))?;
         let (family, mut catalog) = (family(&config)?, Catalog::new(weights));
         let graph: Box<dyn Graph> = match family {
@@ -233,12 +245,13 @@ impl<'a> Builder<'a> {
                 count: spec.count() as u64,
                 top_k: outline.top_k,
                 bytes: spec.expert_bytes() as u64,
-                slot_bytes: (source.slot_bytes() as u64).next_multiple_of(SLOT_ALIGNMENT),
+                slot_bytes: slot_bytes(&**source),
             });
+        let processor = format!("CPU ({}), {threads} threads", Isa::best().name());
         let demand = Demand {
             entries: &catalog.entries,
             encoding,
-            costs: Costs::of(&*graph),
+            costs: Costs::of(&*graph, false),
             overhead: PROCESS_BYTES
                 + threads as u64 * BYTES_PER_THREAD
                 + outline.common.vocab as u64 * TOKENIZER_BYTES_PER_ID
@@ -251,11 +264,55 @@ impl<'a> Builder<'a> {
             budget: self.ram.min(available),
             cache_limit: self.expert_cache,
             threads,
-            isa: Isa::best().name(),
+            device: Device::Cpu,
+            processor: &processor,
         };
-        let plan = demand.plan().or_else(|_| Demand { set_aside: 0, ..demand }.plan())?;
-        Ok(Prepared { family, config, graph, catalog, encoding, source, plan })
+        let plan_on = |device| {
+            let plan = |demand| self.plan_on(device, demand, &*graph, catalog.vector_bytes);
+            plan(demand).or_else(|_| plan(Demand { set_aside: 0, ..demand }))
+        };
+        let (gpu, plan) = match self.device.gpu().map(plan_on) {
+            Some(Err(error)) if self.device == Device::Auto => {
+                tracing::warn!("computing on the CPU, since the GPU cannot be used: {error}");
+                plan_on(Device::Cpu)?
+            }
+            Some(planned) => planned?,
+            None => plan_on(Device::Cpu)?,
+        };
+        Ok(Prepared { gpu, family, config, graph, catalog, encoding, source, plan })
     }
+
+    /// Opens `device`, and adapts the CPU's `demand` to it.
+    fn plan_on(
+        &self,
+        device: Device,
+        demand: Demand<'_>,
+        graph: &dyn Graph,
+        vector_bytes: u64,
+    ) -> Result<(Option<Gpu>, Plan)> {
+        let Some(gpu) = device.open()? else { return Ok((None, demand.plan()?)) };
+        let (costs, free) = (Costs::of(graph, true), gpu.free_memory()?);
+        let mut demand = Demand { device, processor: gpu.name(), costs, ..demand };
+        let plan = if gpu.shares_memory() {
+            demand.overhead += vector_bytes;
+            demand.budget = demand.budget.min(free);
+            demand.plan()?
+        } else {
+            // A matrix passes through RAM whole on its way to the card.
+            let mut sizes: Vec<_> =
+                demand.entries.iter().map(|e| e.bytes(demand.encoding)).collect();
+            sizes.sort_unstable();
+            demand.loading += sizes.iter().rev().take(LOADERS).sum::<u64>();
+            demand.overhead += CARD_PROCESS_BYTES;
+            let experts = graph.outline().experts.as_ref().map_or(0, |spec| spec.experts());
+            demand.plan_with_card(self.card_memory.min(free), vector_bytes, experts as u64)?
+        };
+        Ok((Some(gpu), plan))
+    }
+}
+
+fn slot_bytes(source: &dyn ExpertSource) -> u64 {
+    (source.slot_bytes() as u64).next_multiple_of(SLOT_ALIGNMENT)
 }
 
 /// What is available, less a margin for other programs. Paging costs far more than a smaller

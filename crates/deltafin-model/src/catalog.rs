@@ -10,6 +10,7 @@ use crate::config::ConfigFile;
 #[derive(Clone, Copy)]
 pub(crate) struct Linear(pub(crate) usize);
 
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub(crate) name: String,
     pub(crate) rows: usize,

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::ledger::Lease;
-use crate::{Error, Model, Plan, Result, Spine};
+use crate::{Device, Error, Model, Plan, Result, Spine};
 
 /// Tokens of context that the target keeps room for, whatever its drafters would like.
 const LEAST_CONTEXT: usize = 256;
@@ -24,14 +24,20 @@ impl Companion {
     /// The bytes that [`open`](Self::open) will take, for
     /// [`Builder::set_aside`](crate::Builder::set_aside).
     pub fn memory(dir: &Path) -> Result<u64> {
-        Self::need(&Model::builder(dir).spine(Spine::Int8).plan_for(u64::MAX)?, dir)
+        Self::need(
+            &Model::builder(dir).device(Device::Cpu).spine(Spine::Int8).plan_for(u64::MAX)?,
+            dir,
+        )
     }
 
     /// Loads the model in `dir` as row-int8, since a draft is only a guess.
     pub fn open(target: &Model, dir: &Path) -> Result<Self> {
         let builder = || Model::builder(dir).spine(Spine::Int8).threads(target.plan().threads);
-        let memory = target.lease_for_drafter(Self::need(&builder().plan_for(u64::MAX)?, dir)?)?;
-        Ok(Self { model: builder().open()?, _memory: memory })
+        let memory = target.lease_for_drafter(Self::need(
+            &builder().device(Device::Cpu).plan_for(u64::MAX)?,
+            dir,
+        )?)?;
+        Ok(Self { model: builder().device(target.plan().device).open()?, _memory: memory })
     }
 
     /// The model, for running passes.

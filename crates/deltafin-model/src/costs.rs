@@ -2,7 +2,7 @@
 
 use deltafin_kernels::KvCache;
 
-use crate::batch::TILE_ROWS;
+use crate::batch::{GPU_TILE_ROWS, TILE_ROWS};
 use crate::graph::Graph;
 use crate::sequence::LayerState;
 
@@ -18,10 +18,13 @@ pub(crate) struct Costs {
     row: u64,
     tile_row: u64,
     logit_row: u64,
+    /// For a GPU's attention scores, which stop growing at `TILE_ROWS`.
+    scores_row: u64,
+    pub(crate) tile_rows: usize,
 }
 
 impl Costs {
-    pub(crate) fn of(graph: &dyn Graph) -> Self {
+    pub(crate) fn of(graph: &dyn Graph, on_gpu: bool) -> Self {
         let outline = graph.outline();
         let row = outline.row_floats as u64 * FLOAT;
         let mut costs = Self {
@@ -29,6 +32,7 @@ impl Costs {
             tile_row: outline.tile_floats as u64 * FLOAT,
             // The row's copy of the stream, the head's output, and the caller's copy of that.
             logit_row: row + 2 * outline.common.vocab as u64 * FLOAT,
+            tile_rows: TILE_ROWS,
             ..Self::default()
         };
         for layer in graph.empty_state() {
@@ -40,6 +44,13 @@ impl Costs {
                 }
             }
         }
+        if on_gpu {
+            // Each expert's output for a row is kept until the last has come.
+            let width = outline.experts.as_ref().map_or(0, |spec| spec.width());
+            costs.row += (outline.top_k * width) as u64 * FLOAT;
+            costs.position += costs.position / KvCache::SLACK_ONE_IN as u64;
+            (costs.scores_row, costs.tile_rows) = (4 * costs.tile_row, GPU_TILE_ROWS);
+        }
         costs
     }
 
@@ -50,7 +61,8 @@ impl Costs {
 
     pub(crate) fn pass(&self, rows: usize, logits: usize) -> u64 {
         rows as u64 * self.row
-            + rows.min(TILE_ROWS) as u64 * self.tile_row
+            + rows.min(self.tile_rows) as u64 * self.tile_row
+            + rows.min(TILE_ROWS) as u64 * self.scores_row
             + logits as u64 * self.logit_row
     }
 }

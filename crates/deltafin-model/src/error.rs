@@ -27,8 +27,21 @@ pub enum Error {
     #[error("{0} has no tokenizer; copy the model's tokenizer files there, or give token ids")]
     NoTokenizer(PathBuf),
 
-    #[error("this build has no {0} back end; use `--device cpu` or `--device auto`")]
-    NoDevice(&'static str),
+    #[error("cannot compute on {device}: {reason}; use `--device cpu`")]
+    NoDevice { device: &'static str, reason: String },
+
+    #[error(
+        "this needs at least {} of the graphics card's memory, and {} can be used; close what else \
+         uses the card, raise `--vram`, or use `--device cpu`",
+        Size(*.needed), Size(*.allowed)
+    )]
+    CardMemory { needed: u64, allowed: u64 },
+
+    #[error(
+        "the GPU has run out of memory; close what else uses it, plan for less with `--vram` (`--ram` \
+         on a Mac), or use `--device cpu`"
+    )]
+    GpuFull,
 
     #[error("the prompt is empty; give at least one token")]
     EmptyPrompt,
@@ -67,6 +80,9 @@ pub enum Error {
 
 impl From<candle_core::Error> for Error {
     fn from(error: candle_core::Error) -> Self {
-        Self::Internal(error.to_string())
+        match deltafin_kernels::Gpu::is_out_of_memory(&error) {
+            true => Self::GpuFull,
+            false => Self::Internal(error.to_string()),
+        }
     }
 }

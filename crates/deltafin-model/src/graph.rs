@@ -1,7 +1,7 @@
 //! What a model's graph is, and the parts that all graphs share. A graph knows no files or threads.
 
 use candle_core::Tensor;
-use deltafin_kernels::{Activation, Backend, Matrix, Routes};
+use deltafin_kernels::{Activation, Backend, Matrix, Routes, Vector};
 use deltafin_storage::{ExpertSpec, Table};
 
 use crate::Result;
@@ -125,13 +125,13 @@ impl Context<'_> {
 
 /// `weight ⊙ x / sqrt(mean(x²) + eps)`
 pub(crate) struct Norm {
-    weight: Vec<f32>,
+    weight: Vector,
     pub(crate) eps: f32,
 }
 
 impl Norm {
     pub(crate) fn new(catalog: &mut Catalog, name: &str, width: usize, eps: f32) -> Result<Self> {
-        Ok(Self { weight: catalog.vector(&format!("{name}.weight"), &[width])?, eps })
+        Ok(Self { weight: catalog.vector(&format!("{name}.weight"), &[width])?.into(), eps })
     }
 
     pub(crate) fn forward(&self, cx: &Context<'_>, x: &Tensor) -> Result<Tensor> {

@@ -1,16 +1,15 @@
 //! Spare memory while the model runs. Sequences and passes take what they need, and the expert
-//! cache has the rest.
+//! cache has the rest. With a graphics card, this is the card's memory and the cache's tier in it.
 
 use std::sync::Arc;
 
-use deltafin_storage::cache::ExpertCache;
 use parking_lot::Mutex;
 
 use crate::{Error, Plan, Result};
 
 pub(crate) struct Ledger {
     plan: Plan,
-    cache: Option<Arc<ExpertCache>>,
+    limit_cache: Box<dyn Fn(u64) + Send + Sync>,
     used: Mutex<u64>,
 }
 
@@ -21,8 +20,8 @@ pub(crate) struct Lease {
 }
 
 impl Ledger {
-    pub(crate) fn new(plan: Plan, cache: Option<Arc<ExpertCache>>) -> Arc<Self> {
-        Arc::new(Self { plan, cache, used: Mutex::new(0) })
+    pub(crate) fn new(plan: Plan, limit_cache: impl Fn(u64) + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { plan, limit_cache: Box::new(limit_cache), used: Mutex::new(0) })
     }
 
     pub(crate) fn lease(self: &Arc<Self>) -> Lease {
@@ -36,10 +35,10 @@ impl Ledger {
 
     fn record(&self, used: &mut u64, now: u64) {
         // Within the planned working memory the cache keeps its size, so that decoding never evicts.
-        let cache_bytes = |used: u64| self.plan.expert_cache.min(self.plan.spare - used);
-        if let Some(cache) = self.cache.as_ref().filter(|_| cache_bytes(now) != cache_bytes(*used))
-        {
-            cache.set_limit(cache_bytes(now));
+        let most = self.plan.card.as_ref().map_or(self.plan.expert_cache, |card| card.expert_cache);
+        let cache_bytes = |used: u64| most.min(self.plan.spare - used);
+        if cache_bytes(now) != cache_bytes(*used) {
+            (self.limit_cache)(cache_bytes(now));
         }
         *used = now;
     }
@@ -50,9 +49,10 @@ impl Lease {
         let (plan, mut used) = (&self.ledger.plan, self.ledger.used.lock());
         let now = (*used - self.bytes).saturating_add(bytes);
         if now > plan.spare {
-            return Err(Error::Memory {
-                needed: now.saturating_add(plan.budget - plan.spare),
-                allowed: plan.budget,
+            let (needed, allowed) = (now.saturating_add(plan.fixed()), plan.fixed() + plan.spare);
+            return Err(match plan.card {
+                Some(_) => Error::CardMemory { needed, allowed },
+                None => Error::Memory { needed, allowed },
             });
         }
         self.ledger.record(&mut used, now);

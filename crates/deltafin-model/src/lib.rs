@@ -21,10 +21,12 @@
 
 mod batch;
 mod builder;
+mod card_cache;
 mod catalog;
 mod companion;
 mod config;
 mod costs;
+mod device;
 mod dspark;
 mod error;
 mod experts;
@@ -42,14 +44,15 @@ mod stats;
 mod taps;
 mod transformer;
 
-pub use builder::{Builder, Device, Spine};
+pub use builder::{Builder, Spine};
 pub use companion::Companion;
 pub use deltafin_text as text;
+pub use device::Device;
 pub use dspark::{DSpark, DSparkCache};
 pub use error::{Error, Result};
 pub use model::{Family, Model};
 pub use pass::{Feed, Output, Pass};
-pub use plan::Plan;
+pub use plan::{CardPlan, Plan};
 pub use sampling::Settings;
 pub use sequence::Sequence;
 pub use session::{Generation, LayerRoutes, Session, Step, StopReason};

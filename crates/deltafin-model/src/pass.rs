@@ -7,7 +7,7 @@ use candle_core::Tensor;
 use deltafin_kernels::Routes;
 
 use crate::batch::{Batch, TILE_ROWS};
-use crate::experts::{self, LayerExperts};
+use crate::experts::LayerExperts;
 use crate::graph::{Context, Stream};
 use crate::ledger::Lease;
 use crate::stats::Work;
@@ -103,7 +103,7 @@ pub struct Pass {
 
 impl Pass {
     pub(crate) fn new(model: Model, feeds: Vec<Feed>) -> Self {
-        let (mut batch, lease) = (Batch::default(), model.0.ledger.lease());
+        let (mut batch, lease) = (Batch::new(model.0.plan.costs.tile_rows), model.0.ledger.lease());
         let (sequences, feeds) = feeds.into_iter().map(|feed| (feed.sequence, feed.rows)).unzip();
         batch.sequences = sequences;
         let (routes, logits, work) = Default::default();
@@ -198,21 +198,18 @@ impl Pass {
         let asked = Instant::now();
         let stage = model.spine.stage(index)?;
         self.work.spine_wait += asked.elapsed();
-        let cx = Context {
-            ops: &model.ops,
-            stage,
-            experts: LayerExperts::new(model.cache.as_deref(), index),
-        };
+        let cx = Context { ops: &model.ops, stage, experts: LayerExperts::new(Some(model), index) };
 
         if index < model.common().layers {
             // The drives would be idle during attention, so they start on the router's likely picks.
             // One row leaves them time for a first, rougher guess at the next layer too.
-            let reach = if stream.sum.dim(0)? == 1 { 2 } else { 1 };
+            let rows = stream.sum.dim(0)?;
+            let reach = if rows == 1 { 2 } else { 1 };
             for layer in (index..model.common().layers).take(reach) {
-                if let Some(cache) = model.cache.as_ref().filter(|cache| cache.wants_hints(layer))
+                if cx.experts.wants_hints(layer, rows)
                     && let Some(routes) = model.graph.guess(&cx, layer, stream)?
                 {
-                    cache.hint(layer, &experts::ranked(&routes));
+                    cx.experts.hint(layer, &routes);
                 }
             }
             model.graph.layer(&cx, index, stream, &mut self.batch)?;

@@ -221,5 +221,7 @@ impl Recorder {
 }
 
 fn cache_stats(model: &Model) -> CacheStats {
-    model.0.cache.as_ref().map(|cache| cache.stats()).unwrap_or_default()
+    let mut stats = model.0.cache.as_ref().map(|cache| cache.stats()).unwrap_or_default();
+    stats.hits += model.0.card_cache.as_ref().map_or(0, |cache| cache.hits());
+    stats
 }

@@ -4,6 +4,7 @@
 //! mapped by name. The routed experts are read on demand, through the [`cache`].
 
 mod blob;
+mod borrowed;
 pub mod cache;
 mod checkpoint;
 mod chores;

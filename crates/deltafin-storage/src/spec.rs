@@ -121,6 +121,11 @@ impl ExpertSpec {
         self.experts
     }
 
+    /// The width of an expert's input and output.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
     /// The size of one expert as released.
     pub fn expert_bytes(&self) -> usize {
         self.part_bytes().iter().sum()

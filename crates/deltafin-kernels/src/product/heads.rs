@@ -17,7 +17,7 @@ const SLAB: usize = 16;
 
 /// The rows `within` of each head's equal share of `matrix`.
 fn split<'a>(matrix: Matrix<'a>, heads: usize, within: &Range<usize>) -> Result<Vec<Matrix<'a>>> {
-    ensure!(heads > 0 && matrix.rows.is_multiple_of(heads));
+    ensure!(matrix.place.is_none() && heads > 0 && matrix.rows.is_multiple_of(heads));
     let share = matrix.rows / heads;
     ensure!(!within.is_empty() && within.end <= share);
     let rows = |head| head * share + within.start..head * share + within.end;
@@ -33,6 +33,9 @@ impl Backend {
         heads: usize,
         within: Range<usize>,
     ) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.head_linear(x, matrix, heads, within);
+        }
         let matrices = split(matrix, heads, &within)?;
         let stride = heads * within.len();
         op::apply("head_linear", x, stride, |x, out| {
@@ -59,6 +62,9 @@ impl Backend {
         heads: usize,
         taken: usize,
     ) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.head_absorb(x, matrix, heads, taken);
+        }
         let matrices = split(matrix, heads, &(0..taken))?;
         let width = x.dim(1)?;
         ensure!(width.is_multiple_of(heads) && width / heads >= taken);

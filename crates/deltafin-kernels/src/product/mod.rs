@@ -61,6 +61,9 @@ impl<'a> Product<'a> {
 impl Backend {
     /// `W·x` for each row of `x`.
     pub fn linear(&self, x: &Tensor, matrix: Matrix<'_>) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return Ok(gpu.linears(x, &[matrix])?.remove(0));
+        }
         op::apply("linear", x, matrix.rows, |x, out| {
             self.multiply(&[Product::new(matrix, &self.pack(x, &matrix), out)])
         })
@@ -73,6 +76,10 @@ impl Backend {
         x: &Tensor,
         matrices: [Matrix<'_>; N],
     ) -> Result<[Tensor; N]> {
+        if let Some(gpu) = &self.gpu {
+            let outs = gpu.linears(x, &matrices)?;
+            return Ok(std::array::from_fn(|index| outs[index].clone()));
+        }
         let packed = op::borrow(&[x], |x| Ok(self.pack(x[0], &matrices[0])))?;
         let mut outs = matrices.map(|matrix| vec![0.0; packed.rows * matrix.rows]);
         let pairs = matrices.iter().zip(&mut outs);
@@ -97,6 +104,7 @@ impl Backend {
         let mut tasks = Vec::new();
         for product in products {
             let matrix = &product.matrix;
+            ensure!(matrix.place.is_none());
             ensure!(product.x.cols == matrix.cols && product.x.order == Order::of(matrix));
             let mut start = 0;
             while start < matrix.rows {

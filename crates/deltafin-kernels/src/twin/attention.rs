@@ -34,12 +34,12 @@ fn in_two_steps(
 ) -> candle_core::Result<Tensor> {
     let later = q.len() / 2;
     let cut = a.len() - later;
-    cache.append(&tensor(&a[..cut]), &tensor(&b[..cut]))?;
+    cache.append(backend, &tensor(&a[..cut]), &tensor(&b[..cut]))?;
     let mut outs = vec![backend.attention(&tensor(&q[..q.len() - later]), &cache, SCALE)?];
-    cache.append(&tensor(a), &tensor(b))?;
+    cache.append(backend, &tensor(a), &tensor(b))?;
     cache.truncate(cut);
     if later > 0 {
-        cache.append(&tensor(&a[cut..]), &tensor(&b[cut..]))?;
+        cache.append(backend, &tensor(&a[cut..]), &tensor(&b[cut..]))?;
         outs.push(backend.attention(&tensor(&q[q.len() - later..]), &cache, SCALE)?);
     }
     Tensor::cat(&outs, 0)
@@ -74,7 +74,7 @@ proptest! {
         let expected: Vec<_> = q.iter().map(|q| q.chunks(latent + extra).flat_map(|q| attend(q, &keys, &values)).collect()).collect();
         let (a, b): (Vec<_>, Vec<_>) = keys.iter().map(|key| (key[..latent].to_vec(), key[latent..].to_vec())).unzip();
         let mut cache = KvCache::latent(latent, extra);
-        cache.append(&tensor(&a), &tensor(&b)).unwrap();
+        cache.append(&super::BACKENDS[0], &tensor(&a), &tensor(&b)).unwrap();
         assert_same_bits(&expected, |backend| backend.unmasked_attention(&tensor(&q), &cache, SCALE));
     }
 

@@ -75,7 +75,7 @@ fn a_mixture_that_lacks_an_expert_is_an_error() {
 
 #[test]
 fn the_lower_id_wins_a_tie_and_the_bias_stays_out_of_the_weights() {
-    let scoring = Scoring::Sigmoid { bias: &[0.0, 0.0, 0.0, 1.0], total: 3.0 };
+    let scoring = Scoring::Sigmoid { bias: &vec![0.0, 0.0, 0.0, 1.0].into(), total: 3.0 };
     for backend in BACKENDS.iter() {
         let routes = backend.route(&tensor(&[vec![0.0; 4]]), scoring, 2).unwrap();
         assert_eq!((routes.ids, routes.weights), (vec![3, 0], vec![1.5, 1.5]));

@@ -4,7 +4,7 @@
 mod attention;
 mod kda;
 mod mixture;
-mod product;
+pub(crate) mod product;
 mod rowwise;
 
 use std::sync::LazyLock;
@@ -22,14 +22,14 @@ static BACKENDS: LazyLock<Vec<Backend>> = LazyLock::new(|| {
     sets.flat_map(|isa| [1, 3].map(|threads| Backend::cpu(isa, threads).unwrap())).collect()
 });
 
-fn cases(cases: u32) -> Config {
+pub(crate) fn cases(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default() }
 }
 
-struct Draw(StdRng);
+pub(crate) struct Draw(StdRng);
 
 impl Draw {
-    fn new(seed: u64) -> Self {
+    pub(crate) fn new(seed: u64) -> Self {
         Self(StdRng::seed_from_u64(seed))
     }
 
@@ -37,7 +37,7 @@ impl Draw {
         (0..count).map(|_| self.0.random_range(-2.0..2.0)).collect()
     }
 
-    fn rows(&mut self, count: usize, width: usize) -> Vec<Vec<f32>> {
+    pub(crate) fn rows(&mut self, count: usize, width: usize) -> Vec<Vec<f32>> {
         (0..count).map(|_| self.values(width)).collect()
     }
 }

@@ -5,28 +5,28 @@ use super::{Draw, assert_same_bits, cases, lane_sum, tensor};
 use crate::Matrix;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Bf16,
     Int8,
     Mxfp4,
 }
 
-pub(super) fn kinds() -> impl Strategy<Value = Kind> {
+pub(crate) fn kinds() -> impl Strategy<Value = Kind> {
     prop_oneof![Just(Kind::Bf16), Just(Kind::Int8), Just(Kind::Mxfp4)]
 }
 
 /// A random matrix. Its bytes start at an odd address.
-pub(super) struct Weights {
+pub(crate) struct Weights {
     kind: Kind,
     rows: usize,
     cols: usize,
     bytes: Vec<u8>,
-    row_scales: Vec<f32>,
+    pub(crate) row_scales: Vec<f32>,
     group_scales: Vec<u8>,
 }
 
 impl Weights {
-    pub(super) fn new(draw: &mut Draw, kind: Kind, rows: usize, cols: usize) -> Self {
+    pub(crate) fn new(draw: &mut Draw, kind: Kind, rows: usize, cols: usize) -> Self {
         let mut bytes = vec![0];
         match kind {
             Kind::Bf16 => bytes.extend(
@@ -41,7 +41,17 @@ impl Weights {
         Self { kind, rows, cols, bytes, row_scales, group_scales }
     }
 
-    pub(super) fn matrix(&self) -> Matrix<'_> {
+    /// A row of all the MXFP4 codes for each scale byte below `scales`.
+    pub(crate) fn every_code(scales: u8) -> Self {
+        let mut weights = Self::new(&mut Draw::new(0), Kind::Mxfp4, scales.into(), 32);
+        weights.group_scales = (0..scales).collect();
+        for (index, byte) in weights.bytes[1..].iter_mut().enumerate() {
+            *byte = (index as u8 % 16) << 4 | (15 - index as u8 % 16);
+        }
+        weights
+    }
+
+    pub(crate) fn matrix(&self) -> Matrix<'_> {
         match self.kind {
             Kind::Bf16 => Matrix::bf16(&self.bytes[1..], self.cols),
             Kind::Int8 => Matrix::int8(&self.bytes[1..], &self.row_scales, self.cols),
@@ -51,7 +61,7 @@ impl Weights {
     }
 
     /// Without the row's scale.
-    fn at(&self, row: usize, col: usize) -> f32 {
+    pub(crate) fn at(&self, row: usize, col: usize) -> f32 {
         let (bytes, index) = (&self.bytes[1..], row * self.cols + col);
         match self.kind {
             Kind::Bf16 => f32::from_le_bytes([0, 0, bytes[2 * index], bytes[2 * index + 1]]),
@@ -74,7 +84,7 @@ impl Weights {
         lane_sum(terms) * self.row_scales[row]
     }
 
-    pub(super) fn times(&self, x: &[f32]) -> Vec<f32> {
+    pub(crate) fn times(&self, x: &[f32]) -> Vec<f32> {
         (0..self.rows).map(|row| self.row_times(row, x)).collect()
     }
 }
@@ -139,11 +149,7 @@ fn products_that_span_several_blocks_equal_the_twin() {
 
 #[test]
 fn every_mxfp4_code_decodes_exactly_under_every_finite_scale() {
-    let mut weights = Weights::new(&mut Draw::new(0), Kind::Mxfp4, 253, 32);
-    weights.group_scales = (0..253).collect();
-    for (index, byte) in weights.bytes[1..].iter_mut().enumerate() {
-        *byte = (index as u8 % 16) << 4 | (15 - index as u8 % 16);
-    }
+    let weights = Weights::every_code(253);
     let unit = |one| (0..32).map(|col| f32::from(col == one)).collect();
     let x: Vec<Vec<f32>> = (0..32).map(unit).collect();
     let column = |col| (0..253).map(|row| weights.at(row, col) + 0.0).collect();

@@ -24,7 +24,7 @@ proptest! {
         let expected = table(rows, heads * dim, |row, col| {
             weight[col % dim] * (x[row][col] * inverse_rms(&x[row][col / dim * dim..][..dim]))
         });
-        assert_same_bits(&expected, |backend| backend.rms_norm(&tensor(&x), &weight, EPS));
+        assert_same_bits(&expected, |backend| backend.rms_norm(&tensor(&x), &weight.clone().into(), EPS));
 
         let expected = table(rows, heads * dim, |row, col| x[row][col] * sigmoid(gate[row][col]));
         assert_same_bits(&expected, |backend| backend.sigmoid_gate(&tensor(&x), &tensor(&gate)));
@@ -64,6 +64,6 @@ proptest! {
             shares.iter().zip(&inputs).fold(0.0, |sum, (share, v)| share.mul_add(v[row][col], sum))
         });
         let inputs: Vec<_> = inputs.iter().map(|rows| tensor(rows)).collect();
-        assert_same_bits(&expected, |backend| backend.residual_mix(&inputs[..blocks], &inputs[blocks], &query, EPS));
+        assert_same_bits(&expected, |backend| backend.residual_mix(&inputs[..blocks], &inputs[blocks], &query.clone().into(), EPS));
     }
 }

@@ -173,6 +173,6 @@ impl Graph {
         let kv = cx.linear(u, layer.kv_down)?;
         let latent = layer.kv_norm.forward(cx, &kv.narrow(1, 0, kv_rank)?.contiguous()?)?;
         let key = kv.narrow(1, kv_rank, rotary)?.contiguous()?;
-        Ok(cache.append(&latent, &cx.ops.rotate_pairs(&key, turns, rotary)?)?)
+        Ok(cache.append(cx.ops, &latent, &cx.ops.rotate_pairs(&key, turns, rotary)?)?)
     }
 }

@@ -19,6 +19,7 @@ use crate::config::ConfigFile;
 use crate::experts::LayerExperts;
 use crate::graph::Context;
 use crate::ledger::Lease;
+use crate::plan::Home;
 use crate::spine::SpineMemory;
 use crate::{Error, Family, Model, Result, Settings, Spine, Taps};
 
@@ -101,8 +102,8 @@ impl DSpark {
         }
         let memory = target.lease_for_drafter(checked.bytes())?;
         let Checked { graph, catalog, encoding, .. } = checked;
-        let is_streamed = vec![false; catalog.entries.len()];
-        let spine = SpineMemory::load(catalog, encoding, &is_streamed, |_, _| ())?;
+        let (homes, gpu) = (vec![Home::Device; catalog.entries.len()], target.0.ops.gpu().cloned());
+        let spine = SpineMemory::load(catalog, encoding, &homes, gpu, |_, _| ())?;
         Ok(Self(Arc::new(Parts { target: target.clone(), graph, spine, _memory: memory })))
     }
 

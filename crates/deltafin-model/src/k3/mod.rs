@@ -19,7 +19,7 @@ mod mla;
 mod moe;
 
 use candle_core::Tensor;
-use deltafin_kernels::Routes;
+use deltafin_kernels::{Routes, Vector};
 use deltafin_storage::{ExpertSpec, Table};
 
 use self::config::Config;
@@ -62,7 +62,7 @@ enum Ffn {
 /// How a sublayer reads the stream: `norm(mix(blocks, sum))`.
 struct Reader {
     /// The mix's norm weight times its projection.
-    query: Vec<f32>,
+    query: Vector,
     norm: Norm,
 }
 
@@ -71,8 +71,9 @@ impl Reader {
         let (hidden, eps) = (config.common.hidden, config.common.eps);
         let gain = catalog.vector(&format!("{mix}_res_norm.weight"), &[hidden])?;
         let projection = catalog.vector(&format!("{mix}_res_proj.weight"), &[1, hidden])?;
-        let query = gain.iter().zip(projection).map(|(gain, weight)| gain * weight).collect();
-        Ok(Self { query, norm: Norm::new(catalog, norm, hidden, eps)? })
+        let query: Vec<_> =
+            gain.iter().zip(projection).map(|(gain, weight)| gain * weight).collect();
+        Ok(Self { query: query.into(), norm: Norm::new(catalog, norm, hidden, eps)? })
     }
 
     fn read(&self, cx: &Context<'_>, stream: &Stream) -> Result<Tensor> {

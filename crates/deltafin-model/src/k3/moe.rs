@@ -1,7 +1,7 @@
 //! The latent mixture of experts: routed experts work on a narrower copy of their input.
 
 use candle_core::Tensor;
-use deltafin_kernels::{Routes, Scoring};
+use deltafin_kernels::{Routes, Scoring, Vector};
 
 use super::config::{Config, MoeConfig};
 use crate::Result;
@@ -11,7 +11,7 @@ use crate::graph::{Context, Mlp, Norm};
 pub(super) struct Moe {
     config: MoeConfig,
     router: Linear,
-    bias: Vec<f32>,
+    bias: Vector,
     down: Linear,
     norm: Norm,
     up: Linear,
@@ -25,7 +25,7 @@ impl Moe {
         Ok(Self {
             config: config.moe,
             router: catalog.router(&name("gate"), experts, hidden)?,
-            bias: catalog.vector(&name("gate.e_score_correction_bias"), &[experts])?,
+            bias: catalog.vector(&name("gate.e_score_correction_bias"), &[experts])?.into(),
             down: catalog.linear(&name("routed_expert_down_proj"), latent, hidden)?,
             norm: Norm::new(catalog, &name("routed_expert_norm"), latent, config.common.eps)?,
             up: catalog.linear(&name("routed_expert_up_proj"), hidden, latent)?,

@@ -72,7 +72,7 @@ fn bad_prompts_and_settings_are_refused_before_any_work() {
     assert_refused(session.generate(&[1], &plain.clone().temperature(f32::NAN)), "temperature");
     assert_refused(session.generate(&[1], &plain.clone().top_p(1.5)), "top-p");
     assert_refused(Model::builder(&dir).threads(0).open(), "0 threads");
-    assert_refused(Model::builder(&dir).device(Device::Cuda(0)).open(), "CUDA");
+    assert_refused(Model::builder(&dir).device(Device::Cuda(99)).open(), "CUDA");
 
     let small = Model::builder(fixture("tiny-k3")).threads(1).ram(64 << 20).open().unwrap();
     assert_refused(small.session().generate(&vec![1; small.max_context() + 1], &plain), "--ram");

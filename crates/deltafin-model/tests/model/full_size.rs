@@ -1,6 +1,6 @@
 //! The real model's names and sizes, on sparse files: what tiny models hide.
 
-use deltafin_model::{Error, Model, Spine};
+use deltafin_model::{Device, Error, Model, Spine};
 
 const GIB: u64 = 1 << 30;
 
@@ -8,7 +8,9 @@ const GIB: u64 = 1 << 30;
 fn real_k3_is_planned_for_machines_from_16_to_256_gib() {
     let dir = tempfile::tempdir().unwrap();
     deltafin_tests::full_size::write(dir.path()).unwrap();
-    let plan = |spine, available| Model::builder(&dir).spine(spine).threads(16).plan_for(available);
+    let plan = |spine, available| {
+        Model::builder(&dir).device(Device::Cpu).spine(spine).threads(16).plan_for(available)
+    };
 
     for machine in [16, 32, 64, 128] {
         let budget = machine * GIB * 3 / 4;

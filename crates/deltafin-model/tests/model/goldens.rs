@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{all_logits, assert_close, fixture, generate, json};
 
-const LOGIT_TOLERANCE: f32 = 1e-3;
+pub(crate) const LOGIT_TOLERANCE: f32 = 1e-3;
 
 pub(crate) struct Golden {
     pub(crate) json: Value,
@@ -43,7 +43,7 @@ pub(crate) fn ids(list: &Value) -> Vec<u32> {
     serde_json::from_value(list.clone()).unwrap()
 }
 
-fn check_k3_case(model: &Model, golden: &Golden, case: &Value) {
+pub(crate) fn check_k3_case(model: &Model, golden: &Golden, case: &Value) {
     let (name, settings) = (case["name"].as_str().unwrap(), Settings::default().max_new(32));
     let (found, logits) = generate(&mut model.session(), &ids(&case["prompt_ids"]), &settings);
     assert_eq!(found, ids(&case["greedy_ids"]), "{name}");

@@ -3,6 +3,7 @@
 mod bad_input;
 mod full_size;
 mod goldens;
+mod gpu;
 mod reference;
 mod same_bits;
 mod session;

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use deltafin_model::{Error, Feed, Model, Spine};
+use deltafin_model::{Device, Error, Feed, Model, Spine};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -74,7 +74,7 @@ proptest! {
 #[test]
 fn the_least_memory_that_an_error_names_works_and_streams_the_spine_without_changing_a_bit() {
     let dir = crate::shapes::deep_checkpoint();
-    let open = |ram| Model::builder(dir.path()).threads(2).ram(ram).open();
+    let open = |ram| Model::builder(dir.path()).device(Device::Cpu).threads(2).ram(ram).open();
     let Err(Error::Memory { needed, .. }) = open(1000) else { panic!("a kilobyte was enough") };
     assert!(matches!(open(needed - 1), Err(Error::Memory { .. })));
 

@@ -1,5 +1,6 @@
 //! A request under way, and the experts that it delivers.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
@@ -112,6 +113,11 @@ impl Expert {
     /// The down projection.
     pub fn down(&self) -> ExpertMatrix<'_> {
         self.matrix(2)
+    }
+
+    /// See [`Slot::attachment`](deltafin_io::Slot::attachment).
+    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce(&[u8]) -> T) -> Option<&T> {
+        self.resident.slot.attachment(make)
     }
 
     fn matrix(&self, index: usize) -> ExpertMatrix<'_> {

@@ -1,17 +1,22 @@
 //! Dividing memory between the spine, the reads in flight, sequences and the expert cache.
 
+mod card;
+
 use std::cmp::Reverse;
 use std::fmt;
 
 use deltafin_storage::Encoding;
 
+pub use self::card::CardPlan;
 use crate::catalog::Entry;
 use crate::costs::{Costs, most};
-use crate::{Error, Result, Spine};
+use crate::{Device, Error, Result, Spine};
 
-/// What the plan provides for, from comfortable to the least that runs: layers' worth of read slots,
-/// tokens of context, and rows in a pass.
-const COMFORTS: [(f64, usize, usize); 3] = [(2.0, 2048, 512), (1.0, 512, 64), (0.125, 64, 4)];
+/// What a plan provides for: layers' worth of read slots, tokens of context, and rows in a pass.
+type Comfort = (f64, usize, usize);
+
+/// From comfortable to the least that runs.
+const COMFORTS: [Comfort; 3] = [(2.0, 2048, 512), (1.0, 512, 64), (0.125, 64, 4)];
 
 /// The slots in which the readers repeat a late read on another drive.
 const REISSUE_SLOTS: u64 = 2;
@@ -20,6 +25,10 @@ const REISSUE_SLOTS: u64 = 2;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Plan {
+    /// Where it computes: never [`Device::Auto`].
+    pub device: Device,
+    /// Present if that is a graphics card with memory of its own. The other sizes are of RAM.
+    pub card: Option<CardPlan>,
     /// The spine's format: never [`Spine::Auto`].
     pub spine: Spine,
     /// The most memory that will be used, in bytes.
@@ -37,17 +46,32 @@ pub struct Plan {
     /// Threads that compute.
     pub threads: usize,
     pub(crate) costs: Costs,
-    isa: &'static str,
+    processor: String,
     pub(crate) read_slots: usize,
     slot_bytes: u64,
     all_cached: bool,
     /// For sequences, passes and the cache together.
     pub(crate) spare: u64,
     /// For each entry of the catalog.
-    pub(crate) is_streamed: Vec<bool>,
+    pub(crate) homes: Vec<Home>,
+}
+
+/// Where a matrix of the spine stays between passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Home {
+    /// Where it is computed on.
+    Device,
+    /// In RAM, from which a graphics card uploads it.
+    Ram,
+    Disk,
 }
 
 impl Plan {
+    /// What is not [spare](Self::spare), of the memory that sequences and passes take from.
+    pub(crate) fn fixed(&self) -> u64 {
+        self.card.as_ref().map_or(self.budget, |card| card.budget) - self.spare
+    }
+
     /// The memory that a pass over `rows` prompt tokens takes while it runs, in bytes.
     pub fn pass_bytes(&self, rows: usize) -> u64 {
         self.costs.pass(rows, 1)
@@ -55,6 +79,7 @@ impl Plan {
 }
 
 /// What a model asks of memory, and what the user allows.
+#[derive(Clone, Copy)]
 pub(crate) struct Demand<'a> {
     pub(crate) entries: &'a [Entry],
     pub(crate) encoding: Encoding,
@@ -71,7 +96,9 @@ pub(crate) struct Demand<'a> {
     pub(crate) budget: u64,
     pub(crate) cache_limit: u64,
     pub(crate) threads: usize,
-    pub(crate) isa: &'static str,
+    pub(crate) device: Device,
+    /// The device, for people.
+    pub(crate) processor: &'a str,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -95,10 +122,14 @@ impl Demand<'_> {
     /// A spine byte in memory saves a read for every token, and a cached expert only for some. So
     /// the spine comes first, and the cache gets what is left.
     pub(crate) fn plan(&self) -> Result<Plan> {
+        self.plan_among(&COMFORTS)
+    }
+
+    fn plan_among(&self, comforts: &[Comfort; 3]) -> Result<Plan> {
         let splits = self.splits();
-        let whole = COMFORTS[..2].iter().map(|comfort| (comfort, &splits[0]));
+        let whole = comforts[..2].iter().map(|comfort| (comfort, &splits[0]));
         let partial =
-            COMFORTS.iter().flat_map(|comfort| splits.iter().map(move |split| (comfort, split)));
+            comforts.iter().flat_map(|comfort| splits.iter().map(move |split| (comfort, split)));
         let mut least = u64::MAX;
         for (&(layers, context, rows), split) in whole.chain(partial) {
             let slots = (layers * self.experts.top_k as f64).ceil() as usize;
@@ -121,7 +152,10 @@ impl Demand<'_> {
         let ExpertDemand { count, bytes, slot_bytes, .. } = self.experts;
         let expert_cache = (spare - working).min(self.cache_limit).min(count * slot_bytes);
         let fits = |tokens| self.costs.sequence(tokens, 0) + self.costs.pass(1, 1) <= spare;
+        let home = |&streamed| if streamed { Home::Disk } else { Home::Device };
         Plan {
+            device: self.device,
+            card: None,
             spine: if self.encoding == Encoding::Bf16 { Spine::Bf16 } else { Spine::Int8 },
             budget: self.budget,
             spine_resident: split.resident,
@@ -131,12 +165,12 @@ impl Demand<'_> {
             max_context: most(self.max_positions, fits),
             threads: self.threads,
             costs: self.costs,
-            isa: self.isa,
+            processor: self.processor.to_owned(),
             read_slots,
             slot_bytes,
             all_cached: expert_cache == count * slot_bytes,
             spare,
-            is_streamed: split.is_streamed.clone(),
+            homes: split.is_streamed.iter().map(home).collect(),
         }
     }
 
@@ -177,18 +211,24 @@ impl Demand<'_> {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "compute: CPU ({}), {} threads", self.isa, self.threads)?;
-        writeln!(
-            f,
-            "memory:  at most {}, for up to {} tokens of context",
-            Size(self.budget),
-            self.max_context
-        )?;
+        writeln!(f, "compute: {}", self.processor)?;
+        write!(f, "memory:  at most {}", Size(self.budget))?;
+        if let Some(card) = &self.card {
+            write!(f, " and {} on the card", Size(card.budget))?;
+        }
+        writeln!(f, ", for up to {} tokens of context", self.max_context)?;
         let format = match self.spine {
             Spine::Int8 => "row-int8 (lossy; `--spine bf16` keeps the released weights)",
             Spine::Auto | Spine::Bf16 => "BF16 as released",
         };
-        write!(f, "spine:   {format}, {} in memory", Size(self.spine_resident))?;
+        write!(f, "spine:   {format}, ")?;
+        match (&self.card, Size(self.spine_resident)) {
+            (None, resident) => write!(f, "{resident} in memory")?,
+            (Some(card), Size(0)) => write!(f, "{} on the card", Size(card.spine))?,
+            (Some(card), rest) => {
+                write!(f, "{} on the card and {rest} uploaded for every token", Size(card.spine))?;
+            }
+        }
         if self.spine_streamed > 0 {
             write!(f, " and {} read for every token", Size(self.spine_streamed))?;
         }
@@ -202,6 +242,9 @@ impl fmt::Display for Plan {
             match self.all_cached {
                 true => write!(f, "room to cache them all")?,
                 false => write!(f, "{} of cache", Size(self.expert_cache))?,
+            }
+            if let Some(card) = &self.card {
+                write!(f, ", and {} of cache on the card", Size(card.expert_cache))?;
             }
         }
         Ok(())

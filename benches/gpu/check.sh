@@ -1,0 +1,53 @@
+#!/bin/bash
+# Tests and measures the CUDA back end on a real card. The two halves may run on two machines.
+#
+#   check.sh build DIR                 needs Rust and the CUDA toolkit; puts three programs in DIR
+#   check.sh run DIR OUT [STEP]...     needs the card, compute-sanitizer and PyTorch
+#
+# Steps: tests sanitizer products depth small-card cpu. All of them take an 80 GB card, 128 GB of RAM
+# and a quarter of an hour. Each benchmark writes lines of JSON to OUT/STEP.jsonl.
+set -euo pipefail
+here=$(dirname "$0")
+
+build() {
+    mkdir -p "$1"
+    ${CARGO:-cargo} build --bins --tests --message-format json-render-diagnostics \
+        -p deltafin-kernels -p deltafin-model -p deltafin-gpu-bench --features deltafin-model/cuda |
+        sed -En 's/.*"executable":"([^"]*\/(deltafin_kernels|model|gpu-bench)[-0-9a-f]*)".*/\1 \2/p' |
+        while read -r path name; do strip -o "$1/$name" "$path"; done
+}
+
+step() {
+    case $1 in
+    tests)
+        "$bin/deltafin_kernels" gpu::
+        "$bin/model" gpu:: same_bits::threads same_bits::other same_bits::staged goldens::
+        "$bin/model" --ignored gpu::
+        ;;
+    sanitizer)
+        local check=(compute-sanitizer --error-exitcode 1 --tool)
+        "${check[@]}" memcheck "$bin/deltafin_kernels" gpu::tests
+        "${check[@]}" memcheck "$bin/model" gpu::cuts gpu::the_least
+        # Opening the card launches every kernel, so one small test covers them all.
+        for tool in racecheck synccheck initcheck; do
+            "${check[@]}" $tool "$bin/deltafin_kernels" gpu::tests::every_mxfp4
+        done
+        ;;
+    products) { python3 "$here/baseline.py" && "$bin/gpu-bench" products; } | tee "$out/$1.jsonl" ;;
+    depth) "$bin/gpu-bench" depth '{"resident": true, "prompts": [512, 512, 8192]}' | tee "$out/$1.jsonl" ;;
+    small-card) "$bin/gpu-bench" depth '{"vram": 23, "ram": 90, "prompts": [512], "tokens": 12}' | tee "$out/$1.jsonl" ;;
+    cpu) "$bin/gpu-bench" depth '{"cpu": true, "ram": 90, "prompts": [64], "tokens": 12}' | tee "$out/$1.jsonl" ;;
+    *) echo "there is no step $1" >&2 && exit 2 ;;
+    esac
+}
+
+case ${1:-}:$# in
+build:2) build "$2" ;;
+run:[3-9])
+    bin=$2 out=$3 && shift 3
+    mkdir -p "$out"
+    [ $# -gt 0 ] || set -- tests sanitizer products depth small-card cpu
+    for name; do step "$name"; done
+    ;;
+*) sed -n '2,8s/^# \?//p' "$0" >&2 && exit 2 ;;
+esac

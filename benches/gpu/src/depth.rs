@@ -1,0 +1,164 @@
+//! Whole tokens and prompts of the [synthetic](crate::synthetic) K3.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+use deltafin_model::{Device, Feed, Model, Settings, Spine, Stats};
+use deltafin_storage::cache::Emulation;
+use deltafin_tests::full_size::LAYERS;
+use serde_json::{Value, json};
+
+use crate::synthetic::{self, EXPERT_BYTES};
+use crate::{Random, spread};
+
+const GIB: u64 = 1 << 30;
+
+#[derive(serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Options {
+    /// A folder in memory with 16 GB free.
+    dir: PathBuf,
+    /// The emulated drives, in GB/s. Each holds every expert.
+    drives: Vec<f64>,
+    /// The different experts, onto which all are mapped.
+    pool: u8,
+    /// Fewer make a quick trial.
+    layers: u8,
+    /// GiB of RAM to plan for.
+    ram: u16,
+    /// GiB of the card to plan for, if not all.
+    vram: Option<u16>,
+    /// Computes on the CPU, for comparison.
+    cpu: bool,
+    /// Times a token whose experts are all on the GPU.
+    resident: bool,
+    /// Lengths of prompts to time.
+    prompts: Vec<usize>,
+    /// Tokens to generate after a short prompt, with their experts streamed.
+    tokens: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let (vram, cpu, resident, prompts) = Default::default();
+        let (dir, drives) = ("/dev/shm".into(), vec![13.6, 7.1, 7.1, 5.7]);
+        Self {
+            dir,
+            drives,
+            layers: LAYERS as u8,
+            pool: 251,
+            ram: 40,
+            vram,
+            cpu,
+            resident,
+            prompts,
+            tokens: 24,
+        }
+    }
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    anyhow::ensure!((2..=LAYERS).contains(&options.layers.into()), "give 2 to {LAYERS} layers");
+    let dir = tempfile::tempdir_in(&options.dir)?;
+    let weights =
+        synthetic::weights(dir.path(), options.layers.into(), options.pool.max(1).into())?;
+    let rates: Vec<_> = options.drives.iter().map(f64::to_string).collect();
+    let (drives, start) = (rates.join(",").parse::<Emulation>()?, Instant::now());
+    let model = Model::builder(&dir)
+        .weights(weights)
+        .device(if options.cpu { Device::Cpu } else { Device::Auto })
+        .spine(Spine::Int8)
+        .ram(u64::from(options.ram) * GIB)
+        .card_memory(options.vram.map_or(u64::MAX, |size| u64::from(size) * GIB))
+        .tune_cache(|cache| cache.emulate(drives))
+        .open()?;
+    let opened = json!({
+        "name": "open",
+        "label": "synthetic weights on emulated drives",
+        "layers": options.layers,
+        "pool": options.pool,
+        "drives_gb_s": options.drives,
+        "plan": model.plan().to_string().lines().collect::<Vec<_>>(),
+        "s": start.elapsed().as_secs_f64(),
+    });
+    println!("{opened}");
+
+    let read_s = EXPERT_BYTES as f64 / (options.drives.iter().sum::<f64>() * 1e9);
+    let mut random = Random(7);
+    let mut ids = |len| (0..len).map(|_| (random.next() % 160_000) as u32).collect::<Vec<_>>();
+    if options.resident {
+        println!("{}", resident(&model, &ids(8))?);
+    }
+    for &len in &options.prompts {
+        println!("{}", prompt(&model, &ids(len), read_s)?);
+    }
+    if options.tokens > 0 {
+        println!("{}", streaming(&model, &ids(8), options.tokens, read_s)?);
+    }
+    Ok(())
+}
+
+/// Computes the same token again and again, until the cache holds its experts, and then times it.
+fn resident(model: &Model, prompt: &[u32]) -> Result<Value> {
+    let mut sequence =
+        model.pass([Feed::ids(model.sequence(), prompt)]).finish()?.remove(0).sequence;
+    sequence.mark();
+    let mut times = Vec::new();
+    for _ in 0..60 {
+        let start = Instant::now();
+        sequence = model.pass([Feed::ids(sequence, &[5])]).finish()?.remove(0).sequence;
+        times.push(start.elapsed().as_secs_f64() * 1e3);
+        sequence.rewind(prompt.len());
+    }
+    Ok(json!({ "name": "token with its experts resident", "ms": spread(times.split_off(30)) }))
+}
+
+/// `read_s` is the time that the drives together need for one expert.
+fn prompt(model: &Model, ids: &[u32], read_s: f64) -> Result<Value> {
+    let mut session = model.session();
+    let mut generation = session.generate(ids, &Settings::default().max_new(1))?;
+    generation.next().transpose()?;
+    let stats = generation.stats();
+    let [needed_s, missed_s] =
+        [stats.cache_hits + stats.cache_misses, stats.cache_misses].map(|n| n as f64 * read_s);
+    Ok(json!({
+        "name": format!("prompt of {}", ids.len()),
+        "first_token_s": stats.first_token_s,
+        "tok_s": stats.prefill_tok_s,
+        "one_read_of_needed_s": needed_s,
+        "one_read_of_missed_s": missed_s,
+        "passes": stats.passes,
+        "read_gb": stats.prefill_expert_bytes as f64 / 1e9,
+        "guesses": [stats.guesses_used, stats.guesses],
+        "time": stats.time,
+    }))
+}
+
+/// Samples, since a random model soon repeats itself when it is greedy. The first half of the
+/// tokens warm the caches and are not counted.
+fn streaming(model: &Model, prompt: &[u32], tokens: usize, read_s: f64) -> Result<Value> {
+    let (mut session, settings) = (model.session(), Settings::default().temperature(1.0).seed(1));
+    let mut generation = session.generate(prompt, &settings.max_new(tokens + 1))?;
+    let mut after: Vec<Stats> = Vec::new();
+    while generation.next().transpose()?.is_some() {
+        after.push(generation.stats());
+    }
+    let after = &after[(after.len() - 1) / 2..];
+    let each = |of: fn(&Stats) -> f64| -> Vec<f64> {
+        after.windows(2).map(|pair| of(&pair[1]) - of(&pair[0])).collect()
+    };
+    let total = |of| each(of).iter().sum::<f64>();
+    let (seconds, misses) = (total(|s| s.elapsed_s), total(|s| s.cache_misses as f64));
+    Ok(json!({
+        "name": "streaming tokens",
+        "s": spread(each(|s| s.elapsed_s)),
+        "tok_s": (after.len() - 1) as f64 / seconds,
+        "share_of_drive_limit": misses * read_s / seconds,
+        "hit_rate": 1.0 - misses / total(|s| (s.cache_hits + s.cache_misses) as f64),
+        "read_over_missed": total(|s| s.decode_expert_bytes as f64) / (misses * EXPERT_BYTES as f64),
+        "guesses": [total(|s| s.guesses_used as f64), total(|s| s.guesses as f64)],
+        "share_waiting_for_drives": total(|s| s.time.expert_wait_s) / seconds,
+        "share_in_experts": total(|s| s.time.experts_s) / seconds,
+    }))
+}

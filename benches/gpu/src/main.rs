@@ -1,0 +1,51 @@
+//! Benchmarks of a GPU, each printed as a line of JSON. `check.sh` runs them all.
+//!
+//! `gpu-bench products` times kernels. `gpu-bench depth OPTIONS` times K3 at full size, with
+//! synthetic weights on emulated drives. Its [options](depth::Options) are a JSON object.
+
+mod depth;
+mod products;
+mod synthetic;
+
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+fn main() -> Result<()> {
+    let args: Vec<_> = std::env::args().skip(1).collect();
+    match &args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["products"] => products::run(),
+        ["depth", options] => depth::run(&serde_json::from_str(options)?),
+        _ => bail!(r#"give `products`, or `depth` and options such as '{{"prompts": [512]}}'"#),
+    }
+}
+
+/// The median, least and most of some measurements.
+fn spread(mut values: Vec<f64>) -> Value {
+    values.sort_by(f64::total_cmp);
+    let [min, median, max] =
+        [0, values.len() / 2, values.len() - 1].map(|at| (values[at] * 1e3).round() / 1e3);
+    json!({ "median": median, "min": min, "max": max, "runs": values.len() })
+}
+
+/// SplitMix64, which is fast enough to fill gigabytes.
+struct Random(u64);
+
+impl Random {
+    fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ (z >> 31)
+    }
+
+    /// From −1 to 1.
+    fn unit(&mut self) -> f32 {
+        self.next() as i32 as f32 / i32::MAX as f32
+    }
+
+    fn bytes(&mut self, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        bytes.as_chunks_mut().0.iter_mut().for_each(|word| *word = self.next().to_le_bytes());
+        bytes
+    }
+}

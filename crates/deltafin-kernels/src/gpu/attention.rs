@@ -1,0 +1,178 @@
+//! Softmax attention as two products with the cache, and KDA.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor, bail};
+
+use super::Gpu;
+use super::catalog::{
+    ADD_SPANS, AddSpans, F32, KDA_PREPARE, KDA_SCAN, KdaPrepare, KdaScan, NARROW, Product, SEGMENT,
+    SOFTMAX, Softmax,
+};
+use super::driver::Arg;
+use super::product::Task;
+use crate::kda::L2_EPS;
+use crate::op::ensure;
+use crate::{KdaInput, KdaWeights, KvCache};
+
+/// Values are summed in spans of this many positions, counted from the first, and the spans are
+/// then added in order. That lets one row use the whole GPU on a long context.
+const SPAN: usize = 512;
+
+/// The most scores that exist at once, unless one row has more.
+const MOST_SCORES: usize = 1 << 26;
+
+/// A cache's `[position][group][stride]`, with room to grow. Clones share it until one appends.
+pub(crate) type Entries = Arc<Tensor>;
+
+impl Gpu {
+    /// Writes each part's runs of `width` at `start` of the entries after the cache's last.
+    pub(crate) fn append(
+        &self,
+        cache: &mut KvCache,
+        parts: [(&Tensor, usize, usize); 2],
+    ) -> Result<()> {
+        let (len, rows, each) = (cache.len, parts[0].0.dim(0)?, cache.groups * cache.stride);
+        ensure!(parts.iter().all(|(part, width, _)| part.dims() == [rows, cache.groups * width]));
+        let needed = len + rows;
+        if needed * each >= u32::MAX as usize / size_of::<f32>() {
+            bail!("a GPU holds less than 4 GiB of one layer's attention cache");
+        }
+        let room = (needed + needed / KvCache::SLACK_ONE_IN).next_multiple_of(KvCache::PAGE);
+        let fits = |old: &&Entries| {
+            Arc::strong_count(old) == 1 && (needed..=room + KvCache::PAGE).contains(&old.dims()[0])
+        };
+        let entries = match cache.entries.as_ref().filter(fits) {
+            Some(entries) => Arc::clone(entries),
+            None => {
+                let new = self.tensor(room, each)?;
+                if let Some(old) = &cache.entries {
+                    // SAFETY: both have at least `len` positions.
+                    unsafe { self.copy_runs(len, each, (old, 0, each), (&new, 0, each)) }?;
+                }
+                Arc::new(new)
+            }
+        };
+        for (part, width, start) in parts {
+            let to = (&*entries, len * each + start, cache.stride);
+            // SAFETY: there is room for the rows, and no clone of the cache has these entries.
+            unsafe { self.copy_runs(rows * cache.groups, width, (part, 0, width), to) }?;
+        }
+        (cache.entries, cache.len) = (Some(entries), needed);
+        Ok(())
+    }
+
+    /// The caller has checked that the rows are in `cache`, and that its groups share the heads.
+    pub(crate) fn attend(
+        &self,
+        q: &Tensor,
+        cache: &KvCache,
+        scale: f32,
+        causal: bool,
+    ) -> Result<Tensor> {
+        let Some(entries) = &cache.entries else { bail!("the cache is not on this GPU") };
+        let (rows, heads) = (q.dim(0)?, q.dim(1)? / cache.key_width);
+        let (value_width, bytes) = (cache.value_width, size_of::<f32>());
+        let out = self.tensor(rows, heads * value_width)?;
+        // With one group, all heads of all rows are the rows of one product.
+        let (batches, items) = if cache.groups == 1 { (1, heads) } else { (heads, 1) };
+        let product = Product {
+            format: F32 as u32,
+            row_bytes: (cache.groups * cache.stride * bytes) as u32,
+            batches: batches as u32,
+            sharing: (heads / cache.groups) as u32,
+            weights_batch: (cache.stride * bytes) as u32,
+            ..Product::single()
+        };
+        let step = (MOST_SCORES / (heads * cache.len.next_multiple_of(SPAN))).max(1);
+        for start in (0..rows).step_by(step) {
+            let count = step.min(rows - start);
+            let first_sees = if causal { cache.len - rows + start + 1 } else { cache.len };
+            let seen = if causal { first_sees + count - 1 } else { cache.len };
+            let (stride, spans) = (seen.next_multiple_of(SEGMENT), seen.div_ceil(SPAN));
+            let (q, out) = (q.narrow(0, start, count)?, out.narrow(0, start, count)?);
+            let scores = self.tensor(count * heads, stride)?;
+            let sums = if spans > 1 { self.tensor(spans, out.elem_count())? } else { out.clone() };
+
+            let between = |product: Product, from: usize, to: usize| Product {
+                x_stride: (batches * from) as u32,
+                x_batch: from as u32,
+                out_batch: to as u32,
+                ..product
+            };
+            let task = |at: usize, outputs, to: usize| Task {
+                weights: (Arg::Tensor(entries), at * bytes),
+                scales: (Arg::Tensor(entries), 0),
+                outputs,
+                first_x: 0,
+                count: count * items,
+                out_at: 0,
+                out_stride: batches * to,
+            };
+            let depth = cache.key_width as u32;
+            let keys = Product { depth, span: depth, ..between(product, cache.key_width, stride) };
+            let softmax = Softmax {
+                queries: (count * heads) as u32,
+                heads: heads as u32,
+                stride: stride as u32,
+                first_sees: first_sees as u32,
+                causal: causal.into(),
+                scale,
+            };
+            let values = Product {
+                transposed: 1,
+                depth: seen as u32,
+                span: SPAN as u32,
+                out_span: out.elem_count() as u32,
+                ..between(product, stride, value_width)
+            };
+            // SAFETY: the cache has `seen` positions, each query has `stride` scores, which the
+            // softmax pads with zeros, and `sums` has an output for each span.
+            unsafe {
+                self.multiply(keys, &[task(0, seen, stride)], &q, None, &scores)?;
+                self.launch(SOFTMAX, &[Arg::Tensor(&scores)], softmax)?;
+                let task = task(cache.value_start, value_width, value_width);
+                self.multiply(values, &[task], &scores, None, &sums)?;
+                if spans > 1 {
+                    let params = AddSpans { len: values.out_span, spans: spans as u32 };
+                    self.launch(ADD_SPANS, &[&sums, &out].map(Arg::Tensor), params)?;
+                }
+            }
+        }
+        Ok(out)
+    }
+
+    /// Replaces `state` and never writes to the old one, so a copy of a state costs nothing.
+    pub(crate) fn kda(
+        &self,
+        input: &KdaInput,
+        weights: &KdaWeights,
+        state: &mut Option<Tensor>,
+    ) -> Result<Tensor> {
+        let (KdaInput { qkv: [q, k, v], decay, strength }, &KdaWeights { heads, dim, .. }) =
+            (input, weights);
+        if dim > NARROW {
+            bail!("a GPU takes KDA heads of up to {NARROW} values, not {dim}; use `--device cpu`");
+        }
+        let (rows, floats) = (q.dim(0)?, weights.state_bytes() / size_of::<f32>());
+        ensure!([q, k, v, decay].iter().all(|part| part.dims() == [rows, heads * dim]));
+        ensure!(strength.dims() == [rows, heads]);
+        ensure!(state.as_ref().is_none_or(|state| state.elem_count() == floats));
+        let (tokens, out) =
+            (self.tensor(rows * heads, 4 * dim + 1)?, self.tensor(rows, heads * dim)?);
+        let (before, after) = (state.as_ref().unwrap_or(q), self.tensor(1, floats)?);
+        let (rows, heads, dim, fresh) =
+            (rows as u32, heads as u32, dim as u32, state.is_none().into());
+        let (taps, lower_bound) = (weights.taps as u32, weights.lower_bound);
+        let prepare = KdaPrepare { rows, heads, dim, taps, fresh, lower_bound, eps: L2_EPS };
+        let args = [q, k, v, decay, strength, weights.on(self)?, before, &after, &tokens];
+        // SAFETY: the shapes agree, and a fresh state is not read.
+        unsafe {
+            self.launch(KDA_PREPARE, &args.map(Arg::Tensor), prepare)?;
+            let args = [&tokens, before, &after, &out].map(Arg::Tensor);
+            self.launch(KDA_SCAN, &args, KdaScan { rows, heads, dim, fresh })?;
+        }
+        *state = Some(after);
+        Ok(out)
+    }
+}

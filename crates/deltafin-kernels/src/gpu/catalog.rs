@@ -1,0 +1,230 @@
+//! The one description of each kernel: its buffers, parameters, grid and threadgroup memory.
+//!
+//! [`source`](super::source) writes every entry point from it, and drivers bind by it, so that
+//! buffer `n` here is argument `n` everywhere. The parameters follow the last buffer.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Defines numbers that the kernels' source knows by the same names.
+macro_rules! constants {
+    ($($(#[$doc:meta])* $name:ident = $value:expr;)*) => {
+        $($(#[$doc])* pub(super) const $name: usize = $value;)*
+        pub(super) const CONSTANTS: &[(&str, usize)] = &[$((stringify!($name), $name)),*];
+    };
+}
+
+constants! {
+    BF16 = 0;
+    INT8 = 1;
+    MXFP4 = 2;
+    F32 = 3;
+    /// The two sizes of a group, in threads.
+    NARROW = 128;
+    WIDE = 256;
+    /// Buffers in a [`Role::Bank`].
+    BANK_SIZE = 16;
+    /// Products in a launch.
+    JOBS = 32;
+    /// Matrix rows that a team of the direct product takes between two barriers.
+    ROUND_ROWS = 16;
+    TILE_ITEMS = 64;
+    TILE_OUTPUTS = 128;
+    /// Padded, so that a column of a tile lies in different banks.
+    TILE_PITCH = TILE_OUTPUTS + 4;
+    SCAN_COLUMNS = NARROW / 32 * 4;
+    MOST_EXPERTS = 4096;
+}
+
+/// Columns that are summed in one chain.
+pub(super) const SEGMENT: usize = 32;
+
+/// What a kernel does with an argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    /// Reads floats.
+    In,
+    /// Reads 32-bit integers.
+    Indices,
+    /// Writes floats, and may read them.
+    Out,
+    /// Reads any of [`BANK_SIZE`] buffers.
+    Bank,
+}
+
+pub(super) struct Kernel {
+    /// Its place in [`KERNELS`].
+    pub(super) index: usize,
+    /// The name of its entry point.
+    pub(super) name: &'static str,
+    /// The function that the entry point calls.
+    pub(super) body: &'static str,
+    pub(super) roles: &'static [Role],
+    pub(super) params: &'static str,
+    pub(super) params_bytes: usize,
+    pub(super) threads: usize,
+    /// Declared inside the entry point, so a driver has nothing to set.
+    pub(super) scratch_floats: usize,
+}
+
+impl Kernel {
+    /// The role of each buffer, in the order of their indices.
+    pub(super) fn buffers(&self) -> impl Iterator<Item = Role> + '_ {
+        let count = |role| if role == Role::Bank { BANK_SIZE } else { 1 };
+        self.roles.iter().flat_map(move |&role| std::iter::repeat_n(role, count(role)))
+    }
+}
+
+/// A kernel's parameters, from which its grid follows.
+pub(super) trait Params: Pod {
+    const NAME: &str;
+
+    fn groups(&self) -> usize;
+}
+
+/// Defines structs that have one layout in Rust and in the kernels' source.
+macro_rules! structs {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty),* $(,)? }
+       $(groups |$p:ident| $groups:expr)?;)*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Default)]
+            #[repr(C)]
+            pub(super) struct $name { $($(#[$about])* pub(super) $field: $type),* }
+            // SAFETY: every field is a `Field`, made of 4-byte numbers, so there is no padding.
+            unsafe impl Zeroable for $name {}
+            // SAFETY: as for `Zeroable`.
+            unsafe impl Pod for $name {}
+            $(impl Params for $name {
+                const NAME: &str = stringify!($name);
+
+                fn groups(&self) -> usize {
+                    let $p = self;
+                    $groups as usize
+                }
+            })?
+        )*
+        /// Each struct's name, and the type and name of its fields.
+        pub(super) const STRUCTS: &[(&str, &[(&str, &str)])] =
+            &[$((stringify!($name), &[$((<$type as Field>::TYPE, stringify!($field))),*])),*];
+    };
+}
+
+trait Field {
+    const TYPE: &str;
+}
+
+impl Field for u32 {
+    const TYPE: &str = "uint {}";
+}
+
+impl Field for f32 {
+    const TYPE: &str = "float {}";
+}
+
+impl Field for [Job; JOBS] {
+    const TYPE: &str = "Job {}[JOBS]";
+}
+
+const EACH: u32 = WIDE as u32;
+
+structs! {
+    /// One matrix times `count` rows of x. Offsets into weights and scales are in bytes.
+    Job {
+        /// Ascending, and `u32::MAX` in the unused jobs.
+        first_group: u32,
+        weights: u32, weights_at: u32, scales: u32, scales_at: u32,
+        outputs: u32, first_x: u32, count: u32, out_at: u32, out_stride: u32,
+    };
+    Product {
+        format: u32, transposed: u32,
+        /// Terms in a sum.
+        depth: u32,
+        row_bytes: u32, x_stride: u32,
+        /// Whether rows of x are found through a table.
+        gathers: u32,
+        /// Each job is repeated this often, a step further on in x and the output. The weights
+        /// take a step after every `sharing`.
+        batches: u32,
+        sharing: u32, weights_batch: u32, scales_batch: u32, x_batch: u32, out_batch: u32,
+        /// Each `span` terms are summed into an output of their own, `out_span` further on.
+        span: u32,
+        out_span: u32,
+        /// The direct product's threads in a team, teams in a group and matrix rows in a group.
+        lanes: u32,
+        teams: u32, share: u32,
+        all_groups: u32, jobs: [Job; JOBS],
+    } groups |p| p.all_groups;
+    RmsNorm { runs: u32, width: u32, eps: f32 } groups |p| p.runs;
+    MixScores { rows: u32, inputs: u32, width: u32, eps: f32 } groups |p| p.rows * p.inputs;
+    MixInputs { len: u32, inputs: u32, width: u32 } groups |p| p.len.div_ceil(EACH);
+    SigmoidGate { len: u32 } groups |p| p.len.div_ceil(EACH);
+    Join { len: u32, gate_cap: f32, up_cap: f32 } groups |p| p.len.div_ceil(EACH);
+    Turn { len: u32, width: u32, head: u32, pairs: u32, adjacent: u32 }
+        groups |p| p.len.div_ceil(EACH);
+    CopyRuns { len: u32, width: u32, from_at: u32, from_stride: u32, to_at: u32, to_stride: u32 }
+        groups |p| p.len.div_ceil(EACH);
+    Softmax { queries: u32, heads: u32, stride: u32, first_sees: u32, causal: u32, scale: f32 }
+        groups |p| p.queries;
+    AddSpans { len: u32, spans: u32 } groups |p| p.len.div_ceil(EACH);
+    AddExperts { len: u32, width: u32, top_k: u32, terms_at: u32 } groups |p| p.len.div_ceil(EACH);
+    Route { rows: u32, experts: u32, top_k: u32, sigmoid: u32, total: f32 } groups |p| p.rows;
+    KdaPrepare { rows: u32, heads: u32, dim: u32, taps: u32, fresh: u32, lower_bound: f32, eps: f32 }
+        groups |p| p.rows * p.heads;
+    KdaScan { rows: u32, heads: u32, dim: u32, fresh: u32 }
+        groups |p| p.heads * p.dim.div_ceil(SCAN_COLUMNS as u32);
+}
+
+macro_rules! kernels {
+    ($($name:ident = $body:literal($roles:expr, $params:ident), $threads:expr, $scratch:expr;)*) => {
+        #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
+        enum Index { $($name),* }
+        $(pub(super) const $name: &Kernel = &Kernel {
+            index: Index::$name as usize,
+            name: concat!("deltafin_", stringify!($name)),
+            body: $body,
+            roles: &$roles,
+            params: <$params as Params>::NAME,
+            params_bytes: size_of::<$params>(),
+            threads: $threads,
+            scratch_floats: $scratch,
+        };)*
+        pub(super) const KERNELS: &[&Kernel] = &[$($name),*];
+    };
+}
+
+use Role::{Bank, In, Indices, Out};
+
+const PRODUCT: [Role; 4] = [Bank, In, Indices, Out];
+const ROUND: usize = (ROUND_ROWS + 1) * WIDE;
+const TILES: usize = SEGMENT * (TILE_PITCH + TILE_ITEMS) + TILE_OUTPUTS;
+/// Two sums over a group.
+const SUMS: usize = 2 * WIDE / 32;
+
+// Name = body(buffers, parameters), threads in a group, floats of threadgroup memory.
+kernels! {
+    DIRECT_BF16 = "direct<BF16>"(PRODUCT, Product), WIDE, ROUND;
+    DIRECT_INT8 = "direct<INT8>"(PRODUCT, Product), WIDE, ROUND;
+    DIRECT_MXFP4 = "direct<MXFP4>"(PRODUCT, Product), WIDE, ROUND;
+    DIRECT_F32 = "direct<F32>"(PRODUCT, Product), WIDE, ROUND;
+    TILED_BF16 = "tiled<BF16, false>"(PRODUCT, Product), NARROW, TILES;
+    TILED_INT8 = "tiled<INT8, false>"(PRODUCT, Product), NARROW, TILES;
+    TILED_MXFP4 = "tiled<MXFP4, false>"(PRODUCT, Product), NARROW, TILES;
+    TILED_F32 = "tiled<F32, false>"(PRODUCT, Product), NARROW, TILES;
+    TRANSPOSED_BF16 = "tiled<BF16, true>"(PRODUCT, Product), NARROW, TILES;
+    TRANSPOSED_INT8 = "tiled<INT8, true>"(PRODUCT, Product), NARROW, TILES;
+    TRANSPOSED_F32 = "tiled<F32, true>"(PRODUCT, Product), NARROW, TILES;
+    PLAIN = "plain"(PRODUCT, Product), NARROW, 0;
+    RMS_NORM = "rms_norm"([In, In, Out], RmsNorm), WIDE, SUMS;
+    MIX_SCORES = "mix_scores"([Bank, In, Out], MixScores), WIDE, SUMS;
+    MIX_INPUTS = "mix_inputs"([Bank, In, Out], MixInputs), WIDE, 0;
+    SIGMOID_GATE = "sigmoid_gate"([In, In, Out], SigmoidGate), WIDE, 0;
+    JOIN = "join"([In, Out], Join), WIDE, 0;
+    TURN = "turn"([In, In, Out], Turn), WIDE, 0;
+    COPY_RUNS = "copy_runs"([In, Out], CopyRuns), WIDE, 0;
+    SOFTMAX = "softmax"([Out], Softmax), WIDE, SUMS;
+    ADD_SPANS = "add_spans"([In, Out], AddSpans), WIDE, 0;
+    ADD_EXPERTS = "add_experts"([In, Indices, Out], AddExperts), WIDE, 0;
+    ROUTE = "route"([In, In, Out], Route), WIDE, MOST_EXPERTS + 2 * WIDE;
+    KDA_PREPARE = "kda_prepare"([In, In, In, In, In, In, In, Out, Out], KdaPrepare), NARROW, SUMS;
+    KDA_SCAN = "kda_scan"([In, In, Out, Out], KdaScan), NARROW, 0;
+}

@@ -1,0 +1,280 @@
+//! Runs operations on a GPU and on the CPU, and compares. A user's driver compiles the kernels, so
+//! each is tried once at start-up. Tests call the same functions with other shapes.
+
+use std::cell::Cell;
+
+use candle_core::{Result, Tensor, bail};
+
+use super::Gpu;
+use super::catalog::{BF16, INT8, MXFP4};
+use crate::{
+    Activation, Backend, Isa, KdaInput, KdaState, KdaWeights, KvCache, Matrix, Mixture, Mlp,
+    Scoring, Vector,
+};
+
+/// Of the largest value. The two sides differ only in the order of their sums.
+const TOLERANCE: f32 = 1e-4;
+
+/// Launches every kernel.
+pub(super) fn all(gpu: &Gpu) -> Result<()> {
+    let check = Check::new(gpu, 1)?;
+    for format in [BF16, INT8, MXFP4] {
+        check.linear(format, 140, 96, 14)?;
+        check.mixture(format, (64, 32), (5, 3), 2)?;
+    }
+    check.linear(INT8, 9, 50, 2)?;
+    check.heads(BF16, 2, (32, 5, 4), 64, 2)?;
+    check.heads(INT8, 2, (32, 5, 4), 64, 2)?;
+    check.attention(KvCache::latent(32, 32), 4, 520, 4)?;
+    check.attention(KvCache::grouped(2, 32), 4, 5, 2)?;
+    check.kda(2, 40, 4, 3)?;
+    check.rowwise(2, 300, 2)?;
+    check.routes(2, 300, 16)
+}
+
+pub(super) struct Check {
+    cpu: Backend,
+    pub(super) gpu: Backend,
+    random: Cell<u64>,
+}
+
+/// A random matrix.
+pub(super) struct Sample {
+    format: usize,
+    cols: usize,
+    bytes: Vec<u8>,
+    row_scales: Vec<f32>,
+    exponents: Vec<u8>,
+}
+
+impl Sample {
+    pub(super) fn matrix(&self) -> Result<Matrix<'_>> {
+        match self.format {
+            BF16 => Matrix::bf16(&self.bytes, self.cols),
+            INT8 => Matrix::int8(&self.bytes, &self.row_scales, self.cols),
+            _ => Matrix::mxfp4(&self.bytes, &self.exponents, self.cols),
+        }
+    }
+}
+
+impl Check {
+    pub(super) fn new(gpu: &Gpu, seed: u64) -> Result<Self> {
+        let (cpu, gpu) = (Backend::cpu(Isa::best(), 1)?, Backend::on(gpu.clone())?);
+        Ok(Self { cpu, gpu, random: Cell::new(seed) })
+    }
+
+    fn byte(&self) -> u8 {
+        let next = self.random.get().wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        self.random.set(next);
+        (next >> 56) as u8
+    }
+
+    /// From −2 to 2, with all of a float's digits in use.
+    pub(super) fn values(&self, count: usize) -> Vec<f32> {
+        (0..count)
+            .map(|_| f32::from(i16::from_le_bytes([self.byte(), self.byte()])) / 16381.0)
+            .collect()
+    }
+
+    pub(super) fn sample(&self, format: usize, rows: usize, cols: usize) -> Sample {
+        let bytes = match format {
+            BF16 => {
+                let upper = |value: f32| (value / 8.0).to_le_bytes().into_iter().skip(2);
+                self.values(rows * cols).into_iter().flat_map(upper).collect()
+            }
+            INT8 => (0..rows * cols).map(|_| self.byte()).collect(),
+            _ => (0..rows * cols / 2).map(|_| self.byte()).collect(),
+        };
+        // Row scales have the few digits of an `f16`.
+        let row_scales = (0..rows).map(|_| (f32::from(self.byte()) + 1.0) / 65536.0).collect();
+        let exponents = (0..rows * cols / 32).map(|_| 120 + self.byte() % 4).collect();
+        Sample { format, cols, bytes, row_scales, exponents }
+    }
+
+    /// Compares `run` on random inputs of these widths, which it is given in consecutive parts. On
+    /// the GPU one part and two must give the same bits.
+    fn compare(
+        &self,
+        name: &str,
+        rows: usize,
+        widths: &[usize],
+        run: impl Fn(&Backend, &[Vec<Tensor>]) -> Result<Vec<Tensor>>,
+    ) -> Result<()> {
+        let inputs: Vec<_> = widths.iter().map(|width| self.values(rows * width)).collect();
+        let results = |ops: &Backend, cuts: &[usize]| -> Result<Vec<f32>> {
+            let part = |ends: &[usize]| {
+                let rows = |(values, &width): (&Vec<f32>, &usize)| {
+                    let values = &values[ends[0] * width..ends[1] * width];
+                    Tensor::from_slice(values, (ends[1] - ends[0], width), ops.device())
+                };
+                inputs.iter().zip(widths).map(rows).collect()
+            };
+            let parts = cuts.windows(2).map(part).collect::<Result<Vec<_>>>()?;
+            let outs = run(ops, &parts)?.into_iter().map(|out| out.flatten_all()?.to_vec1());
+            Ok(outs.collect::<Result<Vec<_>>>()?.concat())
+        };
+        let (expected, found) = (results(&self.cpu, &[0, rows])?, results(&self.gpu, &[0, rows])?);
+        let margin = TOLERANCE * expected.iter().fold(0.0, |most, x| x.abs().max(most));
+        let near = |(a, b): (&f32, &f32)| (a - b).abs() <= margin;
+        if found.len() != expected.len() || !found.iter().zip(&expected).all(near) {
+            bail!("its {name} kernels do not give the CPU's results");
+        }
+        if rows > 1 {
+            let cut = results(&self.gpu, &[0, rows - 1, rows])?;
+            if !cut.iter().zip(&found).all(|(a, b)| a.to_bits() == b.to_bits()) {
+                bail!("its {name} kernels give other bits when the rows are cut in two");
+            }
+        }
+        Ok(())
+    }
+
+    /// The same for an operation that keeps nothing from one row to the next.
+    fn each(
+        &self,
+        name: &str,
+        rows: usize,
+        widths: &[usize],
+        run: impl Fn(&Backend, &[Tensor]) -> Result<Tensor>,
+    ) -> Result<()> {
+        self.compare(name, rows, widths, |ops, parts| parts.iter().map(|x| run(ops, x)).collect())
+    }
+
+    pub(super) fn linear(
+        &self,
+        format: usize,
+        outputs: usize,
+        cols: usize,
+        rows: usize,
+    ) -> Result<()> {
+        let w = [3, outputs].map(|outputs| self.sample(format, outputs, cols));
+        self.each("product", rows, &[cols], |ops, x| {
+            let [_, second] = ops.linears(&x[0], [w[0].matrix()?, w[1].matrix()?])?;
+            Ok(second)
+        })
+    }
+
+    pub(super) fn heads(
+        &self,
+        format: usize,
+        heads: usize,
+        (keys, values, extra): (usize, usize, usize),
+        cols: usize,
+        rows: usize,
+    ) -> Result<()> {
+        let w = self.sample(format, heads * (keys + values), cols);
+        self.each("head product", rows, &[heads * cols], |ops, x| {
+            ops.head_linear(&x[0], w.matrix()?, heads, keys..keys + values)
+        })?;
+        self.each("transposed product", rows, &[heads * (keys + extra)], |ops, x| {
+            ops.head_absorb(&x[0], w.matrix()?, heads, keys)
+        })
+    }
+
+    pub(super) fn mixture(
+        &self,
+        format: usize,
+        (width, inner): (usize, usize),
+        (experts, top_k): (usize, usize),
+        rows: usize,
+    ) -> Result<()> {
+        let shapes = [(inner, width), (inner, width), (width, inner)];
+        let sample = |_| shapes.map(|(rows, cols)| self.sample(format, rows, cols));
+        let (samples, mut mlps) = ((0..experts).map(sample).collect::<Vec<_>>(), Vec::new());
+        for (id, [gate, up, down]) in samples.iter().enumerate().rev() {
+            let (gate, up, down) = (gate.matrix()?, up.matrix()?, down.matrix()?);
+            mlps.push((id as u32, Mlp { gate, up, down }));
+        }
+        self.each("MLP", rows, &[width], |ops, x| ops.mlp(&x[0], mlps[0].1, Activation::Silu))?;
+        self.each("mixture", rows, &[width, experts], |ops, x| {
+            let routes = ops.route(&x[1], Scoring::Softmax, top_k)?;
+            let activation = Activation::Situ { gate_cap: 4.0, up_cap: 25.0 };
+            let mut mixture = Mixture::new(ops, x[0].clone(), &routes, activation)?;
+            let (early, late) = mlps.split_at(x[0].dim(0)? % experts);
+            mixture.add(late).and_then(|()| mixture.add(early))?;
+            mixture.finish()
+        })
+    }
+
+    pub(super) fn attention(
+        &self,
+        empty: KvCache,
+        heads: usize,
+        past: usize,
+        rows: usize,
+    ) -> Result<()> {
+        let [a, b] = empty.parts().map(|(width, _)| width * empty.groups);
+        let earlier = [a, b].map(|width| self.values(past * width));
+        let filled = |ops: &Backend| -> Result<KvCache> {
+            let [a, b] =
+                earlier.each_ref().map(|x| Tensor::from_slice(x, (past, ()), ops.device()));
+            let mut cache = empty.clone();
+            cache.append(ops, &a?, &b?).map(|()| cache)
+        };
+        let width = heads * empty.key_width;
+        self.compare("attention", rows, &[width, a, b], |ops, parts| {
+            let mut cache = filled(ops)?;
+            let attend = |x: &Vec<Tensor>| {
+                let mut fork = cache.clone();
+                cache.append(ops, &x[1], &x[2])?;
+                fork.append(ops, &x[1].narrow(0, x[1].dim(0)? - 1, 1)?, &x[2].narrow(0, 0, 1)?)?;
+                ops.attention(&x[0], &cache, 0.2)
+            };
+            parts.iter().map(attend).collect()
+        })?;
+        self.each("unmasked attention", rows.min(past), &[width], |ops, x| {
+            ops.unmasked_attention(&x[0], &filled(ops)?, 0.2)
+        })
+    }
+
+    pub(super) fn kda(&self, heads: usize, dim: usize, taps: usize, rows: usize) -> Result<()> {
+        let wide = heads * dim;
+        let conv = [(); 3].map(|()| self.values(wide * taps));
+        let conv = conv.each_ref().map(Vec::as_slice);
+        let weights = KdaWeights::new(conv, self.values(wide), &self.values(heads), -5.0)?;
+        self.compare("KDA", rows, &[wide, wide, wide, wide, heads], |ops, parts| {
+            let mut state = KdaState::default();
+            let advance = |x: &Vec<Tensor>| {
+                let [q, k, v, decay, strength] = std::array::from_fn(|index| x[index].clone());
+                ops.kda(&KdaInput { qkv: [q, k, v], decay, strength }, &weights, &mut state)
+            };
+            parts.iter().map(advance).collect()
+        })
+    }
+
+    /// `width` is even.
+    pub(super) fn rowwise(&self, rows: usize, width: usize, blocks: usize) -> Result<()> {
+        let small = self.values(width).into_iter().map(|value| value / (width as f32).sqrt());
+        let weight = Vector::from(small.collect::<Vec<_>>());
+        self.each("norm", rows, &[2 * width], |ops, x| ops.rms_norm(&x[0], &weight, 0.01))?;
+        self.each("gate", rows, &[width; 2], |ops, x| ops.sigmoid_gate(&x[0], &x[1]))?;
+        self.each("AttnRes", rows, &vec![width; blocks + 1], |ops, x| {
+            ops.residual_mix(&x[1..], &x[0], &weight, 0.01)
+        })?;
+        self.each("rotation", rows, &[2 * width, width], |ops, x| ops.rotate(&x[0], &x[1]))?;
+        self.each("rotation", rows, &[2 * (width + 3), width], |ops, x| {
+            ops.rotate_pairs(&x[0], &x[1], width + 3)
+        })
+    }
+
+    pub(super) fn routes(&self, rows: usize, experts: usize, top_k: usize) -> Result<()> {
+        // Rounding makes ties.
+        let rounded = |count| self.values(count).into_iter().map(|x| (x * 8.0).round() / 8.0);
+        let (logits, bias) = (rounded(rows * experts).collect::<Vec<_>>(), rounded(experts));
+        let bias = Vector::from(bias.map(f32::round).collect::<Vec<_>>());
+        for scoring in [Scoring::Sigmoid { bias: &bias, total: 2.0 }, Scoring::Softmax] {
+            let [expected, found] = [&self.cpu, &self.gpu].map(|ops| {
+                ops.route(
+                    &Tensor::from_slice(&logits, (rows, experts), ops.device())?,
+                    scoring,
+                    top_k,
+                )
+            });
+            let (expected, found) = (expected?, found?);
+            let near = |(a, b): (&f32, &f32)| (a - b).abs() <= TOLERANCE;
+            if found.ids != expected.ids || !found.weights.iter().zip(&expected.weights).all(near) {
+                bail!("its routing kernel does not give the CPU's results");
+            }
+        }
+        Ok(())
+    }
+}

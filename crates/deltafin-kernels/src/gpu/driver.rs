@@ -1,0 +1,96 @@
+//! What the operations need of a GPU. CUDA, Metal and the host run each implement it.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use candle_core::{Device, Result, Tensor};
+
+use super::catalog::Kernel;
+
+/// What does not change about a GPU.
+pub(super) struct Facts {
+    /// For people, such as "NVIDIA H100 (CUDA)".
+    pub(super) name: String,
+    /// Whether kernels read [wrapped](Driver::wrap) host memory where it lies.
+    pub(super) shares_memory: bool,
+    /// What the fast kernels need of the address of weights, in bytes. See `load_words`.
+    pub(super) alignment: usize,
+    /// How many groups the direct product should be cut into to keep the GPU busy.
+    pub(super) groups: usize,
+}
+
+/// Bytes that kernels read. Dropping the last handle must not disturb work that is queued.
+pub(super) trait Memory: Any + Send + Sync {
+    /// Waits until an [upload](Driver::upload) has read its host bytes.
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) type Buffer = Arc<dyn Memory>;
+
+/// One buffer of a launch.
+#[derive(Clone, Copy)]
+pub(super) enum Arg<'a> {
+    /// Contiguous, of 4-byte elements, and bound from its layout's start offset on.
+    Tensor(&'a Tensor),
+    /// Bound from its start.
+    Buffer(&'a Buffer),
+}
+
+/// A point in the queue of kernels.
+pub(super) trait Fence: Send {
+    /// Waits until all that was launched before it has finished.
+    fn wait(&self) -> Result<()>;
+}
+
+/// A GPU with one queue, which it shares with candle's own operations on [`Self::device`].
+///
+/// Any thread may call. An error for lack of memory must say [`OUT_OF_MEMORY`].
+pub(super) trait Driver: Send + Sync {
+    fn facts(&self) -> &Facts;
+
+    fn device(&self) -> &Device;
+
+    /// The bytes that can still be allocated or, where memory is shared, kept resident.
+    fn free_memory(&self) -> Result<u64>;
+
+    /// A `[rows, width]` tensor of `f32` whose values are left over.
+    fn tensor(&self, rows: usize, width: usize) -> Result<Tensor>;
+
+    /// Starts filling a new buffer of `len` bytes with `parts`, each at its offset. The copy may
+    /// overlap kernels, and those that use the buffer run after it.
+    ///
+    /// # Safety
+    /// The parts must lie within `len`, and stay as they are until [`Memory::wait`] returns.
+    unsafe fn upload(&self, len: usize, parts: &[(usize, &[u8])]) -> Result<Buffer>;
+
+    /// Opens host memory to the GPU without a copy, and returns where `bytes` start in the buffer,
+    /// which may cover whole pages around them. Where memory is not shared this only pins them,
+    /// so that uploads from them are fast, and the buffer is never bound.
+    ///
+    /// # Safety
+    /// The pages must stay mapped until the buffer is dropped, and by then no queued work may
+    /// use it. The host may write to them whenever no queued work does.
+    unsafe fn wrap(&self, bytes: &[u8]) -> Result<(Buffer, usize)>;
+
+    /// Queues `groups` groups of `kernel.threads` threads. `args` match [`Kernel::buffers`], whose
+    /// roles say which are written. One buffer may be bound several times, and `params` come last.
+    ///
+    /// # Safety
+    /// The parameters must keep the kernel within its buffers, and nothing else may be using those
+    /// that it writes.
+    unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        args: &[Arg<'_>],
+        params: &[u8],
+        groups: u32,
+    ) -> Result<()>;
+
+    /// Marks the present end of the queue.
+    fn fence(&self) -> Result<Box<dyn Fence>>;
+}
+
+/// CUDA's words for it, which candle's own allocations pass on too.
+pub(super) const OUT_OF_MEMORY: &str = "OUT_OF_MEMORY";

@@ -1,0 +1,188 @@
+//! Runs the Metal side of the kernels on the processor, for tests on machines without a Mac.
+//!
+//! clang compiles the unchanged source as C++ for OpenCL, which checks address spaces much as
+//! Apple's compiler does, and each GPU thread is a fiber. New tensors are full of NaN, so an output
+//! that is never written shows. It says nothing of speed, nor whether Apple accepts the source.
+
+use std::any::Any;
+use std::process::Command;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use candle_core::{CpuStorage, Device, Error, Result, Storage, Tensor, bail};
+use libloading::Library;
+use parking_lot::Mutex;
+
+use super::catalog::{KERNELS, Kernel};
+use super::driver::{Arg, Buffer, Driver, Facts, Fence, Memory, OUT_OF_MEMORY};
+use super::source;
+
+/// What uploads may take in all.
+const MEMORY: u64 = 1 << 30;
+
+const KERNEL_FLAGS: &str = "-x clcpp -cl-std=clc++2021 -cl-no-stdinc -cl-single-precision-constant \
+    -Xclang -cl-ext=-__opencl_c_generic_address_space,-__opencl_c_pipes,-__opencl_c_device_enqueue \
+    -I. -O1 -fPIC -march=native -ffp-contract=off -Wall -Werror -Wno-unknown-attributes \
+    -Wno-pass-failed -c kernels.metal -o kernels.o";
+const LIBRARY_FLAGS: &str = "-O2 -fPIC -shared -U_FORTIFY_SOURCE -Wall -Werror \
+    fibers.c kernels.o -lm -o kernels.so";
+
+type Entry = unsafe extern "C" fn(*const *const u8);
+type Dispatch = unsafe extern "C" fn(Entry, *const *const u8, u32, u32) -> bool;
+
+/// Threadgroup memory and the fibers are static, so one kernel runs at a time.
+static LIBRARY: LazyLock<std::result::Result<Mutex<Library>, String>> =
+    LazyLock::new(|| compile().map(Mutex::new).map_err(|error| error.to_string()));
+
+pub(super) struct Host {
+    pub(super) facts: Facts,
+    pub(super) used: Arc<AtomicU64>,
+    /// A kernel that does nothing, for testing the start-up check.
+    pub(super) skipped: Option<usize>,
+}
+
+impl Host {
+    pub(super) fn open(shares_memory: bool) -> Result<Self> {
+        LIBRARY.as_ref().map_err(Error::msg)?;
+        let name = "the Metal kernels on the processor".into();
+        let facts = Facts { name, shares_memory, alignment: 4, groups: 6 };
+        Ok(Self { facts, used: Arc::default(), skipped: None })
+    }
+}
+
+fn compile() -> Result<Library> {
+    let mut kernels = source::metal();
+    for kernel in KERNELS {
+        let (Kernel { name, params, .. }, count) = (kernel, kernel.buffers().count());
+        kernels += &format!(
+            "extern \"C\" void run_{name}(device const ulong* args) {{ {name}({}\
+             *(constant {params}*)args[{count}], host_group(), host_thread()); }}\n",
+            source::each_buffer(kernel, |index, kind| format!("({kind})args[{index}], ")),
+        );
+    }
+    let dir = tempfile::tempdir()?;
+    std::fs::write(dir.path().join("kernels.metal"), kernels)?;
+    std::fs::write(dir.path().join("metal_stdlib"), include_str!("metal_stdlib"))?;
+    std::fs::write(dir.path().join("fibers.c"), include_str!("fibers.c"))?;
+    for flags in [KERNEL_FLAGS, LIBRARY_FLAGS] {
+        let run = Command::new("clang").args(flags.split_whitespace()).current_dir(&dir).output();
+        let output = run.map_err(|error| Error::msg(format!("cannot run clang: {error}")))?;
+        if !output.status.success() {
+            bail!("clang refuses the kernels: {}", String::from_utf8_lossy(&output.stderr));
+        }
+    }
+    // SAFETY: the library is the one just built, and runs nothing when it is loaded.
+    unsafe { Library::new(dir.path().join("kernels.so")) }.map_err(Error::wrap)
+}
+
+struct Bytes {
+    address: usize,
+    /// Absent if the bytes are wrapped.
+    owned: Option<(Vec<u128>, Arc<AtomicU64>)>,
+}
+
+impl Memory for Bytes {}
+
+impl Drop for Bytes {
+    fn drop(&mut self) {
+        if let Some((words, used)) = &self.owned {
+            used.fetch_sub(size_of_val(&words[..]) as u64, Ordering::Relaxed);
+        }
+    }
+}
+
+/// Launches return when they have run.
+struct Passed;
+
+impl Fence for Passed {
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Driver for Host {
+    fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    fn device(&self) -> &Device {
+        &Device::Cpu
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        Ok(MEMORY.saturating_sub(self.used.load(Ordering::Relaxed)))
+    }
+
+    fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
+        Tensor::from_vec(vec![f32::NAN; rows * width], (rows, width), &Device::Cpu)
+    }
+
+    unsafe fn upload(&self, len: usize, parts: &[(usize, &[u8])]) -> Result<Buffer> {
+        let len = len.next_multiple_of(size_of::<u128>());
+        if len as u64 > self.free_memory()? {
+            bail!("{OUT_OF_MEMORY}");
+        }
+        self.used.fetch_add(len as u64, Ordering::Relaxed);
+        let mut words = vec![0u128; len / size_of::<u128>()];
+        for &(at, bytes) in parts {
+            bytemuck::cast_slice_mut(&mut words)[at..][..bytes.len()].copy_from_slice(bytes);
+        }
+        let address = words.as_ptr() as usize;
+        Ok(Arc::new(Bytes { address, owned: Some((words, self.used.clone())) }))
+    }
+
+    unsafe fn wrap(&self, bytes: &[u8]) -> Result<(Buffer, usize)> {
+        // As on a Mac, the buffer starts on the page's boundary.
+        let (start, offset) = (bytes.as_ptr() as usize, bytes.as_ptr() as usize % (16 << 10));
+        Ok((Arc::new(Bytes { address: start - offset, owned: None }), offset))
+    }
+
+    unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        args: &[Arg<'_>],
+        params: &[u8],
+        groups: u32,
+    ) -> Result<()> {
+        if self.skipped == Some(kernel.index) {
+            return Ok(());
+        }
+        let mut pointers = args.iter().map(address).collect::<Result<Vec<_>>>()?;
+        pointers.push(params.as_ptr());
+        let library = LIBRARY.as_ref().map_err(Error::msg)?.lock();
+        // SAFETY: the two functions have these types, there is a pointer for each argument, and
+        // the caller vouches for what the kernel does with them.
+        let in_step = unsafe {
+            let entry =
+                library.get::<Entry>(format!("run_{}", kernel.name)).map_err(Error::wrap)?;
+            let dispatch = library.get::<Dispatch>("host_dispatch").map_err(Error::wrap)?;
+            dispatch(*entry, pointers.as_ptr(), groups, kernel.threads as u32)
+        };
+        if !in_step {
+            bail!("only some threads of {} reached a barrier or a shuffle", kernel.name);
+        }
+        Ok(())
+    }
+
+    fn fence(&self) -> Result<Box<dyn Fence>> {
+        Ok(Box::new(Passed))
+    }
+}
+
+fn address(arg: &Arg<'_>) -> Result<*const u8> {
+    match arg {
+        Arg::Tensor(tensor) => {
+            let (storage, layout) = tensor.storage_and_layout();
+            let start = match &*storage {
+                Storage::Cpu(CpuStorage::F32(values)) => values.as_ptr().cast::<u8>(),
+                Storage::Cpu(CpuStorage::U32(values)) => values.as_ptr().cast(),
+                _ => bail!("kernels take tensors of f32 or u32"),
+            };
+            Ok(start.wrapping_add(4 * layout.start_offset()))
+        }
+        Arg::Buffer(buffer) => match (&***buffer as &dyn Any).downcast_ref::<Bytes>() {
+            Some(bytes) => Ok(bytes.address as *const u8),
+            None => bail!("a matrix is on another GPU"),
+        },
+    }
+}

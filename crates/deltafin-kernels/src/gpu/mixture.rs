@@ -1,0 +1,160 @@
+//! Gated MLPs, and a layer's routed ones in three launches for every sixteen.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor, bail};
+
+use super::Gpu;
+use super::catalog::{ADD_EXPERTS, AddExperts, JOIN, Join};
+use super::driver::Arg;
+use crate::op::ensure;
+use crate::{Activation, Mlp, Routes};
+
+/// The most rows that go through MLPs at once. This bounds the scratch memory.
+const BATCH: usize = 4096;
+
+/// The (row, expert) pairs of one mixture, sorted by expert. Each pair's output is kept until the
+/// end, so experts may come in any order and are still added in ascending id.
+pub(crate) struct Pairs {
+    /// Each pair's row. Then, row by row in ascending id, the place and the weight of its pairs.
+    table: Tensor,
+    experts: Vec<u32>,
+    computed: Vec<bool>,
+    outputs: Tensor,
+    top_k: usize,
+}
+
+impl Gpu {
+    pub(crate) fn mlp(&self, x: &Tensor, mlp: Mlp<'_>, activation: Activation) -> Result<Tensor> {
+        let out = self.tensor(x.dim(0)?, mlp.down.rows)?;
+        // SAFETY: x and `out` have these rows.
+        unsafe { self.mlps(x, None, &[(mlp, 0..x.dim(0)?)], activation, &out) }?;
+        Ok(out)
+    }
+
+    pub(crate) fn pairs(&self, x: &Tensor, routes: &Routes) -> Result<Pairs> {
+        let (len, top_k) = (routes.ids.len(), routes.top_k);
+        ensure!(routes.weights.len() == len);
+        let outputs = self.tensor(len, x.dim(1)?)?;
+        let mut order: Vec<_> = (0..len).collect();
+        order.sort_by_key(|&entry| routes.ids[entry]);
+        let (mut table, mut filled) = (vec![0; 3 * len], vec![0; x.dim(0)?]);
+        for (pair, &entry) in order.iter().enumerate() {
+            let row = entry / top_k;
+            let term = len + 2 * (row * top_k + filled[row]);
+            (table[pair], table[term]) = (row as u32, pair as u32);
+            table[term + 1] = routes.weights[entry].to_bits();
+            filled[row] += 1;
+        }
+        Ok(Pairs {
+            table: Tensor::from_vec(table, 3 * len, self.device())?,
+            experts: order.iter().map(|&entry| routes.ids[entry]).collect(),
+            computed: vec![false; len],
+            outputs,
+            top_k,
+        })
+    }
+
+    pub(crate) fn add_experts(
+        &self,
+        pairs: &mut Pairs,
+        x: &Tensor,
+        experts: &[(u32, Mlp<'_>)],
+        activation: Activation,
+    ) -> Result<()> {
+        let mut jobs = Vec::new();
+        for &(id, mlp) in experts {
+            let start = pairs.experts.partition_point(|&other| other < id);
+            let chose = start..pairs.experts.partition_point(|&other| other <= id);
+            if chose.clone().any(|pair| std::mem::replace(&mut pairs.computed[pair], true)) {
+                bail!("expert {id} was added twice");
+            }
+            jobs.push((mlp, chose));
+        }
+        // SAFETY: the table has a row of x for each pair, and `outputs` a row. No pair is repeated.
+        unsafe { self.mlps(x, Some(&pairs.table), &jobs, activation, &pairs.outputs) }
+    }
+
+    pub(crate) fn sum_experts(&self, pairs: Pairs) -> Result<Tensor> {
+        if let Some(pair) = pairs.computed.iter().position(|computed| !computed) {
+            bail!("expert {} was chosen and never added", pairs.experts[pair]);
+        }
+        let (count, width) = pairs.outputs.dims2()?;
+        let out = self.tensor(count / pairs.top_k, width)?;
+        let params = AddExperts {
+            len: out.elem_count() as u32,
+            width: width as u32,
+            top_k: pairs.top_k as u32,
+            terms_at: count as u32,
+        };
+        let args = [&pairs.outputs, &pairs.table, &out].map(Arg::Tensor);
+        // SAFETY: the table has `top_k` terms for each row of `out`, and each names an output.
+        unsafe { self.launch(ADD_EXPERTS, &args, params) }?;
+        Ok(out)
+    }
+
+    /// Applies each MLP to its rows of x, or of `gather`, and writes the same rows of `out`.
+    ///
+    /// # Safety
+    /// Those rows must exist, and none may be in two jobs.
+    unsafe fn mlps(
+        &self,
+        x: &Tensor,
+        gather: Option<&Tensor>,
+        jobs: &[(Mlp<'_>, Range<usize>)],
+        activation: Activation,
+        out: &Tensor,
+    ) -> Result<()> {
+        let mut placed = Vec::new();
+        for (mlp, rows) in jobs.iter().filter(|(_, rows)| !rows.is_empty()) {
+            placed.push((
+                [self.locate(mlp.gate)?, self.locate(mlp.up)?, self.locate(mlp.down)?],
+                rows,
+            ));
+        }
+        let Some(([first, _, last], _)) = placed.first() else { return Ok(()) };
+        let (width, inner, out_width) = (x.dim(1)?, first.rows, out.dim(1)?);
+        let wide = (inner, width, first.format);
+        let expected = [wide, wide, (out_width, inner, last.format)];
+        ensure!(placed.iter().all(|(mlp, _)| {
+            mlp.each_ref().map(|place| (place.rows, place.cols, place.format)) == expected
+        }));
+        let (gate_cap, up_cap) = match activation {
+            Activation::Silu => (0.0, 0.0),
+            Activation::Situ { gate_cap, up_cap } => (gate_cap, up_cap),
+        };
+
+        // A wide MLP takes fewer rows, so that its scratch memory is no larger than an expert's.
+        let most = (BATCH * 3072 / inner).clamp(64, BATCH);
+        let mut pieces = placed
+            .iter()
+            .flat_map(|(mlp, rows)| {
+                let piece = move |start| (mlp, start..rows.end.min(start + most));
+                (rows.start..rows.end).step_by(most).map(piece)
+            })
+            .peekable();
+        while pieces.peek().is_some() {
+            let (mut batch, mut total) = (Vec::new(), 0);
+            while let Some((mlp, rows)) = pieces.next_if(|(_, rows)| total + rows.len() <= most) {
+                batch.push((mlp, total, rows.clone()));
+                total += rows.len();
+            }
+            let (branches, joined) = (self.tensor(2 * total, inner)?, self.tensor(total, inner)?);
+            let (mut ups, mut downs) = (Vec::new(), Vec::new());
+            for ([gate, up, down], at, rows) in batch {
+                ups.push(gate.task(rows.clone(), at * inner));
+                ups.push(up.task(rows.clone(), (total + at) * inner));
+                downs.push(down.task(at..at + rows.len(), rows.start * out_width));
+            }
+            let join = Join { len: (total * inner) as u32, gate_cap, up_cap };
+            // SAFETY: the shapes agree, each piece has its own rows of the two scratch tensors,
+            // and the caller vouches for those of x and `out`.
+            unsafe {
+                self.multiply(first.product(), &ups, x, gather, &branches)?;
+                self.launch(JOIN, &[&branches, &joined].map(Arg::Tensor), join)?;
+                self.multiply(last.product(), &downs, &joined, None, out)?;
+            }
+        }
+        Ok(())
+    }
+}

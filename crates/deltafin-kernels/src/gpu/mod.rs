@@ -1,0 +1,169 @@
+//! The operations on a GPU. One source in `kernels/` serves CUDA and Metal.
+//!
+//! The order of every sum is fixed here too, though it is not the CPU's: see `kernels/product.h`.
+
+mod attention;
+#[cfg_attr(not(feature = "host-run"), allow(dead_code, reason = "each driver uses a part"))]
+mod catalog;
+mod check;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg_attr(not(feature = "host-run"), allow(dead_code, reason = "each driver uses a part"))]
+mod driver;
+#[cfg(feature = "host-run")]
+mod host;
+mod mixture;
+mod product;
+mod rowwise;
+#[allow(dead_code, reason = "each driver uses one language")]
+mod source;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use parking_lot::Mutex;
+
+pub(crate) use self::attention::Entries;
+use self::catalog::{Kernel, Params};
+use self::driver::{Arg, Driver};
+pub(crate) use self::mixture::Pairs;
+pub(crate) use self::weights::Place;
+pub use self::weights::{Exposed, Placed};
+use crate::op::ensure;
+
+/// A GPU to open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Target {
+    /// An NVIDIA card, by its number.
+    Cuda(usize),
+    /// Apple's GPU.
+    Metal,
+    /// For tests: the Metal kernels, run slowly on the processor.
+    Host {
+        /// Whether it reads host memory in place, as Apple's GPU does, or has memory of its own.
+        shares_memory: bool,
+    },
+}
+
+impl Target {
+    /// The real GPUs that this build can drive.
+    pub fn built() -> Vec<Self> {
+        cfg!(feature = "cuda").then_some(Self::Cuda(0)).into_iter().collect()
+    }
+
+    /// What tests run on: the host run if it is built, and otherwise the real GPUs.
+    pub fn tested() -> Vec<Self> {
+        match cfg!(feature = "host-run") {
+            true => [false, true].map(|shares_memory| Self::Host { shares_memory }).into(),
+            false => Self::built(),
+        }
+    }
+
+    fn driver(self) -> Result<Arc<dyn Driver>> {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(ordinal) => Ok(Arc::new(cuda::Cuda::open(ordinal)?)),
+            #[cfg(not(feature = "cuda"))]
+            Self::Cuda(_) => bail!("this build lacks the `cuda` feature"),
+            Self::Metal => bail!("this build has no Metal back end"),
+            #[cfg(feature = "host-run")]
+            Self::Host { shares_memory } => Ok(Arc::new(host::Host::open(shares_memory)?)),
+            #[cfg(not(feature = "host-run"))]
+            Self::Host { .. } => bail!("this build lacks the `host-run` feature"),
+        }
+    }
+}
+
+/// A GPU whose kernels have passed their check. Clones are cheap.
+#[derive(Clone)]
+pub struct Gpu(Arc<dyn Driver>);
+
+/// A point in a GPU's queue of work.
+pub struct Fence(Box<dyn driver::Fence>);
+
+impl Fence {
+    /// Waits until the work before it has finished.
+    pub fn wait(&self) -> Result<()> {
+        self.0.wait()
+    }
+}
+
+impl Gpu {
+    /// Compiles the kernels and checks each against the CPU. A process does that once for a target.
+    pub fn open(target: Target) -> Result<Self> {
+        static OPEN: Mutex<Vec<(Target, Gpu)>> = Mutex::new(Vec::new());
+        let mut open = OPEN.lock();
+        if let Some((_, gpu)) = open.iter().find(|(known, _)| *known == target) {
+            return Ok(gpu.clone());
+        }
+        let gpu = Self(target.driver()?);
+        check::all(&gpu)?;
+        open.push((target, gpu.clone()));
+        Ok(gpu)
+    }
+
+    /// For people.
+    pub fn name(&self) -> &str {
+        &self.0.facts().name
+    }
+
+    /// Whether its memory is the machine's, so that it can read weights where they lie.
+    pub fn shares_memory(&self) -> bool {
+        self.0.facts().shares_memory
+    }
+
+    /// The bytes that it can still allocate or, if it shares memory, keep resident.
+    pub fn free_memory(&self) -> Result<u64> {
+        self.0.free_memory()
+    }
+
+    /// Marks the work that is queued so far.
+    pub fn fence(&self) -> Result<Fence> {
+        self.0.fence().map(Fence)
+    }
+
+    /// Whether an operation failed because a GPU's memory is full.
+    pub fn is_out_of_memory(error: &Error) -> bool {
+        error.to_string().contains(driver::OUT_OF_MEMORY)
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        self.0.device()
+    }
+
+    /// Kernels count elements in 32 bits. Every tensor is held to that, and so is every dimension.
+    fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
+        match rows.saturating_mul(width) {
+            1..MOST_ELEMENTS => self.0.tensor(rows, width),
+            len => bail!("a GPU tensor has 1 to {MOST_ELEMENTS} values, not {len}"),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Driver::launch`].
+    unsafe fn launch<P: Params>(&self, kernel: &Kernel, args: &[Arg<'_>], params: P) -> Result<()> {
+        ensure!(kernel.params == P::NAME && kernel.buffers().count() == args.len());
+        for arg in args {
+            if let Arg::Tensor(tensor) = arg {
+                ensure!(tensor.is_contiguous() && tensor.device().same_device(self.device()));
+                ensure!(matches!(tensor.dtype(), DType::F32 | DType::U32));
+                ensure!(tensor.elem_count() < MOST_ELEMENTS);
+            }
+        }
+        ensure!((1..MOST_ELEMENTS).contains(&params.groups()));
+        // SAFETY: the caller's promise.
+        unsafe { self.0.launch(kernel, args, bytemuck::bytes_of(&params), params.groups() as u32) }
+    }
+}
+
+const MOST_ELEMENTS: usize = 1 << 31;
+
+/// A full bank, whose unused places repeat the first, and then `rest`.
+fn with_bank<'a>(bank: &[Arg<'a>], rest: &[&'a Tensor]) -> Vec<Arg<'a>> {
+    let unused = std::iter::repeat_n(bank[0], catalog::BANK_SIZE - bank.len());
+    bank.iter().copied().chain(unused).chain(rest.iter().copied().map(Arg::Tensor)).collect()
+}

@@ -1,0 +1,171 @@
+//! The kernels on every [tested](Target::tested) GPU: against their twin, the CPU and themselves.
+#![cfg(any(feature = "cuda", feature = "host-run", target_os = "macos"))]
+
+use candle_core::Tensor;
+use proptest::prelude::*;
+
+use super::catalog::{BF16, INT8, MXFP4, SEGMENT};
+use super::check::Check;
+use super::{Gpu, Target};
+use crate::twin::product::{Kind, Weights, kinds};
+use crate::twin::{Draw, cases};
+use crate::{KvCache, Matrix};
+
+fn gpus() -> impl Iterator<Item = Gpu> {
+    Target::tested().into_iter().map(|target| Gpu::open(target).unwrap())
+}
+
+/// The kernels are the same whichever way memory is reached, so one GPU is enough.
+fn check(seed: u64, run: impl Fn(&Check) -> candle_core::Result<()>) {
+    gpus().take(1).for_each(|gpu| run(&Check::new(&gpu, seed).unwrap()).unwrap());
+}
+
+fn formats() -> impl Strategy<Value = usize> {
+    prop_oneof![Just(BF16), Just(INT8), Just(MXFP4)]
+}
+
+/// Whole segments, which the fast kernels take, or any length.
+fn lengths(most: usize) -> impl Strategy<Value = usize> {
+    prop_oneof![2 => (1..=most / SEGMENT).prop_map(|n| n * SEGMENT), 1 => 1..most]
+}
+
+fn assert_twin(w: &Weights, x: &[Vec<f32>]) {
+    let output = |x: &[f32], row| {
+        let segment = |start: usize| {
+            (start..x.len().min(start + SEGMENT))
+                .fold(0.0, |sum, col| w.at(row, col).mul_add(x[col], sum))
+        };
+        (0..x.len()).step_by(SEGMENT).fold(0.0, |sum, start| sum + segment(start))
+            * w.row_scales[row]
+    };
+    let rows = w.matrix().rows();
+    let expected = x.iter().flat_map(|x| (0..rows).map(|row| output(x, row).to_bits()));
+    let expected: Vec<_> = expected.collect();
+    check(0, |check| {
+        let x = Tensor::from_vec(x.concat(), (x.len(), ()), check.gpu.device())?;
+        let found = check.gpu.linear(&x, w.matrix())?.flatten_all()?.to_vec1::<f32>()?;
+        assert!(found.into_iter().map(f32::to_bits).eq(expected.iter().copied()));
+        Ok(())
+    });
+}
+
+proptest! {
+    #![proptest_config(cases(24))]
+
+    #[test]
+    fn products_equal_their_twin_bit_for_bit(
+        seed: u64, kind in kinds(), rows in 1..300usize, cols in lengths(600), count in prop_oneof![1..5usize, 13..90usize],
+    ) {
+        let (mut draw, cols) = (Draw::new(seed), if kind == Kind::Mxfp4 { cols.next_multiple_of(32) } else { cols });
+        assert_twin(&Weights::new(&mut draw, kind, rows, cols), &draw.rows(count, cols));
+    }
+
+    #[test]
+    fn products_by_head_match_the_cpu(
+        seed: u64, int8: bool, heads in 1..4usize, shape in (lengths(96), 1..40usize, prop_oneof![Just(8), 0..9usize]),
+        cols in lengths(200), rows in 1..20usize,
+    ) {
+        check(seed, |check| check.heads(if int8 { INT8 } else { BF16 }, heads, shape, cols, rows));
+    }
+
+    #[test]
+    fn mixtures_match_the_cpu_in_any_order_of_arrival(
+        seed: u64, format in formats(), width in 1..4usize, inner in 1..3usize, experts in 3..40usize, rows in 1..24usize,
+    ) {
+        check(seed, |check| check.mixture(format, (32 * width, 32 * inner), (experts, experts / 3 + 1), rows));
+    }
+
+    #[test]
+    fn attention_matches_the_cpu(
+        seed: u64, latent: bool, groups in 1..4usize, sharing in 1..4usize, widths in (lengths(96), lengths(64)),
+        past in prop_oneof![1..70usize, 500..515usize, 1020..1100usize], rows in 1..16usize,
+    ) {
+        let cache = if latent { KvCache::latent(widths.0, widths.1) } else { KvCache::grouped(groups, widths.0) };
+        check(seed, |check| check.attention(cache.clone(), groups * sharing, past, rows));
+    }
+
+    #[test]
+    fn kda_matches_the_cpu(seed: u64, heads in 1..4usize, dim in prop_oneof![Just(128), 2..128usize], taps in 1..6usize, rows in 1..9usize) {
+        check(seed, |check| check.kda(heads, dim, taps, rows));
+    }
+
+    #[test]
+    fn rowwise_operations_match_the_cpu(seed: u64, rows in 1..4usize, half in prop_oneof![1..200usize, 2000..4000usize], blocks in 0..16usize) {
+        check(seed, |check| check.rowwise(rows, 2 * half, blocks));
+    }
+
+    #[test]
+    fn routes_equal_the_cpus_ties_included(seed: u64, rows in 1..5usize, experts in 1..1000usize, top_k in 1..40usize) {
+        check(seed, |check| check.routes(rows, experts, top_k.min(experts)));
+    }
+}
+
+#[test]
+fn products_at_k3s_widths_equal_their_twin() {
+    let mut draw = Draw::new(1);
+    for (kind, cols) in
+        [(Kind::Int8, 7168), (Kind::Int8, 12288), (Kind::Bf16, 33792), (Kind::Mxfp4, 3584)]
+    {
+        let w = Weights::new(&mut draw, kind, 150, cols);
+        [1, 13].into_iter().for_each(|count| assert_twin(&w, &draw.rows(count, cols)));
+    }
+}
+
+#[test]
+fn every_mxfp4_code_decodes_exactly_under_every_scale_up_to_240() {
+    let w = Weights::every_code(241);
+    let x: Vec<Vec<f32>> =
+        (0..32).map(|one| (0..32).map(|col| f32::from(col == one)).collect()).collect();
+    assert_twin(&w, &x);
+    x.chunks(8).for_each(|x| assert_twin(&w, x));
+}
+
+#[test]
+fn exposed_weights_give_the_bits_of_copied_ones_at_any_alignment() {
+    for gpu in gpus() {
+        let check = Check::new(&gpu, 1).unwrap();
+        let sample = check.sample(MXFP4, 20, 64);
+        let x = Tensor::from_vec(check.values(64), (1, 64), check.gpu.device()).unwrap();
+        let run = |w| check.gpu.linear(&x, w).unwrap().to_vec2::<f32>().unwrap();
+        let (packed, expected) = (sample.matrix().unwrap().bytes, run(sample.matrix().unwrap()));
+        let crate::matrix::Encoding::Mxfp4(scales) = sample.matrix().unwrap().encoding else {
+            panic!()
+        };
+        for lead in [0, 1, 8] {
+            let bytes = [&vec![0; lead], packed, scales].concat();
+            let (packed, scales) = bytes[lead..].split_at(packed.len());
+            // SAFETY: `bytes` outlives both, unchanged.
+            let placed = unsafe {
+                let exposed = gpu.expose(&bytes).unwrap();
+                (
+                    gpu.place(&[Matrix::mxfp4(packed, scales, 64).unwrap()], Some(&exposed))
+                        .unwrap(),
+                    exposed,
+                )
+            };
+            assert_eq!(
+                check.gpu.linear(&x, placed.0.matrix(0)).unwrap().to_vec2::<f32>().unwrap(),
+                expected
+            );
+        }
+    }
+}
+
+#[cfg(feature = "host-run")]
+mod faults {
+    use std::sync::Arc;
+
+    use super::super::catalog::KERNELS;
+    use super::super::host::Host;
+    use super::super::{Gpu, check};
+
+    #[test]
+    fn the_start_up_check_notices_any_one_kernel_that_does_nothing() {
+        for kernel in KERNELS {
+            let gpu =
+                Gpu(Arc::new(Host { skipped: Some(kernel.index), ..Host::open(true).unwrap() }));
+            let error = check::all(&gpu).expect_err(kernel.name).to_string();
+            assert!(error.contains("kernel"), "{error}");
+        }
+    }
+}

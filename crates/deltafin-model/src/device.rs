@@ -1,0 +1,62 @@
+//! Choosing where to compute.
+
+use deltafin_kernels::{Gpu, Target};
+
+use crate::{Error, Result};
+
+/// Where a model computes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// A GPU if this build has one that works, and otherwise the processor.
+    #[default]
+    Auto,
+    /// The processor.
+    Cpu,
+    /// Apple's GPU.
+    Metal,
+    /// An NVIDIA GPU, by its number. It needs the `cuda` feature.
+    Cuda(usize),
+    /// For tests: the Metal kernels on the processor, with memory shared or not. It needs the
+    /// `host-run` feature.
+    #[doc(hidden)]
+    HostRun(bool),
+}
+
+impl Device {
+    /// The GPUs that this build's tests run on.
+    #[doc(hidden)]
+    pub fn tested() -> Vec<Self> {
+        Target::tested().into_iter().map(Self::of).collect()
+    }
+
+    /// The GPU to try. [`Device::Auto`] falls back to the processor if it fails.
+    pub(crate) fn gpu(self) -> Option<Self> {
+        match self {
+            Self::Auto => Target::built().first().copied().map(Self::of),
+            Self::Cpu => None,
+            named => Some(named),
+        }
+    }
+
+    /// Opens the GPU that this names, which checks its kernels.
+    pub(crate) fn open(self) -> Result<Option<Gpu>> {
+        let (device, target) = match self {
+            Self::Auto | Self::Cpu => return Ok(None),
+            Self::Metal => ("Metal", Target::Metal),
+            Self::Cuda(number) => ("CUDA", Target::Cuda(number)),
+            Self::HostRun(shares_memory) => ("the host run", Target::Host { shares_memory }),
+        };
+        let refuse =
+            |error: candle_core::Error| Error::NoDevice { device, reason: error.to_string() };
+        Gpu::open(target).map(Some).map_err(refuse)
+    }
+
+    fn of(target: Target) -> Self {
+        match target {
+            Target::Cuda(number) => Self::Cuda(number),
+            Target::Host { shares_memory } => Self::HostRun(shares_memory),
+            _ => Self::Metal,
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Planning for a graphics card with memory of its own: first the card, then the rest in RAM.
+
+use super::{Comfort, Demand, Home, Plan};
+use crate::costs::Costs;
+use crate::{Error, Result};
+
+/// Each pass of a long prompt reads nearly every expert and uploads all that is not on the card,
+/// so room for long passes is worth more than the spine that it displaces.
+const COMFORTS: [Comfort; 3] = [(2.0, 4096, 4096), (2.0, 1024, 512), (2.0, 64, 4)];
+
+/// The context and the rows in a pass up to which the card's expert cache keeps its size.
+const AT_REST: (usize, usize) = (2048, 64);
+
+/// Left to the driver and to the gaps in its pool: one byte in this many.
+const MARGIN_ONE_IN: u64 = 128;
+
+/// How a graphics card's own memory was divided.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CardPlan {
+    /// The most of it that will be used, in bytes.
+    pub budget: u64,
+    /// Bytes of the spine that stay on the card. The rest is uploaded for each pass.
+    pub spine: u64,
+    /// The most that the first tier of the expert cache holds. It gives way to long prompts and
+    /// contexts.
+    pub expert_cache: u64,
+}
+
+impl Demand<'_> {
+    /// `vectors` is the bytes of the small weights, and `layer_experts` the experts in a layer.
+    pub(crate) fn plan_with_card(
+        &self,
+        budget: u64,
+        vectors: u64,
+        layer_experts: u64,
+    ) -> Result<Plan> {
+        let overhead = vectors + budget / MARGIN_ONE_IN;
+        let card = Demand { overhead, loading: 0, budget, cache_limit: u64::MAX, ..*self };
+        let card = card.plan_among(&COMFORTS).map_err(|error| match error {
+            Error::Memory { needed, allowed } => Error::CardMemory { needed, allowed },
+            other => other,
+        })?;
+        let context = AT_REST.0.min(self.max_positions);
+        let resting = self.costs.sequence(context, 0) + self.costs.pass(AT_REST.1, 1);
+        let experts = self.experts;
+        let expert_cache = (card.spare.saturating_sub(resting.saturating_add(self.set_aside)))
+            .max(card.expert_cache)
+            .min(experts.count * experts.slot_bytes)
+            .min(self.cache_limit);
+
+        let rest = self.entries.iter().zip(&card.homes).filter(|(_, home)| **home == Home::Disk);
+        let rest: Vec<_> = rest.map(|(entry, _)| entry.clone()).collect();
+        let host = Demand { entries: &rest, costs: Costs::default(), set_aside: 0, ..*self };
+        let mut plan = host.plan()?;
+
+        // The card computes a long pass's attention for about as long as its experts take to read,
+        // so the drives need slots to read much of a layer ahead.
+        let more = layer_experts.min((plan.spare / 4).checked_div(experts.slot_bytes).unwrap_or(0));
+        let more = more.saturating_sub(plan.read_slots as u64);
+        plan.read_slots += more as usize;
+        plan.expert_cache = plan.expert_cache.min(plan.spare - more * experts.slot_bytes);
+        plan.all_cached = plan.expert_cache == experts.count * experts.slot_bytes;
+
+        let mut in_host = plan.homes.iter();
+        let homes = card.homes.iter().map(|home| match home {
+            Home::Disk if in_host.next() == Some(&Home::Device) => Home::Ram,
+            home => *home,
+        });
+        Ok(Plan {
+            homes: homes.collect(),
+            card: Some(CardPlan { budget, spine: card.spine_resident, expert_cache }),
+            max_context: card.max_context,
+            costs: card.costs,
+            spare: card.spare,
+            ..plan
+        })
+    }
+}

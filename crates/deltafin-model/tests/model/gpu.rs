@@ -1,0 +1,126 @@
+//! Whole models on each GPU that this build tests: a real one, or the Metal kernels on the host.
+#![cfg(any(feature = "cuda", feature = "host-run", target_os = "macos"))]
+
+use deltafin_model::{Builder, Device, Error, Feed, Model, Settings, Spine};
+
+use crate::goldens::{Golden, LOGIT_TOLERANCE, check_k3_case, ids};
+use crate::{all_logits, assert_close, assert_same_bits, fixture, generate, run};
+
+fn on<'a>(device: Device, name: &str) -> Builder<'a> {
+    Model::builder(fixture(name)).device(device)
+}
+
+/// The kernels are the same whichever way memory is reached, so most tests need only one.
+fn first() -> Device {
+    Device::tested()[0]
+}
+
+#[test]
+fn tiny_k3_gives_the_golden_ids_and_logits_with_either_spine() {
+    let golden = Golden::of("tiny-k3");
+    let model = on(first(), "tiny-k3").open().unwrap();
+    assert_eq!(model.plan().device, first());
+    (0..3).for_each(|case| check_k3_case(&model, &golden, &golden.json["cases"][case]));
+    let model = on(*Device::tested().last().unwrap(), "tiny-k3").spine(Spine::Int8).open().unwrap();
+    check_k3_case(&model, &golden, &golden.json["int8_case"]);
+}
+
+#[test]
+fn the_tiny_transformers_give_the_golden_logits() {
+    for name in ["tiny-granite-moe", "tiny-qwen3"] {
+        let (model, golden) = (on(first(), name).open().unwrap(), Golden::of(name));
+        for case in golden.json["cases"].as_array().unwrap() {
+            let whole = [&ids(&case["prompt_ids"]), &ids(&case["greedy_ids"])[..23]].concat();
+            let expected = golden.floats(&format!("{}.logits", case["name"].as_str().unwrap()));
+            assert_close(&all_logits(&model, &whole).concat(), &expected, LOGIT_TOLERANCE);
+        }
+    }
+}
+
+#[test]
+fn cuts_caches_neighbours_and_rejected_drafts_never_change_a_bit() {
+    let prompt: Vec<u32> = (0..45).map(|index| index * 37 % 500).collect();
+    for (name, spine) in [("tiny-k3", Spine::Int8), ("tiny-granite-moe", Spine::Bf16)] {
+        let expected = all_logits(&on(first(), name).spine(spine).open().unwrap(), &prompt);
+        for (device, cache) in Device::tested().into_iter().flat_map(|d| [(d, 0), (d, 300_000)]) {
+            let model = on(device, name).spine(spine).expert_cache(cache).open().unwrap();
+            let feeds = [&[7, 8][..], &prompt[..40]]
+                .map(|ids| Feed::ids(model.sequence(), ids).logits(ids.len()));
+            let beside = model.pass(feeds).finish().unwrap().remove(1);
+            let drafted = [&prompt[40..42], &[1, 2]].concat();
+            let (mut sequence, mut found) =
+                run(&model, Feed::ids(beside.sequence, &drafted).logits(4).stage(4));
+            found.truncate(2);
+            sequence.commit(2).unwrap();
+            for &id in &prompt[42..] {
+                let logits;
+                (sequence, logits) = run(&model, Feed::ids(sequence, &[id]));
+                found.extend(logits);
+            }
+            assert_same_bits(&[beside.logits, found].concat(), &expected);
+        }
+    }
+}
+
+#[test]
+fn the_least_memory_that_errors_name_works_without_changing_a_bit() {
+    let dir = crate::shapes::deep_checkpoint();
+    let answer = |model: &Model| {
+        generate(&mut model.session(), &[5, 6, 7], &Settings::default().max_new(2)).1
+    };
+    for device in Device::tested() {
+        let open =
+            |ram, card| Model::builder(dir.path()).device(device).ram(ram).card_memory(card).open();
+        let roomy = open(u64::MAX, u64::MAX).unwrap();
+        let (expected, mut card) = (answer(&roomy), 1000);
+        if let Some(whole) = &roomy.plan().card {
+            // The margin grows with the budget, so the figure settles in a few steps.
+            while let Err(Error::CardMemory { needed, .. }) = open(u64::MAX, card) {
+                card = needed;
+            }
+            let small = open(u64::MAX, card).unwrap();
+            assert!(small.plan().card.as_ref().unwrap().spine < whole.spine);
+            assert!(small.plan().spine_resident > 0 && small.plan().spine_streamed == 0);
+            assert!(small.plan().to_string().contains("uploaded for every token"));
+            assert_same_bits(&answer(&small), &expected);
+        }
+        let Err(Error::Memory { needed, .. }) = open(1000, card) else {
+            panic!("a kilobyte was enough")
+        };
+        let tight = open(needed, card).unwrap();
+        assert!(tight.plan().spine_streamed > 0);
+        assert_same_bits(&answer(&tight), &expected);
+    }
+}
+
+#[test]
+fn a_repeated_token_finds_its_experts_on_the_card() {
+    let model = on(first(), "tiny-k3").open().unwrap();
+    let stats = || {
+        let mut session = model.session();
+        let mut generation = session.generate(&[5], &Settings::default().max_new(1)).unwrap();
+        generation.next().unwrap().unwrap();
+        (generation.stats().cache_hits, generation.stats().cache_misses)
+    };
+    assert_eq!([stats(), stats()], [(0, 9 * 16), (9 * 16, 0)]);
+}
+
+#[test]
+#[ignore = "needs the GPU to itself, since it fills its memory"]
+fn a_card_that_fills_up_is_an_error_and_works_again_afterwards() {
+    let gpu = deltafin_kernels::Gpu::open(deltafin_kernels::Target::tested()[0]).unwrap();
+    let model = on(first(), "tiny-k3").open().unwrap();
+    let answer = || -> Result<Vec<u32>, Error> {
+        model.session().generate(&[5; 100], &Settings::default().max_new(2))?.collect()
+    };
+    if !gpu.shares_memory() {
+        let (zeros, mut hog) = (vec![0; 1 << 28], Vec::new());
+        for len in [1 << 28, 1 << 22, 1 << 16, 1 << 10] {
+            let matrix = deltafin_kernels::Matrix::bf16(&zeros[..len], 32).unwrap();
+            hog.extend(std::iter::from_fn(|| gpu.copy(&[matrix]).ok()));
+        }
+        let error = answer().unwrap_err();
+        assert!(matches!(error, Error::GpuFull), "{error}");
+    }
+    assert_eq!(answer().unwrap().len(), 2);
+}
