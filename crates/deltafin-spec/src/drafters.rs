@@ -15,8 +15,11 @@ pub const MAX_DRAFT: usize = 63;
 const PROBE_SHARE: f64 = 0.01;
 /// The share of what a drafter saves that may go to probes as well.
 const REINVESTED: f64 = 0.2;
-/// The share of an answer's time that may be staked on a drafter that has never been asked.
-const FIRST_STAKE: f64 = 0.02;
+/// The share of the target's time that drafters may have lost in all, at any moment. Only with such
+/// a bound can a short answer not come out much slower than plain decoding.
+const LOSS_SHARE: f64 = 0.025;
+/// What must be left of that for a wrong draft, in plain passes.
+const RESERVE: f64 = 0.5;
 /// What is hoped of a drafter before it has been heard, in plain passes saved a round.
 const FIRST_SAVING: f64 = 0.3;
 /// What one round replaces of a drafter's average saving.
@@ -32,6 +35,8 @@ pub struct Drafters {
     max_draft: usize,
     /// The seconds that probes may take.
     allowance: f64,
+    /// The seconds that drafting has saved, and those that it may lose.
+    credit: f64,
 }
 
 struct Entry {
@@ -44,7 +49,6 @@ struct Entry {
     saving: f64,
     /// When it was last asked, in tokens.
     asked_at: usize,
-    is_new: bool,
 }
 
 impl Entry {
@@ -52,8 +56,7 @@ impl Entry {
     /// is in plain passes.
     fn pays(&self, Effort { backlog, draft }: Effort, ahead: f64, rival: &Offer) -> bool {
         // It would have to add to what is already on offer, which gets less likely as that grows.
-        let covers_its_cost = self.saving > (draft + backlog / ahead) * (1.0 + rival.saving);
-        covers_its_cost && (!self.is_new || backlog + draft <= FIRST_STAKE * ahead)
+        self.saving > (draft + backlog / ahead) * (1.0 + rival.saving)
     }
 }
 
@@ -80,12 +83,14 @@ pub struct Draft {
     /// How many guesses their drafter had, before the width was chosen.
     pub candidates: usize,
     drafter: usize,
+    /// What a token takes without drafts.
+    token_seconds: f64,
 }
 
 impl Default for Drafters {
     fn default() -> Self {
         let (entries, stats, width) = Default::default();
-        Self { entries, stats, width, max_draft: MAX_DRAFT, allowance: 0.0 }
+        Self { entries, stats, width, max_draft: MAX_DRAFT, allowance: 0.0, credit: 0.0 }
     }
 }
 
@@ -98,7 +103,6 @@ impl Drafters {
             acceptance: Acceptance::default(),
             saving: FIRST_SAVING,
             asked_at: 0,
-            is_new: true,
             drafter: Box::new(drafter),
         });
         let name = self.entries[self.entries.len() - 1].drafter.name().to_owned();
@@ -175,9 +179,10 @@ impl Drafters {
         self.entries.iter().find_map(|entry| entry.drafter.dspark_cache())
     }
 
-    /// Notes time that the target spent on this sequence, of which probes may take a small share.
+    /// Notes time that the target spent on this sequence, of which drafters may risk a small share.
     pub fn target_worked(&mut self, time: Duration) {
         self.allowance += PROBE_SHARE * time.as_secs_f64();
+        self.credit += LOSS_SHARE * time.as_secs_f64();
     }
 
     /// Drops the last drafter that holds memory, with a warning. Returns whether there was one.
@@ -216,8 +221,10 @@ impl Drafters {
             let scaled =
                 Effort { backlog: in_passes(effort.backlog), draft: in_passes(effort.draft) };
             let pays = plain.is_some() && entry.pays(scaled, ahead, &best);
-            let is_due = self.width != Width::Auto || price == 0.0 || pays;
-            if !is_due && probed != Some(entry.index) {
+            let is_forced = self.width != Width::Auto || price == 0.0;
+            let is_due = is_forced || pays;
+            let is_affordable = in_passes(self.credit - price) >= RESERVE;
+            if !(is_forced || is_affordable && (pays || probed == Some(entry.index))) {
                 return true;
             }
 
@@ -228,6 +235,7 @@ impl Drafters {
             let proposed = entry.drafter.propose(Request { tokens, limit, appetite: &appetite });
             let took = began.elapsed().as_secs_f64();
             self.stats[entry.index].seconds += took;
+            self.credit -= took;
             self.allowance -= if is_due { 0.0 } else { took.max(price) };
             let mut guesses = match proposed {
                 Ok(guesses) => guesses,
@@ -245,22 +253,25 @@ impl Drafters {
             let gained = if is_better { (offer.saving - best.saving).max(0.0) } else { 0.0 };
             let overrun = in_passes((took - price).max(0.0));
             entry.saving += SAVING_RATE * (gained - overrun.min(1.0) - entry.saving);
-            (entry.asked_at, entry.is_new) = (tokens.len(), false);
+            entry.asked_at = tokens.len();
             if price > 0.0 {
                 self.allowance += REINVESTED * (gained * plain.unwrap_or(0.0) - took).max(0.0);
             }
             if is_better {
                 let ids = guesses[..offer.width].iter().map(|guess| guess.id).collect();
-                (best, draft) =
-                    (offer, Draft { ids, candidates: guesses.len(), drafter: entry.index });
+                let (candidates, drafter) = (guesses.len(), entry.index);
+                (best, draft) = (offer, Draft { ids, candidates, drafter, token_seconds: 0.0 });
             }
             true
         });
-        draft
+        let plain = plain.unwrap_or(0.0);
+        self.credit -= (best.time - 1.0) * plain;
+        Draft { token_seconds: plain / rows as f64, ..draft }
     }
 
     /// Counts ids of `draft` that a pass has checked, and ones that were kept.
     pub fn record(&mut self, draft: &Draft, proposed: usize, accepted: usize) {
+        self.credit += accepted as f64 * draft.token_seconds;
         if let Some(stats) = self.stats.get_mut(draft.drafter) {
             stats.proposed += proposed as u64;
             stats.accepted += accepted as u64;

@@ -34,13 +34,14 @@ pub(crate) struct Market {
 #[derive(Clone, Copy)]
 pub(crate) struct Offer {
     pub(crate) width: usize,
+    pub(crate) time: f64,
     pub(crate) speed: f64,
     /// The time that it saves over plain passes.
     pub(crate) saving: f64,
 }
 
 impl Offer {
-    pub(crate) const PLAIN: Self = Self { width: 0, speed: 1.0, saving: 0.0 };
+    pub(crate) const PLAIN: Self = Self { width: 0, time: 1.0, speed: 1.0, saving: 0.0 };
 }
 
 impl Market {
@@ -63,7 +64,7 @@ impl Market {
             survival *= chance;
             tokens += survival / self.sure;
             let time = time + delay(width);
-            (Offer { width, speed: tokens / time, saving: tokens - time }, survival)
+            (Offer { width, time, speed: tokens / time, saving: tokens - time }, survival)
         })
     }
 

@@ -36,7 +36,9 @@ fn speed(mut drafters: Drafters, machine: fn(f64) -> f64, count: usize) -> f64 {
         costs.record(rows, took);
         drafters.target_worked(took);
         seconds += machine(rows as f64);
-        tokens.extend(draft.ids.iter().take_while(|&&id| id == 1).chain([&1]));
+        let accepted = draft.ids.iter().take_while(|&&id| id == 1).count();
+        drafters.record(&draft, draft.ids.len(), accepted);
+        tokens.resize(tokens.len() + accepted + 1, 1);
     }
     count as f64 / seconds
 }
@@ -97,4 +99,13 @@ fn a_costly_drafter_is_only_probed_while_it_is_wrong_and_taken_back_when_it_is_r
 
     let late = Costly(right_at(|at| if at < 200 { 0.0 } else { 1.0 }), asked);
     assert!(speed(Drafters::default().with(late), MACHINES[0], 1000) > 1.5);
+}
+
+#[test]
+fn a_costly_drafter_that_is_sure_and_wrong_spoils_no_short_answer() {
+    for count in [8, 16, 32, 64, 128] {
+        let boaster = Costly(Oracle(|_| Guess { id: 0, confidence: 0.75 }), Arc::default());
+        let speed = speed(Drafters::default().with(boaster), MACHINES[0], count);
+        assert!(speed >= 0.97, "{speed} over {count} tokens");
+    }
 }
