@@ -74,6 +74,11 @@ impl PassCosts {
         self.measured.then(|| self.mean[0].exp2())
     }
 
+    /// Whether so few passes have had a second row that its cost is mostly a guess.
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.covariance[1][1].sqrt() > 0.7 * SLOPE_DOUBT
+    }
+
     /// The time for `rows`, in passes of one row.
     pub(crate) fn relative(&self, rows: usize) -> f64 {
         let mut terms = terms(rows);

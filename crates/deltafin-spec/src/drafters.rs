@@ -209,9 +209,9 @@ impl Drafters {
             return draft;
         }
         let rows = rows.max(1);
-        let market = Market::new(self.width, costs, rows, limit);
         let plain = costs.one_row().map(|seconds| seconds * costs.relative(rows));
         let in_passes = |seconds: f64| plain.map_or(0.0, |plain| seconds / plain);
+        let market = Market::new(self.width, costs, rows, limit).credit(in_passes(self.credit));
         let probed = self.next_probe(tokens);
 
         self.entries.retain_mut(|entry| {

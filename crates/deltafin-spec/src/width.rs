@@ -5,6 +5,12 @@ use crate::{MAX_DRAFT, PassCosts};
 /// A draft must promise this much more than a plain step, since the estimates that look best tend
 /// to be the ones that are too good.
 const MARGIN: f64 = 1.05;
+/// What it must promise if its failure could not be afforded.
+const BOLD_MARGIN: f64 = 1.3;
+/// Rejected rows cost their pass, and about as much again by what they push out of the cache.
+const FAILURE_FACTOR: f64 = 2.0;
+/// With this much credit, a guess is checked just to learn what a row costs.
+const CURIOSITY_CREDIT: f64 = 2.0;
 /// The chance that is hoped of guesses that have yet to be made.
 const HOPE: f64 = 0.85;
 
@@ -28,6 +34,9 @@ pub(crate) struct Market {
     times: Vec<f64>,
     /// The tokens that it gives without any draft.
     sure: f64,
+    /// The time that may be lost.
+    credit: f64,
+    is_in_doubt: bool,
 }
 
 /// The best use of one draft.
@@ -49,7 +58,24 @@ impl Market {
     pub(crate) fn new(width: Width, costs: &PassCosts, rows: usize, limit: usize) -> Self {
         let plain = costs.relative(rows);
         let times = (0..=limit.min(MAX_DRAFT)).map(|extra| costs.relative(rows + extra) / plain);
-        Self { width, times: times.collect(), sure: rows as f64 }
+        Self {
+            width,
+            times: times.collect(),
+            sure: rows as f64,
+            credit: 0.0,
+            is_in_doubt: costs.is_in_doubt(),
+        }
+    }
+
+    pub(crate) fn credit(self, credit: f64) -> Self {
+        Self { credit, ..self }
+    }
+
+    fn is_worthwhile(&self, offer: &Offer) -> bool {
+        let is_covered = FAILURE_FACTOR * (offer.time - 1.0) <= self.credit;
+        let margin = if is_covered { MARGIN } else { BOLD_MARGIN };
+        let teaches = self.is_in_doubt && offer.width == 1 && self.credit >= CURIOSITY_CREDIT;
+        self.width != Width::Auto || teaches || offer.speed >= 1.0 + (margin - 1.0) / self.sure
     }
 
     /// An offer for each width from 1 on, where each guess has its chance if those before it hold,
@@ -77,11 +103,9 @@ impl Market {
                 return offers.iter().take(width).next_back().map_or(Offer::PLAIN, |last| last.0);
             }
         };
-        let offers = offers.into_iter().map(|(offer, _)| offer);
-        let best = offers.skip(least.saturating_sub(1)).max_by(|a, b| a.speed.total_cmp(&b.speed));
-        let margin = 1.0 + (MARGIN - 1.0) / self.sure;
-        best.filter(|best| self.width != Width::Auto || best.speed >= margin)
-            .unwrap_or(Offer::PLAIN)
+        let offers = offers.into_iter().map(|(offer, _)| offer).skip(least.saturating_sub(1));
+        let worthwhile = offers.filter(|offer| self.is_worthwhile(offer));
+        worthwhile.max_by(|a, b| a.speed.total_cmp(&b.speed)).unwrap_or(Offer::PLAIN)
     }
 
     /// Whether a longer draft, at a `price` for each further guess, might beat every width that
@@ -118,7 +142,7 @@ mod tests {
         for (rows, experts) in experts.into_iter().cycle().take(120) {
             costs.record(rows, Duration::from_millis(60 * experts));
         }
-        Market::new(width, &costs, 1, 63)
+        Market::new(width, &costs, 1, 63).credit(100.0)
     }
 
     #[test]
@@ -128,6 +152,13 @@ mod tests {
         assert!((2..=8).contains(&auto.best(&[0.9; 63]).width));
         assert_eq!(auto.best(&[0.995; 63]).width, 63);
         assert_eq!(auto.best(&[0.99, 0.99, 0.99, 0.1, 0.99]).width, 3);
+    }
+
+    #[test]
+    fn without_credit_only_a_strong_draft_is_risked() {
+        assert!(k3(Width::Auto).best(&[0.85; 9]).width > 0);
+        assert_eq!(k3(Width::Auto).credit(0.0).best(&[0.85; 9]).width, 0);
+        assert_eq!(k3(Width::Auto).credit(0.0).best(&[0.99; 9]).width, 9);
     }
 
     #[test]
