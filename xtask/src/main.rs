@@ -1,6 +1,7 @@
 //! Development commands: `cargo xtask --help`.
 
 mod bench;
+mod cross;
 mod forward;
 mod shell;
 
@@ -12,6 +13,8 @@ use clap::Parser;
 enum Task {
     /// Builds what the benchmarks need, runs them, and rewrites their results and tables
     Bench(bench::Args),
+    /// Checks the code for Arm processors, macOS and Metal without that hardware
+    Cross(cross::Args),
     /// Downloads a model, as `deltafin setup` does
     Fetch(forward::Args),
     /// Makes a store from weights on disk, as `deltafin pack` does
@@ -21,6 +24,7 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Bench(args) => bench::run(args),
+        Task::Cross(args) => cross::run(args),
         Task::Fetch(args) => forward::run("setup", args),
         Task::Pack(args) => forward::run("pack", args),
     }
