@@ -32,10 +32,9 @@ impl Screen {
     fn start(mut command: Command) -> Self {
         let (mut ours, mut theirs) = (0, 0);
         // SAFETY: both pointers are to live integers, and the others may be null.
-        assert_eq!(
-            unsafe { libc::openpty(&mut ours, &mut theirs, null_mut(), null_mut(), null_mut()) },
-            0
-        );
+        let status =
+            unsafe { libc::openpty(&mut ours, &mut theirs, null_mut(), null_mut(), null_mut()) };
+        assert_eq!(status, 0);
         // SAFETY: `openpty` has just opened both descriptors, and nothing else owns them.
         let (ours, theirs) = unsafe { (OwnedFd::from_raw_fd(ours), OwnedFd::from_raw_fd(theirs)) };
         // Unlike the originals, the copies are not inherited by other tests' children.

@@ -1,6 +1,6 @@
 //! The handle through which every operation runs.
 
-use candle_core::Device;
+use candle_core::{Device, Result, Tensor};
 
 use crate::Gpu;
 use crate::pool::Pool;
@@ -29,6 +29,19 @@ impl Backend {
     /// The GPU, if it runs on one.
     pub fn gpu(&self) -> Option<&Gpu> {
         self.gpu.as_ref()
+    }
+
+    /// Runs `work`, on a GPU [in its turn](Gpu::take_turn).
+    pub fn take_turn<T>(&self, work: impl FnOnce() -> T) -> T {
+        match &self.gpu {
+            Some(gpu) => gpu.take_turn(work),
+            None => work(),
+        }
+    }
+
+    /// The rows of `tensor`. Unlike `to_vec2`, it fails if a GPU has lost any of the work before it.
+    pub fn read(&self, tensor: &Tensor) -> Result<Vec<Vec<f32>>> {
+        self.gpu.as_ref().map_or_else(|| tensor.to_vec2(), |gpu| gpu.read(tensor))
     }
 
     /// Where tensors must live.

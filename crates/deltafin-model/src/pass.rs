@@ -147,7 +147,7 @@ impl Pass {
         if !self.is_done() {
             let start = Instant::now();
             self.failed = true;
-            self.run_stage()?;
+            self.model.clone().0.ops.take_turn(|| self.run_stage())?;
             (self.failed, self.stage) = (false, self.stage + 1);
             self.work.total += start.elapsed();
         }
@@ -162,7 +162,9 @@ impl Pass {
 
     /// Each row's running sum after the latest layer. In K3 that is the unfinished AttnRes block.
     pub fn hidden(&self) -> Result<Vec<Vec<f32>>> {
-        Ok(self.stream.as_ref().map(|stream| stream.sum.to_vec2()).transpose()?.unwrap_or_default())
+        let ops = &self.model.0.ops;
+        let read = |stream: &Stream| ops.take_turn(|| ops.read(&stream.sum));
+        Ok(self.stream.as_ref().map(read).transpose()?.unwrap_or_default())
     }
 
     /// Runs what is left, and returns an output for each feed in order.
@@ -230,7 +232,7 @@ impl Pass {
             }
             if !wanted.is_empty() {
                 let stream = stream.select(&Tensor::new(wanted, model.ops.device())?)?;
-                self.logits = model.graph.logits(&cx, &stream)?.to_vec2()?;
+                self.logits = model.ops.read(&model.graph.logits(&cx, &stream)?)?;
             }
             if !self.logits.iter().flatten().all(|logit| logit.is_finite()) {
                 return Err(Error::NotFinite);

@@ -29,6 +29,10 @@ pub(super) fn all(gpu: &Gpu) -> Result<()> {
     check.attention(KvCache::grouped(2, 32), 4, 5, 2)?;
     check.kda(2, 40, 4, 3)?;
     check.rowwise(2, 300, 2)?;
+    if gpu.shares_memory() {
+        check.in_place(gpu)?;
+        check.carriers()?;
+    }
     check.routes(2, 300, 16)
 }
 
@@ -150,6 +154,34 @@ impl Check {
         self.each("product", rows, &[cols], |ops, x| {
             let [_, second] = ops.linears(&x[0], [w[0].matrix()?, w[1].matrix()?])?;
             Ok(second)
+        })
+    }
+
+    /// Weights that are read where they lie, and again after the host has put others there.
+    fn in_place(&self, gpu: &Gpu) -> Result<()> {
+        let mut slot = memmap2::MmapMut::map_anon(64 << 10)?;
+        // SAFETY: the mapping is dropped last.
+        let exposed = unsafe { gpu.expose(&slot[100..]) }?;
+        for sample in [(); 2].map(|()| self.sample(BF16, 8, 64)) {
+            let bytes = &mut slot[20_000..][..sample.bytes.len()];
+            bytes.copy_from_slice(&sample.bytes);
+            let matrix = Matrix::bf16(bytes, 64)?;
+            // SAFETY: the bytes stay as they are until this is dropped.
+            let placed = unsafe { gpu.place(&[matrix], Some(&exposed)) }?;
+            self.each("no-copy", 1, &[64], |ops, x| {
+                ops.linear(&x[0], if ops.gpu().is_some() { placed.matrix(0) } else { matrix })
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The operations that graphs leave to candle, which Metal would otherwise compile in mid-answer.
+    fn carriers(&self) -> Result<()> {
+        self.each("tensor", 3, &[8, 8], |ops, x| {
+            let (rows, sum) = (x[0].dim(0)?, ((&x[0] + &x[1])? * 0.3)?);
+            let part = sum.narrow(1, 2, 4)?.contiguous()?;
+            let row = |row| part.index_select(&Tensor::new(&[row as u32], ops.device())?, 0);
+            Tensor::cat(&(0..rows).map(row).collect::<Result<Vec<_>>>()?, 0)
         })
     }
 

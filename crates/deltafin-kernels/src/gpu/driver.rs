@@ -90,6 +90,16 @@ pub(super) trait Driver: Send + Sync {
 
     /// Marks the present end of the queue.
     fn fence(&self) -> Result<Box<dyn Fence>>;
+
+    /// Called after a tensor has been read. Fails if work was lost without that read failing.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs `work` once. See [`Gpu::take_turn`](super::Gpu::take_turn).
+    fn take_turn(&self, work: &mut dyn FnMut()) {
+        work();
+    }
 }
 
 /// CUDA's words for it, which candle's own allocations pass on too.

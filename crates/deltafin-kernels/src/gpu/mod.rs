@@ -12,8 +12,12 @@ mod cuda;
 mod driver;
 #[cfg(feature = "host-run")]
 mod host;
+#[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+mod metal;
 mod mixture;
 mod product;
+#[cfg(any(test, all(target_os = "macos", target_arch = "aarch64")))]
+mod recycler;
 mod rowwise;
 #[allow(dead_code, reason = "each driver uses one language")]
 mod source;
@@ -52,7 +56,8 @@ pub enum Target {
 impl Target {
     /// The real GPUs that this build can drive.
     pub fn built() -> Vec<Self> {
-        cfg!(feature = "cuda").then_some(Self::Cuda(0)).into_iter().collect()
+        let metal = cfg!(all(target_os = "macos", target_arch = "aarch64")).then_some(Self::Metal);
+        metal.into_iter().chain(cfg!(feature = "cuda").then_some(Self::Cuda(0))).collect()
     }
 
     /// What tests run on: the host run if it is built, and otherwise the real GPUs.
@@ -69,7 +74,10 @@ impl Target {
             Self::Cuda(ordinal) => Ok(Arc::new(cuda::Cuda::open(ordinal)?)),
             #[cfg(not(feature = "cuda"))]
             Self::Cuda(_) => bail!("this build lacks the `cuda` feature"),
-            Self::Metal => bail!("this build has no Metal back end"),
+            #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+            Self::Metal => Ok(Arc::new(metal::Metal::open()?)),
+            #[cfg(not(all(target_os = "macos", target_arch = "aarch64")))]
+            Self::Metal => bail!("it needs a Mac with Apple Silicon, and a build for that"),
             #[cfg(feature = "host-run")]
             Self::Host { shares_memory } => Ok(Arc::new(host::Host::open(shares_memory)?)),
             #[cfg(not(feature = "host-run"))]
@@ -100,8 +108,12 @@ impl Gpu {
         if let Some((_, gpu)) = open.iter().find(|(known, _)| *known == target) {
             return Ok(gpu.clone());
         }
-        let gpu = Self(target.driver()?);
-        check::all(&gpu)?;
+        // The bindings to a GPU's libraries panic at what they do not expect of a system.
+        let checked = std::panic::catch_unwind(|| {
+            let gpu = Self(target.driver()?);
+            gpu.take_turn(|| check::all(&gpu)).map(|()| gpu)
+        });
+        let gpu = checked.unwrap_or_else(|_| bail!("its library has panicked"))?;
         open.push((target, gpu.clone()));
         Ok(gpu)
     }
@@ -126,9 +138,26 @@ impl Gpu {
         self.0.fence().map(Fence)
     }
 
+    /// Runs `work` while other threads wait for their turn, if this GPU needs that. Threads that
+    /// share a GPU must call candle's own operations in turns. A turn may hold further turns.
+    pub fn take_turn<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (mut work, mut result) = (Some(work), None);
+        self.0.take_turn(&mut || result = work.take().map(|work| work()));
+        result.expect("a driver runs the work once")
+    }
+
+    /// The rows of `tensor`. Unlike `to_vec2`, it fails if any of the work before it was lost.
+    pub(crate) fn read(&self, tensor: &Tensor) -> Result<Vec<Vec<f32>>> {
+        let rows = tensor.to_vec2()?;
+        self.0.check().map(|()| rows)
+    }
+
     /// Whether an operation failed because a GPU's memory is full.
     pub fn is_out_of_memory(error: &Error) -> bool {
-        error.to_string().contains(driver::OUT_OF_MEMORY)
+        // On Metal, the words of a failed command buffer and those of candle's own allocations.
+        let signs = [driver::OUT_OF_MEMORY, "ErrorOutOfMemory", "create metal resource: Buffer"];
+        let message = error.to_string();
+        signs.iter().any(|sign| message.contains(sign))
     }
 
     pub(crate) fn device(&self) -> &Device {

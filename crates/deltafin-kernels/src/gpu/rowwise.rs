@@ -112,7 +112,7 @@ impl Gpu {
         // SAFETY: the shapes agree, and the kernel's threadgroup memory holds this many experts.
         unsafe { self.launch(ROUTE, &[logits, bias, &out].map(Arg::Tensor), params) }?;
         let mut routes = Routes { top_k, ..Routes::default() };
-        for row in out.flatten_all()?.to_vec1::<f32>()?.chunks(2 * top_k) {
+        for row in self.read(&out)? {
             routes.ids.extend(row[..top_k].iter().map(|&id| id as u32));
             routes.weights.extend(&row[top_k..]);
         }

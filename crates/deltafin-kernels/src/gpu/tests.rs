@@ -17,7 +17,7 @@ fn gpus() -> impl Iterator<Item = Gpu> {
 
 /// The kernels are the same whichever way memory is reached, so one GPU is enough.
 fn check(seed: u64, run: impl Fn(&Check) -> candle_core::Result<()>) {
-    gpus().take(1).for_each(|gpu| run(&Check::new(&gpu, seed).unwrap()).unwrap());
+    gpus().take(1).for_each(|gpu| gpu.take_turn(|| run(&Check::new(&gpu, seed).unwrap())).unwrap());
 }
 
 fn formats() -> impl Strategy<Value = usize> {
@@ -44,7 +44,12 @@ fn assert_twin(w: &Weights, x: &[Vec<f32>]) {
     check(0, |check| {
         let x = Tensor::from_vec(x.concat(), (x.len(), ()), check.gpu.device())?;
         let found = check.gpu.linear(&x, w.matrix())?.flatten_all()?.to_vec1::<f32>()?;
-        assert!(found.into_iter().map(f32::to_bits).eq(expected.iter().copied()));
+        // Metal may turn a subnormal result into zero.
+        let same = |(found, &expected): (&f32, &u32)| {
+            let flushed = *found == 0.0 && f32::from_bits(expected).is_subnormal();
+            found.to_bits() == expected || flushed && check.gpu.device().is_metal()
+        };
+        assert!(found.len() == expected.len() && found.iter().zip(&expected).all(same));
         Ok(())
     });
 }
@@ -122,8 +127,8 @@ fn every_mxfp4_code_decodes_exactly_under_every_scale_up_to_240() {
 
 #[test]
 fn exposed_weights_give_the_bits_of_copied_ones_at_any_alignment() {
-    for gpu in gpus() {
-        let check = Check::new(&gpu, 1).unwrap();
+    let on = |gpu: &Gpu| {
+        let check = Check::new(gpu, 1).unwrap();
         let sample = check.sample(MXFP4, 20, 64);
         let x = Tensor::from_vec(check.values(64), (1, 64), check.gpu.device()).unwrap();
         let run = |w| check.gpu.linear(&x, w).unwrap().to_vec2::<f32>().unwrap();
@@ -148,7 +153,8 @@ fn exposed_weights_give_the_bits_of_copied_ones_at_any_alignment() {
                 expected
             );
         }
-    }
+    };
+    gpus().for_each(|gpu| gpu.take_turn(|| on(&gpu)));
 }
 
 #[cfg(feature = "host-run")]

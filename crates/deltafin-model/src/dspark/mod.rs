@@ -159,7 +159,8 @@ impl DSparkCache {
         for start in (0..taps.rows).step_by(APPEND_ROWS) {
             let rows = |sum: &Tensor| sum.narrow(0, start, APPEND_ROWS.min(taps.rows - start));
             let sums = taps.sums.iter().map(rows).collect::<Result<Vec<_>, _>>()?;
-            parts.graph.append(&cx, &Tensor::cat(&sums, 1)?, &mut self.layers)?;
+            cx.ops
+                .take_turn(|| parts.graph.append(&cx, &Tensor::cat(&sums, 1)?, &mut self.layers))?;
         }
         Ok(())
     }
@@ -167,8 +168,9 @@ impl DSparkCache {
     /// Up to `width` tokens to follow `anchor`, the token at the next position. Each comes with the
     /// chance that it is right if those before it are.
     pub fn propose(&mut self, anchor: u32, width: usize) -> Result<Vec<(u32, f32)>> {
-        let mut draft = Vec::new();
-        self.run(anchor, width, |id, confidence, _, _| draft.push((id, confidence)))?;
+        let (mut draft, target) = (Vec::new(), self.dspark.0.target.clone());
+        let report = |id, confidence, _: &[f32], _: &[f32]| draft.push((id, confidence));
+        target.0.ops.take_turn(|| self.run(anchor, width, report))?;
         Ok(draft)
     }
 

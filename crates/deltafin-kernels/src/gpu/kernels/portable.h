@@ -48,6 +48,9 @@ FUNC void await_predecessor() {
 #include <metal_stdlib>
 using namespace metal;
 #pragma clang fp contract(off)
+#ifdef __METAL_VERSION__
+#pragma METAL fp contract(off)
+#endif
 
 #define FUNC inline __attribute__((always_inline))
 #define GLOBAL device
