@@ -295,8 +295,9 @@ impl<'a> Builder<'a> {
         let mut demand = Demand { device, processor: gpu.name(), costs, ..demand };
         let plan = if gpu.shares_memory() {
             demand.overhead += vector_bytes;
-            demand.budget = demand.budget.min(free);
-            demand.plan()?
+            let mut plan = Demand { budget: demand.budget.min(free), ..demand }.plan()?;
+            plan.beyond_gpu_limit = demand.budget - plan.budget;
+            plan
         } else {
             // A matrix passes through RAM whole on its way to the card.
             let mut sizes: Vec<_> =

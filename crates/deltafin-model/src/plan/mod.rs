@@ -33,6 +33,9 @@ pub struct Plan {
     pub spine: Spine,
     /// The most memory that will be used, in bytes.
     pub budget: u64,
+    /// RAM that the budget leaves out only because the GPU may not keep so much resident. On a Mac,
+    /// the system's `iogpu.wired_limit_mb` sets that limit.
+    pub beyond_gpu_limit: u64,
     /// Bytes of the spine that stay in memory.
     pub spine_resident: u64,
     /// Bytes of the spine that are read again for each pass.
@@ -158,6 +161,7 @@ impl Demand<'_> {
             card: None,
             spine: if self.encoding == Encoding::Bf16 { Spine::Bf16 } else { Spine::Int8 },
             budget: self.budget,
+            beyond_gpu_limit: 0,
             spine_resident: split.resident,
             spine_streamed: split.streamed,
             expert_cache,

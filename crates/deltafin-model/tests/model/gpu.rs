@@ -94,6 +94,19 @@ fn the_least_memory_that_errors_name_works_without_changing_a_bit() {
 }
 
 #[test]
+fn the_plan_stays_within_a_shared_gpus_limit_and_says_what_that_costs() {
+    for device in Device::tested() {
+        let plan = |available| on(device, "tiny-k3").plan_for(available).unwrap();
+        let large = plan(1 << 50);
+        assert_eq!(large.budget + large.beyond_gpu_limit, 1 << 50);
+        assert_eq!(large.beyond_gpu_limit > 0, large.card.is_none());
+        if large.card.is_none() {
+            assert_eq!(plan(large.budget / 2).beyond_gpu_limit, 0);
+        }
+    }
+}
+
+#[test]
 fn a_repeated_token_finds_its_experts_on_the_card() {
     let model = on(first(), "tiny-k3").open().unwrap();
     let stats = || {

@@ -19,7 +19,7 @@ pub(super) fn report() -> Result<()> {
     outln!("CPU:     {name}, {count} processors, {} kernels", Isa::best().name())?;
     match &graphics()[..] {
         [] => outln!("GPU:     none found")?,
-        found => outln!("GPU:     {}, which this version does not use", found.join(", "))?,
+        found => outln!("GPU:     {}", found.join(", "))?,
     }
     match deltafin_storage::memory::available() {
         u64::MAX => outln!("RAM:     unknown"),

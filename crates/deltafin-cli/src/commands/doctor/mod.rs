@@ -4,6 +4,7 @@
 mod known_answer;
 mod machine;
 mod speed;
+mod wired;
 
 use std::path::Path;
 
@@ -52,6 +53,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let builder = args.engine.builder(&dir).storage(compat::open_options());
     let plan: Plan = builder.plan_for(memory::available()).context("the model is not usable")?;
     outln!("{plan}")?;
+    if plan.spine_streamed > 0 || plan.expert_cache < plan.expert_bytes {
+        wired::note(plan.budget, plan.beyond_gpu_limit)
+            .iter()
+            .try_for_each(|note| outln!("{note}"))?;
+    }
     let weights = Weights::open(&dir, &compat::open_options())?;
     if let Some(spec) = &spec {
         let copies = store::status(&dir).map_or(1, |status| status.copies);
