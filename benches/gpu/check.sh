@@ -28,8 +28,9 @@ step() {
         local check=(compute-sanitizer --error-exitcode 1 --tool)
         "${check[@]}" memcheck "$bin/deltafin_kernels" gpu::tests
         "${check[@]}" memcheck "$bin/model" gpu::cuts gpu::the_least
-        # Opening the card launches every kernel, so one small test covers them all.
-        for tool in racecheck synccheck initcheck; do
+        # Opening the card launches every kernel, so one small test covers them all. Copies to the
+        # host take along the padding between a launch's outputs, which nothing writes or uses.
+        for tool in racecheck synccheck "initcheck --check-api-memory-access no"; do
             "${check[@]}" $tool "$bin/deltafin_kernels" gpu::tests::every_mxfp4
         done
         ;;

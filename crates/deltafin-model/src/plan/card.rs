@@ -11,8 +11,9 @@ const COMFORTS: [Comfort; 3] = [(2.0, 4096, 4096), (2.0, 1024, 512), (2.0, 64, 4
 /// The context and the rows in a pass up to which the card's expert cache keeps its size.
 const AT_REST: (usize, usize) = (2048, 64);
 
-/// Left to the driver and to the gaps in its pool: one byte in this many.
-const MARGIN_ONE_IN: u64 = 128;
+/// Left to the driver and to the gaps in its pool: one byte in this many. With one in 128, K3 ran
+/// out of memory on an H100 once its experts had filled the card.
+const MARGIN_ONE_IN: u64 = 16;
 
 /// How a graphics card's own memory was divided.
 #[derive(Clone, Debug)]
