@@ -102,6 +102,17 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }
         _ => args.model.k3_root()?,
     };
+    let shapes_a_store = !args.drives.is_empty()
+        || args.copies.copies.is_some()
+        || args.copies.spare.is_some()
+        || args.disk_budget.is_some();
+    if shapes_a_store && !store::is_store(&dir) && Upstream::is_at(&dir) {
+        bail!(
+            "{} is an upstream install, and --drive, --copies, --spare and --disk-budget are for \
+             stores; make a store of it with `deltafin pack`",
+            dir.display()
+        );
+    }
     let mut job = Job::new(&dir, args.workers.into());
     job.store = args.drives.into_iter().fold(job.store, StoreOptions::drive);
     job.store = args.copies.copies.into_iter().fold(job.store, StoreOptions::copies);
@@ -174,7 +185,7 @@ impl Job {
             return self.add_drafters(holds_kimi_k3(&self.dir));
         }
         let is_done = begun.is_some_and(|begun| begun == revision)
-            && status.as_ref().is_some_and(|status| is_complete(status) && !status.sparse);
+            && status.as_ref().is_some_and(|status| is_complete(status) && status.checked);
         let repo = if is_done { hub::connect() } else { hub::online() }?.repo(id, revision)?;
         if let Some(begun) = begun.filter(|&begun| begun != repo.commit()) {
             bail!(

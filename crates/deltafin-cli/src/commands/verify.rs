@@ -59,7 +59,8 @@ fn upstream(dir: &Path, repair: bool) -> Result<()> {
     problems.iter().for_each(|problem| say!("{problem}"));
     ensure!(
         problems.is_empty(),
-        "the install is damaged; delete the bad files, and `deltafin setup` downloads them again"
+        "the install is damaged; move the bad files away, and `deltafin setup --full` downloads \
+         them again"
     );
     outln!(
         "Found no damage. {unchecked} experts have no second copy or hash to be checked against."

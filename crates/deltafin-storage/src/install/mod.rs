@@ -24,6 +24,7 @@ mod units;
 
 pub use ahead::{fetch_experts, missing_experts};
 pub use drafter::Drafter;
+pub(crate) use notes::forget_checks;
 pub use setup::{Download, Extent, Setup, SetupOptions};
 pub use trace::read_trace;
 

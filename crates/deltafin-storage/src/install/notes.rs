@@ -56,6 +56,11 @@ impl Notes {
     }
 }
 
+/// Makes the next setup check every shard of the store in `dir`, whatever it has found before.
+pub(crate) fn forget_checks(dir: &Path) -> Result<()> {
+    Notes::in_store(dir).delete()
+}
+
 fn deleted(path: &Path, result: std::io::Result<()>) -> Result<()> {
     match result {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::io("delete", path)(error)),

@@ -37,7 +37,8 @@ pub struct SetupOptions {
 }
 
 impl SetupOptions {
-    /// The whole model if it fits in `store`, or else its spine, over 8 connections.
+    /// The whole model if it fits in `store`, or else its spine, over 8 connections. A store that has
+    /// a disk budget stays streamed.
     pub fn new(store: StoreOptions) -> Self {
         Self { store, extent: None, budget: None, workers: 8 }
     }
@@ -91,7 +92,11 @@ impl Setup {
             };
             StorePlan::new(survey.contents.clone(), survey.small_files.clone(), &store)
         };
-        let first = options.extent.unwrap_or(Extent::Full);
+        let first = options.extent.unwrap_or_else(|| {
+            let begun = StorePlan::resume(&full.clone().sparse(None)).ok().flatten();
+            let has_budget = begun.is_some_and(|plan| plan.status().budget.is_some());
+            if has_budget { Extent::Stream } else { Extent::Full }
+        });
         let (plan, extent, shortage) = match plan(first) {
             Err(Error::NoRoom(why)) if options.extent.is_none() => {
                 (plan(Extent::Stream)?, Extent::Stream, Some(why))
@@ -158,7 +163,9 @@ impl Download {
     /// that have no experts.
     pub fn run(self, downloading: Progress, checking: Progress) -> Result<()> {
         let status = self.store.status();
-        if !status.finished || status.sparse || status.experts_present < status.experts {
+        let is_whole =
+            status.finished && !status.sparse && status.experts_present == status.experts;
+        if !is_whole || self.extent == Extent::Full && !status.checked {
             let files = self.remote.identify(None)?;
             // Mending one shard can put another in doubt, if they share an expert.
             while self.fill(&files, downloading, checking)? {}
@@ -167,7 +174,7 @@ impl Download {
             return self.store.finish_sparse();
         }
         let notes = Notes::in_store(self.store.dir());
-        self.store.finish()?;
+        self.store.finish_checked()?;
         notes.delete()
     }
 

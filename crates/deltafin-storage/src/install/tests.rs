@@ -167,6 +167,42 @@ fn completing_a_streamed_install_checks_what_was_fetched_on_use() {
 }
 
 #[test]
+fn a_full_setup_checks_a_complete_store_whose_downloads_were_never_hashed() {
+    let mock = MockHub::serving(ID, &fixture("tiny-k3"));
+    let (streamed, dir) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    set_up(&hub(&mock, 0), &options(&streamed).extent(Extent::Stream)).unwrap();
+    let (_, all) = missing_experts(streamed.path(), &with_hub(&mock)).unwrap();
+    let contents = open(&streamed).unwrap().layout.contents(&spec_of(&open(&streamed).unwrap()));
+    let contents = contents.unwrap();
+    let range = contents.expert_ranges(3, 3).unwrap()[0];
+    mock.flip_once(&contents.shards[range.shard].name, range.offset);
+    fetch_experts(streamed.path(), &with_hub(&mock), &all, 2, &|_, _| {}).unwrap();
+    let pack = store::Pack::new(&open(&streamed).unwrap(), &StoreOptions::new(dir.path()));
+    pack.unwrap().run(&|_, _| {}).unwrap();
+    let is_checked = || store::status(dir.path()).unwrap().checked;
+    assert!(!is_checked());
+    set_up(&hub(&mock, 0), &options(&dir).extent(Extent::Full)).unwrap();
+    assert!(is_checked());
+    assert_holds(dir.path(), "tiny-k3");
+
+    for index in ["index.bin", "backup/index.bin"] {
+        fs::remove_file(dir.path().join(index)).unwrap();
+    }
+    let repair = store::Repair::default().source(open(fixture("tiny-k3")).unwrap());
+    assert_eq!(store::verify(dir.path(), Some(&repair), &|_, _| {}).unwrap().problem, None);
+    assert!(!is_checked());
+}
+
+#[test]
+fn a_store_with_a_budget_stays_streamed_unless_told_otherwise() {
+    let (mock, dir) = (MockHub::serving(ID, &fixture("tiny-k3")), TempDir::new().unwrap());
+    set_up(&hub(&mock, 0), &options(&dir).extent(Extent::Stream).disk_budget(5 << 14)).unwrap();
+    set_up(&hub(&mock, 0), &options(&dir)).unwrap();
+    let status = store::status(dir.path()).unwrap();
+    assert_eq!((status.experts_present, status.budget), (0, Some(5 << 14)));
+}
+
+#[test]
 fn fetching_ahead_stops_at_the_budget() {
     let (mock, dir) = (MockHub::serving(ID, &fixture("tiny-k3")), TempDir::new().unwrap());
     set_up(&hub(&mock, 0), &options(&dir).extent(Extent::Stream).disk_budget(5 << 14)).unwrap();

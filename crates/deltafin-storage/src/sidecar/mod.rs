@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 
 pub use int8::convert_spine_int8;
+pub(crate) use scale4::Scale4Sums;
 pub use scale4::{SCALE4_DIR, convert_experts_scale4};
 
 use crate::blob::Blob;

@@ -31,11 +31,21 @@ const MAGIC: &[u8; 8] = b"DFSC4\0\x01\0";
 const ROW_BYTES: usize = 20;
 const REBUILD: &str = "run `deltafin convert-experts-scale4 --no-resume`";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Row {
     bases: Bases,
     /// Of the gate, down and up matrices' packed weights, and of the record.
     sums: [u32; 4],
+}
+
+impl Row {
+    /// Encodes an expert into `stored`. `None` if its scales do not fit.
+    fn of(spec: &ExpertSpec, runs: &[&[u8]], stored: &mut [u8]) -> Option<Self> {
+        let bases = scale4::encode(spec, runs, stored).filter(|bases| !bases.contains(&RAW))?;
+        let (packed, scales) = stored.split_at(3 * spec.weight_bytes());
+        let mut parts = packed.chunks(spec.weight_bytes()).chain([&scales[..record_bytes(spec)]]);
+        Some(Self { bases, sums: std::array::from_fn(|_| parts.next().map_or(0, checksum)) })
+    }
 }
 
 fn file_of(dir: &Path, layer: usize) -> PathBuf {
@@ -202,7 +212,43 @@ impl ExpertSource for Scale4Experts {
     }
 
     fn remedy(&self, error: &ReadError) -> String {
-        format!("{}; then, or if the sidecar is at fault, {REBUILD}", self.source.remedy(error))
+        // A rebuild takes the weights as they are, so it would vouch for a damaged file.
+        let extension = error.failures.first().and_then(|copy| copy.path.extension()?.to_str());
+        match extension {
+            Some("ds4") => REBUILD.into(),
+            Some("safetensors") => self.source.remedy(error),
+            _ => "check that its drive is connected; if it is, move the file away and run \
+                  `deltafin setup --full`"
+                .into(),
+        }
+    }
+}
+
+/// What the sidecars of a model say about its experts' bytes.
+pub(crate) struct Scale4Sums<'a> {
+    spec: &'a ExpertSpec,
+    tables: BTreeMap<usize, Vec<Option<Row>>>,
+}
+
+impl<'a> Scale4Sums<'a> {
+    pub(crate) fn load(root: &Path, spec: &'a ExpertSpec) -> Self {
+        let dir = root.join(SCALE4_DIR);
+        let table = |layer| Some((layer, read_table(&file_of(&dir, layer), spec)?));
+        Self { spec, tables: spec.layers().filter_map(table).collect() }
+    }
+
+    fn row(&self, (layer, expert): (usize, usize)) -> Option<Row> {
+        *self.tables.get(&layer)?.get(expert)?
+    }
+
+    pub(crate) fn has(&self, id: (usize, usize)) -> bool {
+        self.row(id).is_some()
+    }
+
+    /// Whether `released` is what the expert's row was made from.
+    pub(crate) fn matches(&self, id: (usize, usize), released: &[u8]) -> bool {
+        released.len() == self.spec.expert_bytes()
+            && Row::of(self.spec, &[released], &mut vec![0; released.len()]) == self.row(id)
     }
 }
 
@@ -238,14 +284,9 @@ pub fn convert_experts_scale4(
         let (mut stored, mut rows) = (vec![0; spec.expert_bytes()], Vec::new());
         for expert in 0..spec.experts {
             let runs = reader.read(layer, expert)?;
-            let bases = runs.and_then(|runs| scale4::encode(&spec, &runs, &mut stored));
-            let (packed, scales) = stored.split_at(3 * spec.weight_bytes());
-            let record = &scales[..record_bytes(&spec)];
-            let row = bases.filter(|bases| !bases.contains(&RAW)).map(|bases| {
-                let mut parts = packed.chunks(spec.weight_bytes()).chain([record]);
-                Row { bases, sums: std::array::from_fn(|_| parts.next().map_or(0, checksum)) }
-            });
+            let row = runs.and_then(|runs| Row::of(&spec, &runs, &mut stored));
             if row.is_some() {
+                let record = &stored[3 * spec.weight_bytes()..][..record_bytes(&spec)];
                 file.write_at(record, record_offset(&spec, expert))?;
             }
             rows.push(row);

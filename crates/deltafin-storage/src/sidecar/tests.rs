@@ -2,7 +2,8 @@ use std::fs;
 use std::path::Path;
 
 use super::{SCALE4_DIR, convert_experts_scale4};
-use crate::testing::{copy_of, open, overwrite, refused, spec_of, truncate};
+use crate::cache::{CacheOptions, ExpertCache};
+use crate::testing::{copy_of, open, overwrite, refused, spec_of, through_cache, truncate};
 use crate::upstream::tests::{all_experts, assert_experts_as_released, tiny};
 use crate::{OpenOptions, Result};
 
@@ -59,6 +60,14 @@ fn scales_are_never_paired_with_other_weights() {
     let expert = |name: &str| root.path().join("k3-experts").join(name);
     fs::copy(expert("L3-E1.bin"), expert("L3-E0.bin")).unwrap();
     refused(all_experts(&open(&root).unwrap()), &["L3-E0.bin", "checksum"]);
+    let weights = open(&root).unwrap();
+    let source = weights.experts(&spec_of(&weights)).unwrap();
+    let cache = ExpertCache::new(source, CacheOptions::new(0, 1)).unwrap();
+    let advice = through_cache(&cache, 3, 0).unwrap_err().to_string();
+    assert!(advice.contains("setup --full") && !advice.contains("--no-resume"), "{advice}");
+    let install = crate::Upstream::open(root.path(), &OpenOptions::default()).unwrap();
+    let (problems, _) = install.verify(&|_, _| {}).unwrap();
+    assert!(problems.len() == 1 && problems[0].contains("L3-E0.bin"), "{problems:?}");
     assert_eq!(convert(root.path(), false).unwrap(), 9);
     all_experts(&open(&root).unwrap()).unwrap();
 }

@@ -43,17 +43,19 @@ impl Shelf {
         }
         let dir = resolve(dir)?;
         let path = dir.join(manifest::FILE);
-        match Manifest::read(&path) {
-            Ok(manifest) => Ok(Self::new(dir, manifest)),
+        let (manifest, is_backup) = match Manifest::read(&path) {
+            Ok(manifest) => (manifest, false),
             Err(error) => match Manifest::read(&dir.join(BACKUP_FOLDER).join(manifest::FILE)) {
-                Ok(manifest) if !matches!(error, Error::Version { .. }) => {
-                    let shelf = Self::new(dir, manifest);
-                    shelf.warn(&path);
-                    Ok(shelf)
-                }
-                _ => Err(error),
+                Ok(manifest) if !matches!(error, Error::Version { .. }) => (manifest, true),
+                _ => return Err(error),
             },
+        };
+        let shelf = Self::new(dir, manifest);
+        shelf.check_is_home()?;
+        if is_backup {
+            shelf.warn(&path);
         }
+        Ok(shelf)
     }
 
     /// What the user can do about damage.

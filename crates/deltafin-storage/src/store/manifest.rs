@@ -70,6 +70,12 @@ pub(super) struct Move {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub(super) stage: Stage,
+    /// The store is unfinished, and is to become sparse.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) streamed: bool,
+    /// Every shard, put together from the store, has matched the origin's hash.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) checked: bool,
     pub(super) origin: Option<Origin>,
     pub(super) experts: ExpertSpec,
     pub(super) piece_bytes: usize,

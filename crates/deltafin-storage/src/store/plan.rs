@@ -57,6 +57,8 @@ impl StorePlan {
         files.insert(manifest::ORIGIN_FILE.into(), manifest::origin_bytes(&contents));
         let mut manifest = Manifest {
             stage: if options.packing { Stage::Packing } else { Stage::Downloading },
+            streamed: options.sparse,
+            checked: false,
             origin: options.origin.clone(),
             experts: contents.spec.clone(),
             piece_bytes,
@@ -192,7 +194,10 @@ impl StorePlan {
         }
         // It may have changed between the plan and the lock.
         let mut catalog = Catalog::load(dir)?;
-        catalog.shelf.manifest.budget = self.budget;
+        let manifest = &mut catalog.shelf.manifest;
+        manifest.budget = self.budget;
+        manifest.streamed =
+            self.sparse && matches!(manifest.stage, Stage::Packing | Stage::Downloading);
         StoreWriter::attach(catalog, lock, Need::All)
     }
 }

@@ -1,23 +1,30 @@
 //! Changing a store's drives.
 //!
-//! The new placement is saved before anything moves. Pieces are then copied in batches, and after
-//! each batch the manifest records how far the move has come. Only then are the old places freed,
-//! so at every moment the store opens and has all its bytes.
+//! The new placement is saved before anything moves, and the copies that it makes needless are
+//! freed. Pieces are then copied in batches, and after each batch the manifest records how far the
+//! move has come. Only then are the old places freed, so at every moment the store opens and has
+//! all its bytes.
 
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use deltafin_io::AlignedBuf;
+
 use super::catalog::{Catalog, Shelf};
 use super::drive::{self, resolve};
 use super::lock::{self, Lock};
 use super::manifest::{Manifest, Move, Seal, Stage, placement_file};
 use super::parallel::{self, Meter, Progress};
+use super::pieces::each_run;
 use super::placement::{Place, Placement};
 use super::plan::{Space, arrange};
 use super::writer::Need;
-use super::{BACKUP_FOLDER, DriveOptions, StoreWriter, WEIGHTS_FILE, command, disk};
+use super::{
+    BACKUP_FOLDER, DRAFT_FILE, DriveOptions, StoreWriter, WEIGHTS_FILE, command, disk, owner,
+};
+use crate::blob::CHUNK;
 use crate::cache::Usage;
 use crate::{Error, Result};
 
@@ -89,15 +96,19 @@ impl Changes {
         self.add.iter().try_for_each(|drive| drive::enlist(&mut manifest.drives, dir, drive))?;
         for path in &self.remove {
             let path = resolve(path)?;
-            match manifest.drives.iter_mut().find(|drive| drive.find(dir).dir == path) {
-                Some(home) if home.id == 0 => home.limit = Some(0),
-                Some(drive) => drive.leaving = true,
-                None => {
-                    return Err(Error::Invalid(format!(
-                        "{} is not a drive of this store; {} lists them",
-                        path.display(),
-                        command("drives", dir)
-                    )));
+            let named: Vec<_> =
+                manifest.drives.iter_mut().filter(|drive| drive.find(dir).dir == path).collect();
+            if named.is_empty() {
+                return Err(Error::Invalid(format!(
+                    "{} is not a drive of this store; {} lists them",
+                    path.display(),
+                    command("drives", dir)
+                )));
+            }
+            for drive in named {
+                match drive.id {
+                    0 => drive.limit = Some(0),
+                    _ => drive.leaving = true,
                 }
             }
         }
@@ -143,8 +154,11 @@ fn prepare(
     }
     if interrupted.is_none() {
         let last = before.moving.map_or(before.placement, |moving| moving.to);
+        let start = without_surplus(&catalog, &manifest, &target)?;
         // An abandoned move leaves the pieces where neither of its placements says.
-        let from = if before.moving.is_some() { last.wrapping_add(1) } else { last };
+        let is_saved = before.moving.is_none() && start == *catalog.placement;
+        let from = if is_saved { last } else { last.wrapping_add(1) };
+        catalog.placement = Arc::new(start);
         let to = from.wrapping_add(1);
         manifest.files.retain(|name, _| !name.starts_with("placement-"));
         for (number, placement) in [(from, &*catalog.placement), (to, &target)] {
@@ -171,7 +185,7 @@ fn plan(catalog: &Catalog, manifest: &mut Manifest, changes: &Changes) -> Result
         }
         held[drive.id] = held[drive.id].max(disk::allocated(&found.weights()));
     }
-    let sparse = manifest.stage == Stage::Sparse;
+    let sparse = manifest.stage == Stage::Sparse || manifest.streamed;
     arrange(
         manifest,
         &shelf.dir,
@@ -181,6 +195,39 @@ fn plan(catalog: &Catalog, manifest: &mut Manifest, changes: &Changes) -> Result
         changes.usage.as_ref(),
         sparse,
     )
+}
+
+/// The present placement, less the copies that `target` drops and the move can do without. The
+/// plan counts on their space, which may be needed long before their own batch comes.
+fn without_surplus(
+    catalog: &Catalog,
+    manifest: &Manifest,
+    target: &Placement,
+) -> Result<Placement> {
+    let geometry = &catalog.geometry;
+    let leaves = |place: &Place| manifest.drives.iter().any(|d| d.id == place.drive() && d.leaving);
+    let mut scratch = AlignedBuf::new(CHUNK.max(geometry.piece_bytes))
+        .map_err(Error::io("find memory for", &catalog.dir))?;
+    let mut start = Placement::default();
+    for entry in geometry.entries() {
+        for piece in geometry.pieces(entry) {
+            let places = catalog.placement.of(piece);
+            let stays = |place: &Place| target.of(piece).contains(place);
+            let staying = places.iter().filter(|&place| stays(place)).count();
+            let mut lacking = 0..manifest.copies.saturating_sub(staying);
+            let mut kept = places.to_vec();
+            kept.retain(|place| stays(place) || leaves(place) || lacking.next().is_some());
+            // A dropped copy may be the only sound source of the new ones.
+            let is_needed = kept.len() < places.len()
+                && staying < target.of(piece).len()
+                && catalog.pieces(entry).iter().filter(|s| s.piece == piece).any(|stored| {
+                    let blob = catalog.blob_at(stored, &kept);
+                    each_run(&blob, stored, &mut scratch, |_, _| Ok(())).is_err()
+                });
+            start.push(if is_needed { places } else { &kept });
+        }
+    }
+    Ok(start)
 }
 
 /// Refuses to give up a missing drive that holds the only copy of something.
@@ -216,6 +263,7 @@ fn carry_out(
     progress: Progress,
 ) -> Result<u64> {
     let Catalog { geometry, placement: old, index, .. } = writer.catalog.clone();
+    free_gaps(writer)?;
     let lens = target.file_lens(&geometry);
     for (&drive, file) in &writer.weights {
         file.set_len(file.len()?.max(lens[drive]))?;
@@ -286,14 +334,21 @@ fn copy(
     )
 }
 
-/// Frees whatever an interruption left unfreed, and drops the drives that are empty now.
-fn clean_up(writer: &mut StoreWriter) -> Result<()> {
-    let Catalog { shelf, geometry, placement, .. } = &mut writer.catalog;
+/// Frees all the space that the present placement does not use.
+fn free_gaps(writer: &StoreWriter) -> Result<()> {
+    let Catalog { geometry, placement, .. } = &writer.catalog;
     for (&drive, file) in &writer.weights {
         for gap in placement.gaps(geometry, drive) {
             if gap.end == u64::MAX { file.set_len(gap.start) } else { file.punch(gap) }?;
         }
     }
+    Ok(())
+}
+
+/// Frees whatever an interruption left unfreed, and drops the drives that are empty now.
+fn clean_up(writer: &mut StoreWriter) -> Result<()> {
+    free_gaps(writer)?;
+    let shelf = &mut writer.catalog.shelf;
     for drive in shelf.manifest.drives.iter().filter(|drive| drive.leaving) {
         let folder = &shelf.drives[&drive.id].folder;
         if let Err(error) = delete_folder(folder) {
@@ -312,26 +367,33 @@ fn delete_folder(folder: &Path) -> Result<()> {
     let _lock = Lock::write(folder)?;
     disk::remove(&folder.join(WEIGHTS_FILE))?;
     let _ = fs::remove_dir_all(folder.join(BACKUP_FOLDER));
-    disk::remove(&folder.join(lock::FILE))?;
+    for name in [owner::FILE, DRAFT_FILE, lock::FILE] {
+        disk::remove(&folder.join(name))?;
+    }
     let _ = fs::remove_dir(folder);
     Ok(())
 }
 
-/// Tells the store in `dir` that one of its drives is now at `to`. Returns where it was.
+/// Tells the store in `dir` that the drives found in `to` are now there. Returns where one was.
 pub fn relocate(dir: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<PathBuf> {
     let (Catalog { shelf, .. }, _lock) = StoreWriter::lock(dir.as_ref())?;
     let (mut manifest, to) = (shelf.manifest.clone(), resolve(to.as_ref())?);
-    let mut sites = manifest.drives.iter_mut().filter_map(|d| Some((d.id, d.site.as_mut()?)));
-    let Some((id, site)) = sites.find(|(_, site)| to.join(site.folder_name()).is_dir()) else {
+    let sites = manifest.drives.iter_mut().filter_map(|d| Some((d.id, d.site.as_mut()?)));
+    let mut before = Vec::new();
+    for (id, site) in sites.filter(|(_, site)| to.join(site.folder_name()).is_dir()) {
+        *site = site.moved_to(&shelf.dir, to.clone());
+        before.push(shelf.drives[&id].dir.clone());
+    }
+    let Some(before) = before.into_iter().min_by_key(|dir| *dir == to) else {
         return Err(Error::Invalid(format!(
             "{} holds no drive of this store; name the folder that has its `deltafin-` folder",
             to.display()
         )));
     };
-    *site = site.moved_to(&shelf.dir, to);
     let moved = Shelf::new(shelf.dir.clone(), manifest);
+    moved.check_owner()?;
     for folder in moved.folders().iter().filter(|folder| folder.is_dir()) {
         disk::replace(&folder.join(super::manifest::FILE), &moved.manifest.to_bytes()?)?;
     }
-    Ok(shelf.drives[&id].dir.clone())
+    Ok(before)
 }

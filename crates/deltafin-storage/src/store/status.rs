@@ -47,6 +47,8 @@ pub struct Status {
     pub finished: bool,
     /// Whether it fetches experts as they are needed.
     pub sparse: bool,
+    /// Whether all of it has matched the hashes that its origin publishes.
+    pub checked: bool,
     /// The bytes that the experts of a sparse store may take.
     pub budget: Option<u64>,
     /// Whether a change of drives was interrupted.
@@ -94,6 +96,7 @@ impl Status {
             origin: manifest.origin.clone(),
             finished: matches!(manifest.stage, Stage::Sparse | Stage::Complete),
             sparse: manifest.stage == Stage::Sparse,
+            checked: manifest.checked,
             budget: manifest.budget,
             moving: manifest.moving.is_some() || manifest.drives.iter().any(|drive| drive.leaving),
             copies: manifest.copies,
@@ -148,7 +151,15 @@ impl fmt::Display for Status {
             let finish = command("drives rebalance", dir);
             write!(f, "\nA change of drives was interrupted. Finish it with {finish}.")?;
         }
-        if self.drives.iter().any(|drive| !drive.connected) {
+        if self.finished && !self.sparse && !self.checked && self.origin.is_some() {
+            let check = command("setup --full", dir);
+            write!(f, "\nIt has not been checked against the hub's hashes. {check} does that.")?;
+        }
+        if self.drives.first().is_some_and(|home| !home.connected) {
+            let repair = command("verify --repair", dir);
+            write!(f, "\nThe weights in the store's own folder are gone. Run {repair}.")?;
+        }
+        if self.drives.iter().skip(1).any(|drive| !drive.connected) {
             write!(
                 f,
                 "\nReconnect a missing drive, point to it with {}, or give it up with {}.",

@@ -233,6 +233,15 @@ impl<'a> Mender<'a> {
         if firsts.is_empty() {
             return Ok(());
         }
+        if lost.iter().any(|&entry| !catalog.index.has(entry)) {
+            crate::install::forget_checks(&catalog.dir)?;
+            if catalog.manifest.origin.is_some() {
+                tracing::warn!(
+                    "some checksums are lost, so what is restored is taken on trust; {} checks it",
+                    super::command("setup --full", &catalog.dir)
+                );
+            }
+        }
         let bytes =
             |entry| geometry.spine_len(entry).unwrap_or(geometry.spec.expert_bytes() as u64);
         let meter = Meter::new(firsts.iter().map(|&entry| bytes(entry)).sum(), progress);
@@ -297,7 +306,10 @@ impl<'a> Mender<'a> {
         {
             return self.writer.put_expert(entry, &runs, Mode::Write);
         }
-        let bytes = self.download(&catalog.contents.expert_ranges(layer, expert)?)?;
+        let bytes = match catalog.index.get(entry).zip(self.fetch) {
+            Some((record, fetch)) => self.writer.salvage(entry, record, fetch)?,
+            None => self.download(&catalog.contents.expert_ranges(layer, expert)?)?,
+        };
         self.writer.put_expert(entry, &[&bytes], Mode::Write)
     }
 

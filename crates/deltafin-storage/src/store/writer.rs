@@ -14,7 +14,7 @@ use super::index::{self, Record};
 use super::lock::Lock;
 use super::manifest::Stage;
 use super::pieces::padded;
-use super::{BACKUP_FOLDER, Status, TensorWriter, scale4};
+use super::{BACKUP_FOLDER, Status, TensorWriter, command, owner, scale4};
 use crate::{Contents, Error, Result};
 
 /// Which drives a writer cannot do without.
@@ -64,11 +64,17 @@ impl StoreWriter {
             return Err(Error::NotAStore { path: dir.to_owned() });
         }
         let lock = Lock::write(dir)?;
-        Ok((Catalog::load(dir)?, lock))
+        let catalog = Catalog::load(dir)?;
+        catalog.check_owner()?;
+        Ok((catalog, lock))
     }
 
     /// Opens the drives, saves the manifest, and makes every copy of the small files sound.
-    pub(super) fn attach(catalog: Catalog, lock: Lock, need: Need) -> Result<Self> {
+    pub(super) fn attach(mut catalog: Catalog, lock: Lock, need: Need) -> Result<Self> {
+        catalog.check_owner()?;
+        // An entry without a record can be filled with any bytes.
+        let is_whole = catalog.has_all(catalog.geometry.entries());
+        catalog.shelf.manifest.checked &= is_whole;
         let mut locks = vec![lock];
         let mut weights = BTreeMap::new();
         let held = catalog.room(catalog.present(catalog.geometry.entries()));
@@ -83,9 +89,20 @@ impl StoreWriter {
             if !found.connected || drive.leaving && (lost || need == Need::Staying) {
                 continue;
             }
+            // It may be mounted elsewhere, with all its data, and have left an empty folder here.
+            if lost && !found.folder.is_dir() {
+                let remedy = format!(
+                    "if its drive is now somewhere else, run {}; if it is lost, run {} and then \
+                     repair again",
+                    command("drives relocate FOLDER", &catalog.dir),
+                    command("drives remove --force FOLDER", &catalog.dir)
+                );
+                return Err(Error::Unplugged { path: found.folder.clone(), remedy });
+            }
             if id != 0 {
                 disk::make_folder(&found.folder)?;
                 locks.push(Lock::write(&found.folder)?);
+                owner::claim(&found.folder, &catalog.dir)?;
             }
             disk::make_folder(&found.folder.join(BACKUP_FOLDER))?;
             let file = Writable::open(found.weights())?.uncached();
@@ -228,6 +245,12 @@ impl StoreWriter {
         self.close(entries, Stage::Complete)
     }
 
+    /// The same, once every shard has matched the origin's hash.
+    pub(crate) fn finish_checked(mut self) -> Result<()> {
+        self.catalog.shelf.manifest.checked = true;
+        self.finish()
+    }
+
     /// Declares the store ready to run, and to fetch experts as they are needed. The spine must be
     /// present. A store that is complete stays so.
     pub fn finish_sparse(self) -> Result<()> {
@@ -243,7 +266,7 @@ impl StoreWriter {
         }
         self.flush()?;
         let manifest = &mut self.catalog.shelf.manifest;
-        manifest.stage = stage;
+        (manifest.stage, manifest.streamed) = (stage, false);
         manifest.budget = manifest.budget.filter(|_| stage == Stage::Sparse);
         self.catalog.save()
     }

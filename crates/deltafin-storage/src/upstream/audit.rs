@@ -17,7 +17,7 @@ use super::files::{ExpertFiles, Odd};
 use super::{Upstream, is_pinned};
 use crate::blob::Blob;
 use crate::chores::{file_len, in_parallel, read_bounded};
-use crate::sidecar::int8;
+use crate::sidecar::{SCALE4_DIR, Scale4Sums, int8};
 use crate::store::{Meter, Progress};
 use crate::{Error, Result};
 
@@ -36,9 +36,11 @@ impl Upstream {
     /// line for each problem, with the number of experts that nothing vouches for.
     pub fn verify(&self, progress: Progress) -> Result<(Vec<String>, usize)> {
         let (files, known) = (self.files()?, self.known_hashes());
+        let sums = Scale4Sums::load(&self.root, &self.spec);
+        let is_recorded = |id: Id| known.contains_key(&id) || sums.has(id);
         let (ids, unchecked): (Vec<_>, Vec<_>) = (self.spec.ids())
             .filter(|&id| !files.is_missing(id))
-            .partition(|&id| files.holders(id).count() + usize::from(known.contains_key(&id)) > 1);
+            .partition(|&id| files.holders(id).count() + usize::from(is_recorded(id)) > 1);
         let copies = ids.iter().flat_map(|&id| files.holders(id)).count() as u64;
         let receipts = int8::receipts(&self.root, self.inventory.tensors());
         let receipted: u64 = receipts.iter().filter_map(|(path, _)| file_len(path)).sum();
@@ -48,6 +50,15 @@ impl Upstream {
         in_parallel(&ids, 4, |&id| {
             let mut expected = known.get(&id).map(|&digest| (digest, SCALE4_MANIFEST.to_owned()));
             for path in files.holders(id).map(|dir| files.path(dir, id)) {
+                if sums.has(id)
+                    && read_bounded(&path, self.expert_bytes())
+                        .is_ok_and(|bytes| !sums.matches(id, &bytes))
+                {
+                    let path = path.display();
+                    problems.lock().push(format!("{path} fails its checksum in {SCALE4_DIR}"));
+                    meter.add(self.expert_bytes());
+                    continue;
+                }
                 match (sha256(&path), &expected) {
                     (Err(error), _) => problems.lock().push(error.to_string()),
                     (Ok(found), None) => expected = Some((found, path.display().to_string())),

@@ -95,7 +95,7 @@ fn a_repair_downloads_only_what_the_store_cannot_make_itself() {
     assert_eq!(bench.verify(None).lost.len(), 3);
     let report = bench.verify(Some(&Repair::default().fetch(hub.clone())));
     assert!(report.lost.is_empty() && report.problem.is_none(), "{report}");
-    assert_eq!(hub.take_count(), (geometry.spec.expert_bytes() + 600 * 130 * 2) as u64);
+    assert_eq!(hub.take_count(), (ALIGN + 600 * 130 * 2) as u64);
     bench.assert_sound();
 }
 
@@ -154,4 +154,45 @@ fn a_repair_does_not_write_where_an_unplugged_drive_was() {
     let problem = bench.verify(Some(&Repair::default())).problem.unwrap();
     assert!(problem.contains("is missing") && problem.contains("deltafin drives"), "{problem}");
     assert!(!bench.path("b").exists());
+}
+
+#[test]
+fn a_repair_of_any_piece_of_an_expert_downloads_that_piece_alone() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[], 1).origin(origin())).unwrap();
+    let (catalog, hub) = (bench.catalog(), bench.hub());
+    let (spec, file) = (&catalog.geometry.spec, bench.weight_files().remove(0));
+    let mut expected = 0;
+    for (number, entry) in catalog.geometry.expert_entries().enumerate() {
+        // Three pieces of weights, then one with the scales.
+        let piece = catalog.geometry.pieces(entry).start + number % 4;
+        overwrite(&file, catalog.placement.of(piece)[0].offset(), b"damage");
+        expected += if number % 4 < 3 { ALIGN } else { 3 * spec.scale_bytes() };
+    }
+    assert_eq!(bench.verify(Some(&Repair::default().fetch(hub.clone()))).problem, None);
+    assert_eq!(hub.take_count(), expected as u64);
+    bench.assert_sound();
+}
+
+#[test]
+fn a_drive_s_folder_is_not_taken_for_the_store() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1], 1)).unwrap();
+    let folder = bench.catalog().drives[&1].folder.clone();
+    for dir in [folder.join("backup"), folder] {
+        let repair = verify(dir, Some(&Repair::default()), &|_, _| ());
+        refused(repair, &["one drive of a store", "new folder"]);
+    }
+    bench.assert_sound();
+}
+
+#[test]
+fn a_repair_does_not_refill_the_folder_that_a_remounted_drive_left() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1], 2)).unwrap();
+    fs::rename(bench.path("b"), bench.path("remounted")).unwrap();
+    fs::create_dir(bench.path("b")).unwrap();
+    let repair = verify(bench.store(), Some(&Repair::default()), &|_, _| ());
+    refused(repair, &["drives relocate", "drives remove --force"]);
+    assert_eq!(bench.path("b").read_dir().unwrap().count(), 0);
 }

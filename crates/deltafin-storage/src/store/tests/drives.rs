@@ -8,6 +8,14 @@ impl Bench {
         rebalance(self.store(), changes, &|_, _| ())
     }
 
+    fn copy(&self, from: &str, to: &str) {
+        for (name, bytes) in files(&self.path(from)) {
+            let path = self.path(to).join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, bytes).unwrap();
+        }
+    }
+
     fn used(&self) -> Vec<u64> {
         status(self.store()).unwrap().drives.iter().map(|drive| drive.used).collect()
     }
@@ -154,4 +162,58 @@ fn measuring_a_drive_leaves_nothing_behind() {
     let dir = TempDir::new().unwrap();
     assert!(measure_drive(dir.path().join("not/yet")).unwrap() > 0);
     assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_copy_of_the_store_s_folder_cannot_write_to_the_original_s_drives() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1], 1)).unwrap();
+    for (from, to) in [("a", "twin"), ("a", "all/a"), ("b", "all/b")] {
+        bench.copy(from, to);
+    }
+    let remove = |home, drive| {
+        rebalance(bench.path(home), &Changes::default().remove_drive(bench.path(drive)), &|_, _| ())
+    };
+    let before = files(&bench.path("b"));
+    refused(remove("twin", "b"), &["is a copy of the store"]);
+    refused(verify(bench.path("twin"), Some(&Repair::default()), &|_, _| ()), &["is a copy"]);
+    remove("all/a", "all/b").unwrap();
+    assert!(files(&bench.path("b")) == before);
+
+    bench.change(&Changes::default().copies(2)).unwrap();
+    fs::rename(bench.store(), bench.path("moved")).unwrap();
+    refused(remove("twin", "b"), &["out of date"]);
+    rebalance(bench.path("moved"), &Changes::default().copies(1), &|_, _| ()).unwrap();
+    assert!(snapshot(&open(bench.path("moved")).unwrap()).unwrap() == bench.expected);
+}
+
+#[test]
+fn dropped_spare_copies_are_freed_before_anything_is_copied() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1, 1], 1).spare(100 << 20)).unwrap();
+    let file = bench.weight_files().remove(1);
+    let (before, peak) = (disk::allocated(&file), AtomicU64::new(0));
+    let changes = Changes::default().add_drive(bench.drive("d", 1)).spare(0);
+    let watch = |_: u64, _: u64| _ = peak.fetch_max(disk::allocated(&file), Relaxed);
+    rebalance(bench.store(), &changes, &watch).unwrap();
+    assert!((1..before * 3 / 4).contains(&peak.load(Relaxed)), "{peak:?} of {before}");
+    bench.assert_sound();
+}
+
+#[test]
+fn two_drives_that_are_now_in_one_folder_are_both_found() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1, 1], 1)).unwrap();
+    for name in ["b", "c"] {
+        bench.copy(name, "both");
+        fs::remove_dir_all(bench.path(name)).unwrap();
+    }
+    relocate(bench.store(), bench.path("both")).unwrap();
+    bench.assert_sound();
+    bench.change(&Changes::default().remove_drive(bench.path("both"))).unwrap();
+    assert_eq!(bench.used().len(), 1);
+
+    fs::remove_file(&bench.weight_files()[0]).unwrap();
+    let advice = status(bench.store()).unwrap().to_string();
+    assert!(advice.contains("verify --repair") && !advice.contains("relocate"), "{advice}");
 }

@@ -140,3 +140,15 @@ fn a_drive_with_room_for_the_spine_alone_streams_and_is_completed_with_another()
     complete().unwrap();
     bench.assert_sound();
 }
+
+#[test]
+fn an_unfinished_sparse_store_can_take_another_small_drive() {
+    let bench = Bench::new();
+    let contents = bench.source.layout.contents(&spec_of(&bench.source)).unwrap();
+    let small = BTreeMap::from([("config.json".to_owned(), bench.expected["config"].clone())]);
+    let options = bench.options(&[], 1).drive(bench.drive("a", 1).limit(700_000)).sparse(None);
+    drop(StorePlan::new(contents, small, &options).unwrap().start().unwrap());
+    let add = Changes::default().add_drive(bench.drive("b", 1).limit(300_000));
+    rebalance(bench.store(), &add, &|_, _| ()).unwrap();
+    assert_eq!(status(bench.store()).unwrap().drives.len(), 2);
+}
