@@ -37,6 +37,10 @@ pub(crate) struct EngineArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(crate) vram: Option<u64>,
 
+    /// Keep memory for this many tokens, even if more of the spine must be streamed
+    #[arg(long, value_name = "TOKENS")]
+    pub(crate) context: Option<usize>,
+
     /// The most memory for cached experts; 0 works too [default: what is spare]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(crate) expert_cache: Option<u64>,
@@ -55,6 +59,7 @@ impl EngineArgs {
             .device(self.upstream.device(self.device).unwrap_or_default())
             .spine(self.spine.unwrap_or_default())
             .ram(self.ram.unwrap_or(u64::MAX))
+            .context(self.context.unwrap_or(0))
             .card_memory(self.vram.unwrap_or(u64::MAX))
             .expert_cache(self.expert_cache.unwrap_or(u64::MAX));
         match self.threads {
@@ -97,6 +102,7 @@ impl EngineArgs {
             threads,
             spine,
             ram,
+            context,
             vram,
             expert_cache,
             drafting: DraftArgs { draft, draft_model, draft_max },
@@ -114,6 +120,7 @@ impl EngineArgs {
             ("--spine=", spine.map(|spine| spine_name(spine).into())),
             ("--ram=", ram.map(|bytes| bytes.to_string().into())),
             ("--vram=", vram.map(|bytes| bytes.to_string().into())),
+            ("--context=", context.map(|tokens| tokens.to_string().into())),
             ("--expert-cache=", expert_cache.map(|bytes| bytes.to_string().into())),
             ("--draft=", draft.map(|choice| choice.name().into())),
             ("--draft-model=", draft_model.clone().map(OsString::from)),

@@ -61,7 +61,7 @@ pub struct Builder<'a> {
     card_memory: u64,
     weights: Option<Weights>,
     expert_cache: u64,
-    context: Option<usize>,
+    context: usize,
     set_aside: u64,
     storage: OpenOptions,
     tune_cache: Box<dyn FnOnce(CacheOptions) -> CacheOptions + 'a>,
@@ -92,7 +92,7 @@ impl<'a> Builder<'a> {
             card_memory: u64::MAX,
             weights: None,
             expert_cache: u64::MAX,
-            context: None,
+            context: 0,
             set_aside: 0,
             storage: OpenOptions::default(),
             tune_cache: Box::new(|options| options),
@@ -137,9 +137,10 @@ impl<'a> Builder<'a> {
         Self { expert_cache, ..self }
     }
 
-    /// Sets memory aside for this many tokens, even if more of the spine must then be streamed.
+    /// Sets memory aside for a prompt of this many tokens and an answer, even if more of the spine
+    /// must then be streamed.
     pub fn context(self, tokens: usize) -> Self {
-        Self { context: Some(tokens.max(1)), ..self }
+        Self { context: tokens, ..self }
     }
 
     /// Leaves this many bytes for drafters if it can, even if more of the spine must be streamed.
@@ -181,6 +182,12 @@ impl<'a> Builder<'a> {
             Tokenizer::exists(&meta_dir).then(|| Tokenizer::open(&meta_dir)).transpose()?;
         let stop_ids = stop_ids(&config, &meta_dir, tokenizer.as_ref())?;
         (self.on_plan)(&plan);
+        if plan.spine_streamed > 0 && encoding == Encoding::RowInt8 && !catalog.weights.has_int8() {
+            tracing::warn!(
+                "the streamed spine is read as BF16, twice the size shown, and quantised for every \
+                 token; `deltafin convert-spine-int8` or `deltafin pack` does that once"
+            );
+        }
 
         let spine =
             SpineMemory::load(catalog, encoding, &plan.homes, gpu.clone(), self.on_progress)?;

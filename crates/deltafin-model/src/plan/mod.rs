@@ -18,6 +18,12 @@ type Comfort = (f64, usize, usize);
 /// From comfortable to the least that runs.
 const COMFORTS: [Comfort; 3] = [(2.0, 2048, 512), (1.0, 512, 64), (0.125, 64, 4)];
 
+/// Room to grow is for this many tokens, in at most one part in `ROOM_ONE_IN` of the budget; or for a
+/// pass over the context that was asked for, up to `ROOMY_ROWS`.
+const ROOMY_CONTEXT: usize = 65_536;
+const ROOM_ONE_IN: u64 = 16;
+const ROOMY_ROWS: usize = 8192;
+
 /// The slots in which the readers repeat a late read on another drive.
 const REISSUE_SLOTS: u64 = 2;
 
@@ -93,7 +99,7 @@ pub(crate) struct Demand<'a> {
     pub(crate) loading: u64,
     pub(crate) experts: ExpertDemand,
     pub(crate) max_positions: usize,
-    pub(crate) context: Option<usize>,
+    pub(crate) context: usize,
     /// For drafters, which lease it like working memory.
     pub(crate) set_aside: u64,
     pub(crate) budget: u64,
@@ -130,19 +136,28 @@ impl Demand<'_> {
 
     fn plan_among(&self, comforts: &[Comfort; 3]) -> Result<Plan> {
         let splits = self.splits();
-        let whole = comforts[..2].iter().map(|comfort| (comfort, &splits[0]));
-        let partial =
-            comforts.iter().flat_map(|comfort| splits.iter().map(move |split| (comfort, split)));
+        // First choice is room to grow: more context, or more rows in a pass, since each pass of a
+        // long prompt reads nearly every expert. While nothing needs that room, the cache has it.
+        let (asked, usual) = (self.context.min(self.max_positions), comforts[0].2);
+        let longest = self.costs.sequence(ROOMY_CONTEXT.min(self.max_positions), 0);
+        let for_context = (longest - self.costs.sequence(0, 0)).min(self.budget / ROOM_ONE_IN);
+        let for_rows =
+            self.costs.pass(asked.min(ROOMY_ROWS).max(usual), 1) - self.costs.pass(usual, 1);
+        let rooms = [(&comforts[0], for_context.max(for_rows))].into_iter();
+        let choices = rooms.chain(comforts.iter().map(|comfort| (comfort, 0)));
         let mut least = u64::MAX;
-        for (&(layers, context, rows), split) in whole.chain(partial) {
+        for ((&(layers, context, rows), room), split) in
+            choices.flat_map(|choice| splits.iter().map(move |split| (choice, split)))
+        {
             let slots = (layers * self.experts.top_k as f64).ceil() as usize;
-            let context = self.context.unwrap_or(context).min(self.max_positions);
+            let context = (asked + context).min(self.max_positions);
             let working = self.costs.sequence(context, 0) + self.costs.pass(rows.min(context), 1);
             let working = working + self.set_aside.min(u64::MAX / 2);
             let fixed = self.overhead
                 + split.memory
                 + (slots as u64 + REISSUE_SLOTS) * self.experts.slot_bytes;
-            let needed = (fixed + working).max(self.overhead + split.resident + self.loading);
+            let needed =
+                (fixed + working + room).max(self.overhead + split.resident + self.loading);
             if needed <= self.budget {
                 return Ok(self.settle(split, slots, self.budget - fixed, working));
             }

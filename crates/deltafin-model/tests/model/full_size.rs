@@ -24,7 +24,7 @@ fn real_k3_is_planned_for_machines_from_16_to_256_gib() {
         assert!(
             (budget - 4 * GIB..budget - GIB).contains(&(plan.spine_resident + plan.expert_cache))
         );
-        assert!(plan.max_context >= 2048);
+        assert!(plan.max_context >= 16_384);
         if machine == 128 {
             assert!(
                 plan.max_context as u64 * 55_296 > plan.expert_cache,
@@ -33,6 +33,8 @@ fn real_k3_is_planned_for_machines_from_16_to_256_gib() {
             assert!(plan.pass_bytes(8192) < 4 * GIB, "{}", plan.pass_bytes(8192));
         }
     }
+    let long = Model::builder(&dir).threads(16).context(100_000).plan_for(24 * GIB).unwrap();
+    assert!(long.max_context as u64 * 55_296 > 100_000 * 55_296 + long.pass_bytes(8192));
     assert_eq!(plan(Spine::Bf16, 192 * GIB).unwrap().spine_streamed, 0);
     assert!(
         matches!(plan(Spine::Auto, 2 * GIB), Err(Error::Memory { needed, .. }) if needed < 5 * GIB)

@@ -34,10 +34,11 @@ pub(super) fn report(
     let spine = (plan.spine_resident + plan.spine_streamed) as f64 / spec.layers().len() as f64;
     let expert = spec.expert_bytes() as f64 / memory;
     let compute = Compute { attention: spine / memory, shared: 0.0, expert };
+    let quantises = plan.spine == deltafin_model::Spine::Int8 && !weights.has_int8();
     let rig = Rig::new(&rates)
         .copies(copies.min(rates.len()))
         .cache_bytes(plan.expert_cache)
-        .streamed_spine(plan.spine_streamed)
+        .streamed_spine(plan.spine_streamed * if quantises { 2 } else { 1 })
         .compute(compute, Compute::default());
     let figures = project(&Routes::generate(spec, top_k, 1, TOKENS)?, &rig)?;
     let speed = match figures.decode_tokens_per_second {

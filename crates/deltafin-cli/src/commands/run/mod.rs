@@ -62,7 +62,7 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
     match ending {
         Ending::Interrupted => return Err(Exit(interrupt::EXIT_CODE).into()),
         Ending::Model(StopReason::ContextFull) => {
-            tracing::warn!("the answer was cut short because the context is full")
+            tracing::warn!("the answer was cut short because the context is full; see --context")
         }
         Ending::Model(_) | Ending::StopString => {}
     }
@@ -80,6 +80,7 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<Ending> {
     let mut driver = Driver::new(&args.engine, &mut args.sampling, &args.instruments)?;
     let dir = args.engine.model.locate()?.dir;
     let prompt = args.prompt.encode(source, &dir, &args.sampling)?;
+    args.engine.context = args.engine.context.max(Some(prompt.ids.len()));
     prompt.check_length(&args.engine, &dir)?;
 
     events.loading();

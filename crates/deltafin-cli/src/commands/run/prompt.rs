@@ -117,8 +117,7 @@ impl Encoded {
                 engine.builder(dir).plan_for(deltafin_storage::memory::available())?.max_context;
             if tokens > limit {
                 bail!(
-                    "the prompt is too long: it has {tokens} tokens, and {limit} fit; shorten it, or, \
-                     if the model's context is longer than that, allow more memory with --ram"
+                    "the prompt is too long: it has {tokens} tokens, and {limit} fit; shorten it"
                 );
             }
         }
