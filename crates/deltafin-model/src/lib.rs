@@ -12,7 +12,7 @@
 //! for token in session.generate(&prompt.ids, &Settings::default().max_new(64))? {
 //!     parser.push(token?).iter().for_each(|event| println!("{event:?}"));
 //! }
-//! # assert!(!parser.finish().1.reasoning_content.is_empty());
+//! # assert!(!parser.finish().1.reasoning.is_empty());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
