@@ -123,3 +123,13 @@ fn generation_ends_at_a_stop_id_the_limit_or_a_full_context() {
     let short = edited_k3(|config| config["text_config"]["max_position_embeddings"] = 4.into());
     assert_eq!(end(&Model::open(&short).unwrap(), 9), (4, Step::Done(StopReason::ContextFull)));
 }
+
+#[test]
+fn what_lookahead_read_is_never_counted_as_a_hit() {
+    for token in 0..8 {
+        let mut session = Model::open(fixture("tiny-k3")).unwrap().session();
+        let mut generation = session.generate(&[token], &Settings::default().max_new(1)).unwrap();
+        generation.next().unwrap().unwrap();
+        assert_eq!((generation.stats().cache_hits, generation.stats().cache_misses), (0, 9 * 16));
+    }
+}

@@ -51,12 +51,14 @@ impl Ledger {
             hint.held.push(key);
             self.policy.set_evictable(key, false);
         }
-        self.hints.push(hint);
+        // What is dropped may yet stay in memory, and counts as a guess until its layer has passed.
         for key in earlier {
             if !self.entries[key].held {
-                self.let_go(key);
+                self.settle(key);
+                hint.held.push(key);
             }
         }
+        self.hints.push(hint);
         self.pump();
     }
 
@@ -91,15 +93,11 @@ impl Ledger {
     fn drop_hints(&mut self, passed: impl Fn(usize) -> bool) {
         while let Some(at) = self.hints.iter().position(|hint| passed(hint.layer)) {
             for key in self.hints.remove(at).held {
-                self.let_go(key);
+                self.entries[key].held = false;
+                self.entries[key].guessed = false;
+                self.settle(key);
             }
         }
-    }
-
-    fn let_go(&mut self, key: Key) {
-        self.entries[key].held = false;
-        self.entries[key].guessed = false;
-        self.settle(key);
     }
 
     fn guess_slots(&self) -> usize {
