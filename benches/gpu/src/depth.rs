@@ -1,4 +1,4 @@
-//! Whole tokens and prompts of the [synthetic](crate::synthetic) K3.
+//! Whole tokens and prompts of the [synthetic] K3.
 
 use std::path::PathBuf;
 use std::time::Instant;
