@@ -1,0 +1,1 @@
+//! Many requests over one Deltafin model: queue, batching and prefix cache.
