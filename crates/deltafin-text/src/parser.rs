@@ -85,6 +85,7 @@ pub struct Parser {
     tokenizer: Tokenizer,
     grammar: Grammar,
     stopped: bool,
+    answering: bool,
     reply: Reply,
 }
 
@@ -96,12 +97,13 @@ impl Parser {
             tool_calls: Vec::new(),
             finish_reason: FinishReason::Length,
         };
-        Self { tokenizer, grammar, stopped: false, reply }
+        Self { tokenizer, grammar, stopped: false, answering: false, reply }
     }
 
     /// Takes the next generated id, a stop id included. Ids after the turn's end are ignored.
     pub fn push(&mut self, id: u32) -> Vec<Event> {
         let mut events = Vec::new();
+        self.answering = false;
         if self.is_complete() {
             return events;
         }
@@ -110,9 +112,15 @@ impl Parser {
             self.end(&mut events);
         } else {
             match (&mut self.grammar, self.tokenizer.vocabulary().ordinary(id)) {
-                (Grammar::K3(turn), Some(bytes)) => turn.ordinary(bytes, &mut events),
+                (Grammar::K3(turn), Some(bytes)) => {
+                    turn.ordinary(bytes, &mut events);
+                    self.answering = turn.is_answering();
+                }
                 (Grammar::K3(turn), None) => turn.control(id, &mut events),
-                (Grammar::Plain(stream), Some(bytes)) => events.extend(content(stream.push(bytes))),
+                (Grammar::Plain(stream), Some(bytes)) => {
+                    events.extend(content(stream.push(bytes)));
+                    self.answering = true;
+                }
                 (Grammar::Plain(_), None) => {}
             }
         }
@@ -124,6 +132,11 @@ impl Parser {
     /// [`Tokenizer::end_thinking_ids`] may be forced; it is false in the middle of a tag.
     pub fn is_thinking(&self) -> bool {
         !self.stopped && matches!(&self.grammar, Grammar::K3(turn) if turn.is_thinking())
+    }
+
+    /// Whether the last id was part of the answer, rather than of thinking, markup or a call.
+    pub fn is_answering(&self) -> bool {
+        self.answering
     }
 
     /// Whether the model has ended its turn.

@@ -29,6 +29,16 @@ pub struct Prompt {
     pub ids: Vec<u32>,
     /// Whether the model starts by thinking rather than by answering.
     pub thinking: bool,
+    boundaries: Vec<usize>,
+}
+
+impl Prompt {
+    /// The id counts, ascending, at which a message or a block of declarations ends. Another
+    /// conversation is likely to share the prompt up to one of them. They are only a hint: a
+    /// template that ends its turns without a stop id has none.
+    pub fn boundaries(&self) -> &[usize] {
+        &self.boundaries
+    }
 }
 
 enum Format {
@@ -110,7 +120,11 @@ impl Tokenizer {
     pub fn prompt(&self, ids: Vec<u32>) -> Prompt {
         let thinking =
             matches!(&self.0.format, Format::K3(k3) if ids.ends_with(&k3.start_thinking));
-        Prompt { ids, thinking }
+        // Every format ends a message with a stop id, and no text can produce one.
+        let stop_ids = self.stop_ids();
+        let ends = (1..).zip(&ids).filter(|(_, id)| stop_ids.contains(id));
+        let boundaries = ends.map(|(count, _)| count).collect();
+        Prompt { ids, thinking, boundaries }
     }
 
     /// The tokens' bytes as text, with U+FFFD for whatever is not UTF-8.

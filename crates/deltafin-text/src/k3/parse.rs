@@ -44,6 +44,10 @@ impl Turn {
         matches!(self.state, State::Think) && self.tag.is_none()
     }
 
+    pub(crate) fn is_answering(&self) -> bool {
+        matches!(self.state, State::Response) && self.tag.is_none()
+    }
+
     pub(crate) fn is_complete(&self) -> bool {
         matches!(self.state, State::Complete)
     }

@@ -5,6 +5,7 @@ mod k3_cases;
 mod k3_chat;
 mod requests;
 mod templates;
+mod turns;
 
 use std::{
     fs,
