@@ -61,6 +61,12 @@ pub enum Error {
     #[error("{0}")]
     Request(String),
 
+    /// Constrained decoding could not go on.
+    #[error(
+        "constrained decoding failed: {0}; simplify the schema, or send the request without it"
+    )]
+    Constraint(String),
+
     /// An id is outside the vocabulary.
     #[error("id {id} is not in the vocabulary; use ids of this tokenizer, which are below {size}")]
     UnknownId {

@@ -33,6 +33,8 @@ pub(crate) struct Style {
 impl Style {
     pub(crate) const SORTED_COMPACT: Self =
         Self { sort_keys: true, comma: ",", colon: ":", indent: None };
+    #[cfg(feature = "constraints")]
+    pub(crate) const COMPACT: Self = Self { sort_keys: false, ..Self::SORTED_COMPACT };
     pub(crate) const SPACED: Self =
         Self { sort_keys: false, comma: ", ", colon: ": ", indent: None };
 

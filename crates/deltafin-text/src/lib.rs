@@ -4,6 +4,9 @@
 //! byte-level BPE `tokenizer.json` with its Jinja chat template. Either way the text of a chat
 //! message stays text: spelling a control token never produces one.
 //!
+//! The `constraints` feature adds `Tokenizer::constraint`, which guarantees a request's
+//! `response_format` and `tool_choice` while tokens are chosen.
+//!
 //! ```
 //! use deltafin_text::{ChatRequest, Message, Tokenizer};
 //!
@@ -23,6 +26,8 @@
 //! # Ok::<(), deltafin_text::Error>(())
 //! ```
 
+#[cfg(feature = "constraints")]
+mod constraint;
 mod decoder;
 mod error;
 mod files;
@@ -36,6 +41,8 @@ mod template;
 mod tokenizer;
 mod vocabulary;
 
+#[cfg(feature = "constraints")]
+pub use constraint::Constraint;
 pub use decoder::Decoder;
 pub use error::{Error, Result};
 pub use parser::{Event, FinishReason, Parser, Reply, ToolCall};

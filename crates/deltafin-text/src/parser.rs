@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use crate::{Tokenizer, decoder::Utf8Stream, k3};
+use crate::{Tokenizer, k3, template};
 
 /// A piece of a reply. Text is never empty, and never ends inside a character.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,8 +75,7 @@ pub struct Reply {
 #[derive(Debug)]
 pub(crate) enum Grammar {
     K3(Box<k3::Turn>),
-    /// Every ordinary token is content.
-    Plain(Utf8Stream),
+    Template(template::Turn),
 }
 
 /// The streaming output parser. Made by [`Tokenizer::parser`].
@@ -117,11 +116,11 @@ impl Parser {
                     self.answering = turn.is_answering();
                 }
                 (Grammar::K3(turn), None) => turn.control(id, &mut events),
-                (Grammar::Plain(stream), Some(bytes)) => {
-                    events.extend(content(stream.push(bytes)));
-                    self.answering = true;
+                (Grammar::Template(turn), Some(bytes)) => {
+                    turn.ordinary(bytes, &mut events);
+                    self.answering = turn.is_answering();
                 }
-                (Grammar::Plain(_), None) => {}
+                (Grammar::Template(turn), None) => turn.control(id, &mut events),
             }
         }
         self.record(&events);
@@ -161,7 +160,7 @@ impl Parser {
     fn end(&mut self, events: &mut Vec<Event>) {
         match &mut self.grammar {
             Grammar::K3(turn) => turn.end(self.stopped, events),
-            Grammar::Plain(stream) => events.extend(content(stream.flush())),
+            Grammar::Template(turn) => turn.end(self.stopped, events),
         }
     }
 
@@ -174,8 +173,4 @@ impl Parser {
             }
         }
     }
-}
-
-fn content(text: String) -> Option<Event> {
-    (!text.is_empty()).then_some(Event::Content(text))
 }

@@ -2,11 +2,12 @@
 
 use std::{fmt, path::Path, sync::Arc};
 
+#[cfg(feature = "constraints")]
+use crate::constraint::Compiler;
 use crate::{
-    ChatRequest, Decoder, Error, Parser, Result,
-    decoder::Utf8Stream,
-    k3,
+    ChatRequest, Decoder, Error, Parser, Result, k3,
     parser::Grammar,
+    request::ToolChoice,
     segments::{Encoder, Segment},
     template,
     vocabulary::Vocabulary,
@@ -30,6 +31,8 @@ pub struct Prompt {
     /// Whether the model starts by thinking rather than by answering.
     pub thinking: bool,
     boundaries: Vec<usize>,
+    /// Whether the model was offered tools. If not, what looks like a call in its text is text.
+    offers_tools: bool,
 }
 
 impl Prompt {
@@ -41,7 +44,7 @@ impl Prompt {
     }
 }
 
-enum Format {
+pub(crate) enum Format {
     K3(k3::Format),
     Template(template::Format),
 }
@@ -50,6 +53,8 @@ struct Inner {
     vocabulary: Vocabulary,
     encoder: Encoder,
     format: Format,
+    #[cfg(feature = "constraints")]
+    compiler: Compiler,
 }
 
 /// A model's tokenizer and chat format. Clones are cheap, and share one vocabulary.
@@ -61,16 +66,22 @@ impl Tokenizer {
     /// No file may exceed 64 MiB.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
-        let inner = if dir.join(k3::RANKS_FILE).exists() {
+        let (vocabulary, encoder, format) = if dir.join(k3::RANKS_FILE).exists() {
             let (vocabulary, encoder, format) = k3::open(dir)?;
-            Inner { vocabulary, encoder, format: Format::K3(format) }
+            (vocabulary, encoder, Format::K3(format))
         } else if dir.join(template::TOKENIZER_FILE).exists() {
             let (vocabulary, encoder, format) = template::open(dir)?;
-            Inner { vocabulary, encoder, format: Format::Template(format) }
+            (vocabulary, encoder, Format::Template(format))
         } else {
             return Err(Error::NoTokenizer(dir.to_owned()));
         };
-        Ok(Self(Arc::new(inner)))
+        Ok(Self(Arc::new(Inner {
+            vocabulary,
+            encoder,
+            format,
+            #[cfg(feature = "constraints")]
+            compiler: Compiler::default(),
+        })))
     }
 
     /// Whether `dir` holds a tokenizer, sound or not.
@@ -105,6 +116,9 @@ impl Tokenizer {
 
     /// Encodes a conversation and opens the model's next turn. Nothing in the request can produce
     /// a control token. Long conversations are encoded on rayon's threads.
+    ///
+    /// K3 is told of a `response_format` or a forced call. A Jinja template has no place for
+    /// either, so there they take effect through a constraint alone.
     pub fn encode_chat(&self, request: &ChatRequest) -> Result<Prompt> {
         if request.messages.is_empty() {
             return Err(Error::request("the conversation is empty; send at least one message"));
@@ -113,7 +127,8 @@ impl Tokenizer {
             Format::K3(format) => format.render(request)?,
             Format::Template(format) => format.render(&self.0.vocabulary, request)?,
         };
-        Ok(self.prompt(self.0.encoder.encode(&segments)?))
+        let offers_tools = request.tools.is_some() && request.tool_choice != ToolChoice::None;
+        Ok(Prompt { offers_tools, ..self.prompt(self.0.encoder.encode(&segments)?) })
     }
 
     /// A prompt from ids that were encoded elsewhere. It is thinking if it ends by opening a thought.
@@ -124,7 +139,7 @@ impl Tokenizer {
         let stop_ids = self.stop_ids();
         let ends = (1..).zip(&ids).filter(|(_, id)| stop_ids.contains(id));
         let boundaries = ends.map(|(count, _)| count).collect();
-        Prompt { ids, thinking, boundaries }
+        Prompt { ids, thinking, boundaries, offers_tools: false }
     }
 
     /// The tokens' bytes as text, with U+FFFD for whatever is not UTF-8.
@@ -179,13 +194,25 @@ impl Tokenizer {
             Format::K3(format) => {
                 Grammar::K3(k3::Turn::new(format.markers, prompt.thinking).into())
             }
-            Format::Template(_) => Grammar::Plain(Utf8Stream::default()),
+            Format::Template(format) => Grammar::Template(template::Turn::new(
+                format.call_id.filter(|_| prompt.offers_tools),
+            )),
         };
         Parser::new(self.clone(), grammar)
     }
 
     pub(crate) fn vocabulary(&self) -> &Vocabulary {
         &self.0.vocabulary
+    }
+
+    #[cfg(feature = "constraints")]
+    pub(crate) fn format(&self) -> &Format {
+        &self.0.format
+    }
+
+    #[cfg(feature = "constraints")]
+    pub(crate) fn compiler(&self) -> &Compiler {
+        &self.0.compiler
     }
 }
 

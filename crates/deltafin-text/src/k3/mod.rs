@@ -4,7 +4,7 @@ mod cuts;
 mod parse;
 mod ranks;
 mod render;
-mod tags;
+pub(crate) mod tags;
 mod tools;
 
 use std::{collections::BTreeMap, path::Path};
@@ -48,9 +48,9 @@ const PIECES: &str = concat!(
 /// The only control ids in a conversation without images.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Markers {
-    open: u32,
-    close: u32,
-    sep: u32,
+    pub(crate) open: u32,
+    pub(crate) close: u32,
+    pub(crate) sep: u32,
     end_of_message: u32,
 }
 

@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use super::{Markers, tools};
+use super::{Markers, tags::escape, tools};
 use crate::{
     ChatRequest, Message, ReasoningEffort, Result,
     json::{Json, Style},
@@ -56,7 +56,8 @@ pub(super) fn prompt(markers: Markers, request: &ChatRequest) -> Result<Vec<Segm
 
     match request.tool_choice {
         ToolChoice::Auto => {}
-        ToolChoice::Required => out.note("tool-choice", MUST_CALL),
+        // The format cannot name the function. A constraint does that.
+        ToolChoice::Required | ToolChoice::Function(_) => out.note("tool-choice", MUST_CALL),
         ToolChoice::None => out.note("tool-choice", MUST_NOT_CALL),
     }
     let json = |kind| format!("The system is invoked with `response_format={kind}`.\n{RAW_JSON}");
@@ -118,8 +119,7 @@ impl<'a> Writer<'a> {
     pub(super) fn open(&mut self, tag: &'static str, attributes: &[(&str, &str)]) -> &mut Self {
         self.control(self.markers.open).text(tag);
         for (key, value) in attributes {
-            let escaped = value.replace('&', "&amp;").replace('"', "&quot;");
-            self.text(format!(" {key}")).text("=\"").text(escaped).text("\"");
+            self.text(format!(" {key}")).text("=\"").text(escape(value)).text("\"");
         }
         self.control(self.markers.sep)
     }

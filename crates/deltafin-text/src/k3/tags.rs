@@ -1,4 +1,9 @@
-//! Reads the tag between `<|open|>` or `<|close|>` and `<|sep|>`.
+//! The tag between `<|open|>` or `<|close|>` and `<|sep|>`.
+
+/// An attribute's value as it stands in a tag.
+pub(crate) fn escape(value: &str) -> String {
+    value.replace('&', "&amp;").replace('"', "&quot;")
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Side {

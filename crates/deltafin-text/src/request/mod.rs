@@ -51,7 +51,7 @@ impl fmt::Display for ReasoningEffort {
 }
 
 /// Quotes the start of a client's string, for an error message.
-fn excerpt(text: &str) -> String {
+pub(crate) fn excerpt(text: &str) -> String {
     format!("{:?}", text.chars().take(40).collect::<String>())
 }
 
@@ -154,11 +154,36 @@ impl From<Reply> for Message {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum ToolChoice {
     Auto,
     Required,
+    /// One call, of the function with this name.
+    Function(String),
     None,
+}
+
+impl ToolChoice {
+    pub(crate) fn forces_a_call(&self) -> bool {
+        matches!(self, Self::Required | Self::Function(_))
+    }
+}
+
+/// A declared tool that can be called.
+#[cfg_attr(not(feature = "constraints"), expect(dead_code))]
+pub(crate) struct Function<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) parameters: Option<&'a Json>,
+    pub(crate) strict: bool,
+}
+
+impl<'a> Function<'a> {
+    fn of(tool: &'a Json) -> Option<Self> {
+        let function = tool.get("function")?;
+        let Json::String(name) = function.get("name")? else { return None };
+        let strict = function.get("strict") == Some(&Json::Bool(true));
+        (!name.is_empty()).then(|| Self { name, parameters: function.get("parameters"), strict })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -168,13 +193,14 @@ pub(crate) enum ResponseFormat {
     JsonSchema(Json),
 }
 
-/// The part of a chat request that decides the prompt.
+/// The part of a chat request that decides the prompt, and what form the reply may take.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ChatRequest {
     pub(crate) messages: Vec<Message>,
     /// An array that is not empty, kept whole because the model sees every field.
     pub(crate) tools: Option<Json>,
     pub(crate) tool_choice: ToolChoice,
+    pub(crate) parallel_calls: bool,
     pub(crate) response_format: ResponseFormat,
     pub(crate) effort: Option<ReasoningEffort>,
 }
@@ -186,6 +212,7 @@ impl ChatRequest {
             messages,
             tools: None,
             tool_choice: ToolChoice::Auto,
+            parallel_calls: true,
             response_format: ResponseFormat::Text,
             effort: None,
         }
@@ -193,9 +220,9 @@ impl ChatRequest {
 
     /// Reads the body of an OpenAI chat request, nested at most 64 levels deep.
     ///
-    /// It takes `messages`, `tools`, `tool_choice`, `response_format`, `reasoning_effort`,
-    /// `thinking` and `chat_template_kwargs.thinking`, and leaves other fields to the caller.
-    /// Images and a `tool_choice` that names a function are refused.
+    /// It takes `messages`, `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
+    /// `reasoning_effort`, `thinking` and `chat_template_kwargs.thinking`, and leaves other fields
+    /// to the caller. Images are refused.
     pub fn from_json(body: &str) -> Result<Self> {
         read::request(body)
     }
@@ -212,5 +239,15 @@ impl ChatRequest {
     pub fn default_reasoning_effort(mut self, effort: ReasoningEffort) -> Self {
         self.effort.get_or_insert(effort);
         self
+    }
+
+    /// The request's own functions, then those that its messages add.
+    pub(crate) fn functions(&self) -> impl Iterator<Item = Function<'_>> {
+        let lists = self.tools.iter().chain(self.messages.iter().flat_map(|m| &m.tools));
+        let tools = lists.flat_map(|list| match list {
+            Json::Array(tools) => tools.as_slice(),
+            _ => &[],
+        });
+        tools.filter_map(Function::of)
     }
 }

@@ -48,6 +48,13 @@ impl<'a> Field<'a> {
         }
     }
 
+    fn flag(&self) -> Result<bool> {
+        match self.value {
+            Json::Bool(on) => Ok(*on),
+            _ => Err(self.expected("true or false")),
+        }
+    }
+
     fn items(&self) -> Result<impl Iterator<Item = Self>> {
         let Json::Array(items) = self.value else { return Err(self.expected("an array")) };
         let field = |(index, value)| Self { path: format!("{}[{index}]", self.path), value };
@@ -76,14 +83,22 @@ pub(super) fn request(body: &str) -> Result<ChatRequest> {
         messages: root.require("messages")?.items()?.map(message).collect::<Result<_>>()?,
         tools: tools(&root)?,
         tool_choice: root.get("tool_choice")?.map_or(Ok(ToolChoice::Auto), tool_choice)?,
+        parallel_calls: root.get("parallel_tool_calls")?.map_or(Ok(true), |field| field.flag())?,
         response_format: root.get("response_format")?.map_or(Ok(ResponseFormat::Text), format)?,
         effort: effort(&root)?,
     };
-    let has_tools = request.tools.is_some() || request.messages.iter().any(|m| m.tools.is_some());
-    if request.tool_choice == ToolChoice::Required && !has_tools {
-        return Err(Error::request("tool_choice is \"required\" but there are no tools; add some"));
+    match &request.tool_choice {
+        ToolChoice::Required if request.functions().next().is_none() => {
+            Err(Error::request("tool_choice is \"required\" but there are no tools; add some"))
+        }
+        ToolChoice::Function(name) if request.functions().all(|known| known.name != name) => {
+            Err(Error::request(format!(
+                "tool_choice names the function {}, which is not in tools; declare it there",
+                excerpt(name)
+            )))
+        }
+        _ => Ok(request),
     }
-    Ok(request)
 }
 
 fn message(field: Field) -> Result<Message> {
@@ -164,10 +179,10 @@ fn tool_choice(field: Field) -> Result<ToolChoice> {
         Ok("auto") => Ok(ToolChoice::Auto),
         Ok("required") => Ok(ToolChoice::Required),
         Ok("none") => Ok(ToolChoice::None),
-        _ if field.value.get("function").is_some() => Err(field.error(
-            "names a function, which is not supported; declare only that tool and use \"required\"",
-        )),
-        _ => Err(field.expected("auto, required or none")),
+        _ if field.value.get("function").is_some() => {
+            Ok(ToolChoice::Function(field.require("function")?.require("name")?.text()?.to_owned()))
+        }
+        _ => Err(field.expected("auto, required, none or an object that names a function")),
     }
 }
 
@@ -201,8 +216,7 @@ fn effort(root: &Field) -> Result<Option<ReasoningEffort>> {
     if let Some(options) = root.get("chat_template_kwargs")?
         && let Some(switch) = options.get("thinking")?
     {
-        let Json::Bool(on) = switch.value else { return Err(switch.expected("true or false")) };
-        enabled = Some(*on);
+        enabled = Some(switch.flag()?);
     }
     if let Some(thinking) = root.get("thinking")? {
         effort = level(&thinking, "effort")?.or(effort);

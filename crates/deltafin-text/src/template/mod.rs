@@ -1,5 +1,6 @@
 //! Models that ship a `tokenizer.json` and a Jinja chat template.
 
+pub(crate) mod calls;
 mod jinja;
 mod load;
 mod shield;
@@ -8,10 +9,11 @@ use std::path::Path;
 
 use serde_json::Value;
 
+pub(crate) use self::calls::Turn;
 use crate::{
     ChatRequest, Error, Message, ReasoningEffort, Result, files,
     json::Json,
-    request::{Arguments, PastCall, ResponseFormat, ToolChoice},
+    request::{Arguments, PastCall, ToolChoice},
     segments::{Encoder, Segment},
     vocabulary::Vocabulary,
 };
@@ -20,6 +22,8 @@ pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
 
 pub(crate) struct Format {
     pub(crate) stop_ids: Vec<u32>,
+    /// The id that opens tool calls, if the model writes them in a format that we read.
+    pub(crate) call_id: Option<u32>,
     source: Option<String>,
     /// `bos_token` and its kin, which templates write by name.
     named_tokens: Vec<(&'static str, String)>,
@@ -38,7 +42,9 @@ pub(crate) fn open(dir: &Path) -> Result<(Vocabulary, Encoder, Format)> {
         .into_iter()
         .filter_map(|name| Some((name, token(name)?.to_owned())))
         .collect();
-    Ok((vocabulary, encoder, Format { stop_ids, source: source(dir, &config)?, named_tokens }))
+    let call_id = calls::call_id(&vocabulary);
+    let format = Format { stop_ids, call_id, source: source(dir, &config)?, named_tokens };
+    Ok((vocabulary, encoder, format))
 }
 
 fn configured_stop_ids(dir: &Path) -> Result<Vec<u32>> {
@@ -75,10 +81,10 @@ impl Format {
         request: &ChatRequest,
     ) -> Result<Vec<Segment<'static>>> {
         let source = self.source.as_deref().ok_or(Error::NoChatTemplate)?;
-        refuse_what_only_k3_has(request)?;
+        self.refuse_what_it_cannot_express(request)?;
 
         let mut variables = vec![
-            ("messages", Json::Array(request.messages.iter().map(message).collect())),
+            ("messages", Json::Array(request.messages.iter().map(|m| self.message(m)).collect())),
             ("add_generation_prompt", Json::Bool(true)),
         ];
         let tools = request.tools.clone().filter(|_| request.tool_choice != ToolChoice::None);
@@ -97,22 +103,43 @@ impl Format {
         });
         Ok(segments.collect())
     }
-}
 
-/// Templates have no place for these, and would drop them without a word.
-fn refuse_what_only_k3_has(request: &ChatRequest) -> Result<()> {
-    let feature = if request.tool_choice == ToolChoice::Required {
-        "tool_choice \"required\""
-    } else if request.response_format != ResponseFormat::Text {
-        "response_format"
-    } else if request.messages.iter().any(|message| message.tools.is_some()) {
-        "tools in a system message"
-    } else {
-        return Ok(());
-    };
-    Err(Error::request(format!(
-        "this model's chat format cannot express {feature}; leave it out, or use Kimi K3"
-    )))
+    /// A template would drop these without a word.
+    fn refuse_what_it_cannot_express(&self, request: &ChatRequest) -> Result<()> {
+        let feature = if request.tool_choice.forces_a_call() && self.call_id.is_none() {
+            "a tool_choice that forces a call"
+        } else if request.messages.iter().any(|message| message.tools.is_some()) {
+            "tools in a system message"
+        } else {
+            return Ok(());
+        };
+        Err(Error::request(format!(
+            "this model's chat format cannot express {feature}; leave it out, or use Kimi K3"
+        )))
+    }
+
+    fn message(&self, message: &Message) -> Json {
+        let mut content = message.parts.concat();
+        let calls = match (message.calls.as_slice(), self.call_id) {
+            ([], _) => None,
+            (calls, None) => Some(Json::Array(calls.iter().map(call).collect())),
+            (calls, Some(_)) => {
+                content += &calls::write(calls);
+                None
+            }
+        };
+        object([
+            ("role", Some(text(message.role.name()))),
+            ("content", Some(Json::String(content))),
+            ("name", message.name.as_deref().map(text)),
+            (
+                "reasoning_content",
+                (!message.reasoning.is_empty()).then(|| text(&message.reasoning)),
+            ),
+            ("tool_calls", calls),
+            ("tool_call_id", message.call_id.as_deref().map(text)),
+        ])
+    }
 }
 
 fn text(text: &str) -> Json {
@@ -122,18 +149,6 @@ fn text(text: &str) -> Json {
 fn object<const N: usize>(members: [(&str, Option<Json>); N]) -> Json {
     let present = members.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
     Json::Object(present.collect())
-}
-
-fn message(message: &Message) -> Json {
-    let calls = || Json::Array(message.calls.iter().map(call).collect());
-    object([
-        ("role", Some(text(message.role.name()))),
-        ("content", Some(Json::String(message.parts.concat()))),
-        ("name", message.name.as_deref().map(text)),
-        ("reasoning_content", (!message.reasoning.is_empty()).then(|| text(&message.reasoning))),
-        ("tool_calls", (!message.calls.is_empty()).then(calls)),
-        ("tool_call_id", message.call_id.as_deref().map(text)),
-    ])
 }
 
 fn call(call: &PastCall) -> Json {

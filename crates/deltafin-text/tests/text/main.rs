@@ -1,9 +1,12 @@
 //! The tokenizers through their public interface.
 
 mod bad_files;
+#[cfg(feature = "constraints")]
+mod constraints;
 mod k3_cases;
 mod k3_chat;
 mod requests;
+mod starter_calls;
 mod templates;
 mod turns;
 

@@ -53,7 +53,8 @@ fn a_faulty_request_is_refused_by_the_name_of_its_field() {
         (json!({"tools": [1]}), "tools[0]"),
         (json!({"tool_choice": "required"}), "there are no tools"),
         (json!({"tool_choice": "any"}), "tool_choice is \"any\""),
-        (json!({"tools": tools, "tool_choice": tools[0]}), "names a function"),
+        (json!({"tool_choice": tools[0]}), "names the function \"f\", which is not in tools"),
+        (json!({"parallel_tool_calls": "no"}), "parallel_tool_calls is \"no\""),
         (json!({"response_format": {"type": "json_schema", "json_schema": {}}}), "has no `schema`"),
         (json!({"reasoning_effort": "lots"}), "reasoning_effort is \"lots\""),
     ] {

@@ -102,8 +102,11 @@ fn a_faulty_or_endless_template_is_an_error() {
 #[test]
 fn what_a_template_cannot_express_is_refused() {
     let mut request = said(&["Hi"]);
-    request["response_format"] = json!({"type": "json_object"});
-    assert_contains(&chat(&GRANITE, &request).unwrap_err().to_string(), "response_format");
+    request["tools"] = json!([{"function": {"name": "f"}}]);
+    request["tool_choice"] = json!("required");
+    let rename = |text: String| text.replace("<|tool_call|>", "<|other|>").into();
+    let other = Tokenizer::open(edited("tiny-granite-moe", "tokenizer.json", rename)).unwrap();
+    assert_contains(&chat(&other, &request).unwrap_err().to_string(), "tool_choice");
 }
 
 #[test]

@@ -1,0 +1,151 @@
+//! What a request demands of the next turn, whatever the model's markup.
+
+use serde_json::{Value, json};
+
+use super::{arguments, endless, weight};
+use crate::{
+    ChatRequest, Error, Result,
+    json::{Json, Style},
+    request::{ResponseFormat, ToolChoice, excerpt},
+};
+
+const MAX_TOOLS: usize = 512;
+pub(super) const MAX_SCHEMA_BYTES: usize = 256 << 10;
+
+/// A JSON schema, and the part of the request that it comes from.
+pub(super) struct Schema {
+    pub(super) origin: String,
+    /// An object.
+    pub(super) value: Value,
+}
+
+pub(super) enum Answer {
+    Text,
+    Json(Schema),
+    /// The turn is calls alone.
+    Forbidden,
+}
+
+pub(super) struct Tool<'a> {
+    pub(super) name: &'a str,
+    pub(super) parameters: Schema,
+}
+
+pub(super) struct Rules<'a> {
+    pub(super) answer: Answer,
+    /// The tools that may be called.
+    pub(super) tools: Vec<Tool<'a>>,
+    pub(super) parallel: bool,
+}
+
+impl<'a> Rules<'a> {
+    pub(super) fn of(request: &'a ChatRequest, writes_calls: bool) -> Result<Option<Self>> {
+        let mut functions: Vec<_> = request.functions().filter(|_| writes_calls).collect();
+        let forced = request.tool_choice.forces_a_call();
+        let limits_calls = request.tool_choice != ToolChoice::Auto
+            || !request.parallel_calls
+            || functions.iter().any(|function| function.strict);
+        if request.response_format == ResponseFormat::Text
+            && !forced
+            && (functions.is_empty() || !limits_calls)
+        {
+            return Ok(None);
+        }
+
+        functions.retain(|function| match &request.tool_choice {
+            ToolChoice::Auto | ToolChoice::Required => true,
+            ToolChoice::Function(name) => function.name == name,
+            ToolChoice::None => false,
+        });
+        if forced && functions.is_empty() {
+            return Err(Error::request("this model cannot be made to call a tool; use Kimi K3"));
+        }
+        if functions.len() > MAX_TOOLS {
+            return Err(Error::request(format!(
+                "tools has {} functions, and calls can be guaranteed for at most {MAX_TOOLS}; \
+                 declare fewer",
+                functions.len()
+            )));
+        }
+
+        let mut reader = Reader { bytes: 0 };
+        let origin = || "response_format".to_owned();
+        let answer = match &request.response_format {
+            _ if forced => Answer::Forbidden,
+            ResponseFormat::Text => Answer::Text,
+            ResponseFormat::JsonObject => Answer::Json(any_object(origin())),
+            ResponseFormat::JsonSchema(schema) => Answer::Json(reader.read(origin(), schema)?),
+        };
+        let mut tools = Vec::with_capacity(functions.len());
+        for function in functions {
+            let origin = format!("the tool {}", excerpt(function.name));
+            let parameters = match function.parameters {
+                _ if !forced && !function.strict => any_object(origin),
+                Some(schema) => reader.read_parameters(origin, schema)?,
+                None => {
+                    let value =
+                        json!({"type": "object", "properties": {}, "additionalProperties": false});
+                    Schema { origin, value }
+                }
+            };
+            tools.push(Tool { name: function.name, parameters });
+        }
+        let is_named = matches!(request.tool_choice, ToolChoice::Function(_));
+        Ok(Some(Self { answer, tools, parallel: request.parallel_calls && !is_named }))
+    }
+}
+
+fn any_object(origin: String) -> Schema {
+    Schema { origin, value: json!({"type": "object"}) }
+}
+
+pub(super) fn refusal(origin: &str, reason: impl std::fmt::Display) -> Error {
+    Error::request(format!(
+        "the schema of {origin} cannot be guaranteed: {reason}; simplify the schema"
+    ))
+}
+
+/// Reads schemas within their common limit.
+struct Reader {
+    bytes: usize,
+}
+
+impl Reader {
+    fn read(&mut self, origin: String, schema: &Json) -> Result<Schema> {
+        let text = schema.dump(Style::COMPACT);
+        self.bytes += text.len();
+        if self.bytes > MAX_SCHEMA_BYTES {
+            return Err(refusal(&origin, "the request's schemas exceed the limit of 256 KiB"));
+        }
+        match serde_json::from_str(&text) {
+            Ok(value) if !weight::is_bearable(&value) => {
+                Err(refusal(&origin, "its references and combinations expand too far"))
+            }
+            Ok(value) if endless::is_endless(&value) => {
+                Err(refusal(&origin, "it refers to itself without an end"))
+            }
+            Ok(value @ Value::Object(_)) => Ok(Schema { origin, value }),
+            Ok(_) => Err(refusal(&origin, "it is not a JSON object")),
+            Err(_) => Err(refusal(&origin, "it holds a number that is out of range")),
+        }
+    }
+
+    /// Arguments are always an object. A list of properties is taken as complete unless the schema
+    /// says otherwise, since a tool has no use for arguments that the model invents.
+    fn read_parameters(&mut self, origin: String, schema: &Json) -> Result<Schema> {
+        let Schema { origin, mut value } = self.read(origin, schema)?;
+        let kind = &value["type"];
+        let lists_object = kind.as_array().is_some_and(|kinds| kinds.contains(&json!("object")));
+        if !(kind.is_null() || kind == "object" || lists_object) {
+            return Err(refusal(&origin, "its type is not \"object\""));
+        }
+        value["type"] = "object".into();
+        if arguments::lists_every_key(&value) {
+            value["additionalProperties"] = false.into();
+        }
+        // In JSON, properties must come in the schema's order. K3 is shown them sorted, and the
+        // starter writes them so.
+        value.sort_all_objects();
+        Ok(Schema { origin, value })
+    }
+}
