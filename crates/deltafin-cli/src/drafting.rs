@@ -1,9 +1,6 @@
 //! The flags that choose drafters, and finding and loading those.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
@@ -173,12 +170,9 @@ fn not_installed(command: &str) -> anyhow::Error {
 
 /// Whether the model in `dir` is of the starter's family.
 fn is_granite(dir: &Path) -> bool {
-    let config = || {
-        let path = deltafin_storage::meta_dir(dir).ok()?.join("config.json");
-        let is_small = fs::metadata(&path).is_ok_and(|file| file.is_file() && file.len() < 1 << 20);
-        serde_json::from_slice::<serde_json::Value>(&is_small.then(|| fs::read(path))?.ok()?).ok()
-    };
-    config().is_some_and(|config| config["model_type"] == "granitemoe")
+    let config =
+        deltafin_storage::meta_dir(dir).ok().and_then(|dir| crate::input::model_config(&dir));
+    config.is_some_and(|config| config["model_type"] == "granitemoe")
 }
 
 fn fetch_smollm2() -> Result<PathBuf> {

@@ -142,6 +142,12 @@ impl Iterator for Lines {
     }
 }
 
+/// A model's `config.json`, for a glance at it. Opening the model says what is wrong with one.
+pub(crate) fn model_config(meta_dir: &Path) -> Option<serde_json::Value> {
+    let path = Some(meta_dir.join("config.json")).filter(|path| path.is_file())?;
+    serde_json::from_str(&Lines::open(&path).ok()?.read_all().ok()?).ok()
+}
+
 fn unreadable(name: &str, error: &io::Error) -> anyhow::Error {
     anyhow!("cannot read {name}: {error}; check that it is a readable text file")
 }

@@ -24,6 +24,7 @@ pub mod store;
 mod tensor;
 #[cfg(test)]
 mod testing;
+mod trace;
 mod upstream;
 mod weights;
 

@@ -53,6 +53,10 @@ impl ExpertSpec {
 
     /// The experts that the text of a `config.json` describes. `path` names it in errors.
     pub fn from_config(path: &Path, config: &[u8]) -> Result<Self> {
+        if config.iter().take(4).any(|&byte| byte == 0) {
+            return Err(Error::bad_file(path, "is UTF-16 or binary, and must be UTF-8"));
+        }
+        let config = config.strip_prefix("\u{feff}".as_bytes()).unwrap_or(config);
         let config: Value = serde_json::from_slice(config)
             .map_err(|e| Error::bad_file(path, format!("is not valid JSON ({e})")))?;
         let number = |object: &Value, key: &str| {

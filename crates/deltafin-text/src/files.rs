@@ -29,11 +29,14 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     if text.starts_with("version https://git-lfs") {
         return Err(Error::damaged(path, "it is a Git LFS pointer, not the file itself"));
     }
-    Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n"))
+    Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?).map_err(|error| Error::damaged(path, error))
+    serde_json::from_str(&read_text(path)?).map_err(|error| match error.is_data() {
+        true => Error::damaged(path, error),
+        false => Error::damaged(path, format_args!("it is not JSON ({error})")),
+    })
 }
 
 /// Like [`read_json`], with the default for a file that does not exist.

@@ -291,4 +291,9 @@ fn a_trace_is_counted_up_to_an_unfinished_line_and_other_files_are_refused() {
     {
         refused(read(&format!("{line}\n{bad}")), &["line 2"]);
     }
+
+    assert_eq!(read(&format!("\u{feff}{line}\n\u{feff}{line}")).unwrap(), 4.0);
+    refused(read(&format!("{line}\r{line}\r")), &["line 1", "CR alone"]);
+    refused(read(&line.replace('"', "\"\0")), &["UTF-16"]);
+    refused(read(&line.replace("2,", "2.0,")), &["`2.0`", "column 21"]);
 }

@@ -1,7 +1,5 @@
 //! The experts that each position uses in each layer.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
 use std::ops::Range;
 use std::path::Path;
 
@@ -9,12 +7,12 @@ use serde::Deserialize;
 
 use super::generate::{self, Random};
 use crate::cache::Wanted;
+use crate::trace::Trace;
 use crate::{Error, ExpertSpec, Result};
 
 /// Enough for 11,000 positions of K3.
 const MOST_PICKS: usize = 1 << 24;
 const LARGEST_TOP_K: usize = 64;
-const LONGEST_LINE: u64 = 16 << 20;
 
 /// A prompt and the tokens that follow it, as the router sees them.
 #[derive(Clone, Debug)]
@@ -59,35 +57,16 @@ impl Routes {
     /// Reads the file that `--router-trace` writes, up to 16 million picks. Its first pass is taken
     /// for the prompt, and every later position for a generated token.
     pub fn from_trace(path: impl AsRef<Path>, spec: &ExpertSpec, top_k: usize) -> Result<Self> {
-        let path = path.as_ref();
         let most = most_positions(spec, top_k)? * top_k;
-        let refuse = |problem: String| {
-            let remedy = "record one for this model with --router-trace";
-            Error::Invalid(format!("the router trace {} {problem}; {remedy}", path.display()))
-        };
-        let unreadable = |error| refuse(format!("cannot be read ({error})"));
-        let mut reader = BufReader::new(File::open(path).map_err(unreadable)?);
+        let mut trace = Trace::open(path.as_ref())?;
         let mut layers = vec![Vec::new(); spec.layers().len()];
         let (mut first_step, mut in_prompt, mut prompt) = (None, true, 0);
-        let mut line = Vec::new();
-        for number in 1u64.. {
-            line.clear();
-            let len = (&mut reader)
-                .take(LONGEST_LINE)
-                .read_until(b'\n', &mut line)
-                .map_err(unreadable)?;
-            let record = match serde_json::from_slice::<Record>(&line) {
-                Ok(record) => record,
-                Err(_) if len > 0 && line.trim_ascii().is_empty() => continue,
-                // A run that was killed leaves half a line.
-                Err(error) if error.is_eof() && !line.ends_with(b"\n") => break,
-                Err(error) => return Err(refuse(format!("has a bad line {number} ({error})"))),
-            };
+        while let Some(record) = trace.read::<Record>()? {
             let known = |id: &u32| (*id as usize) < spec.experts();
             let sound = record.ids.len().is_multiple_of(top_k) && record.ids.iter().all(known);
             let index = record.layer.checked_sub(spec.layers().start).filter(|_| sound);
             let Some(picks) = index.and_then(|index| layers.get_mut(index)) else {
-                return Err(refuse(format!("does not fit the model in line {number}")));
+                return Err(trace.misfit());
             };
             picks.extend(record.ids.iter().take(most - picks.len()));
             in_prompt &= *first_step.get_or_insert(record.step) == record.step;
@@ -106,7 +85,7 @@ impl Routes {
                 positions,
                 layers,
             }),
-            _ => Err(refuse("has no position that passed every layer".into())),
+            _ => Err(trace.refuse("has no position that passed every layer")),
         }
     }
 

@@ -29,6 +29,10 @@ fn parse(text: &str) -> Result<Ranks, String> {
         tokens.push((rank, token));
     }
 
+    if tokens.is_empty() {
+        return Err("it is empty".into());
+    }
+
     let spelled: Vec<String> = tokens.iter().map(|(_, bytes)| alphabet::spell(bytes)).collect();
     let mut vocab = Vocab::with_capacity(spelled.len());
     for (rank, token) in (0..).zip(&spelled) {

@@ -10,7 +10,7 @@ fn refusal(name: &str, file: &str, edit: impl Fn(String) -> Vec<u8>) -> String {
 }
 
 #[test]
-fn a_byte_order_mark_and_crlf_read_the_same() {
+fn a_byte_order_mark_and_other_line_ends_read_the_same() {
     let request = json!({"messages": [{"role": "user", "content": "Why is the sky blue?"}]});
     for (name, file, original) in [
         ("tiny-k3-tokenizer", "tiktoken.model", &K3),
@@ -18,10 +18,12 @@ fn a_byte_order_mark_and_crlf_read_the_same() {
         ("tiny-granite-moe", "tokenizer.json", &GRANITE),
         ("tiny-granite-moe", "tokenizer_config.json", &GRANITE),
     ] {
-        let dir =
-            edited(name, file, |text| format!("\u{FEFF}{text}\n").replace('\n', "\r\n").into());
-        let tokenizer = Tokenizer::open(dir).unwrap();
-        assert_eq!(chat(&tokenizer, &request).unwrap(), chat(original, &request).unwrap());
+        for end in ["\r\n", "\r"] {
+            let dir =
+                edited(name, file, |text| format!("\u{FEFF}{text}\n").replace('\n', end).into());
+            let tokenizer = Tokenizer::open(dir).unwrap();
+            assert_eq!(chat(&tokenizer, &request).unwrap(), chat(original, &request).unwrap());
+        }
     }
 }
 
@@ -38,8 +40,9 @@ fn a_folder_without_a_tokenizer_says_what_to_copy() {
 #[test]
 fn a_damaged_rank_file_is_refused_with_the_reason() {
     type Edit = fn(String) -> Vec<u8>;
-    let cases: [(Edit, &str); 9] = [
-        (|_| Vec::new(), "no token for the byte"),
+    let cases: [(Edit, &str); 10] = [
+        (|_| Vec::new(), "it is empty"),
+        (|_| b"YQ== 0".to_vec(), "no token for the byte"),
         (|text| text.split_inclusive('\n').take(700).collect::<String>().into(), "cut short"),
         (|text| (text + "YQ==").into(), "line 769 is not a token and a rank"),
         (|text| (text + "YQ== 768").into(), "are the same token"),
@@ -57,6 +60,12 @@ fn a_damaged_rank_file_is_refused_with_the_reason() {
         assert_contains(&message, "tiktoken.model");
         assert_contains(&message, reason);
     }
+}
+
+#[test]
+fn a_configuration_with_a_comment_is_said_not_to_be_json() {
+    let edit = |text: String| format!("// Mine.\n{text}").into();
+    assert_contains(&refusal("tiny-granite-moe", "tokenizer_config.json", edit), "it is not JSON");
 }
 
 #[test]

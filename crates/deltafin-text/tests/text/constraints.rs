@@ -357,3 +357,16 @@ fn a_schema_that_cannot_be_guaranteed_is_refused_with_the_cause() {
         assert_contains(&constrain(tokenizer, &fields).unwrap_err(), "the tool \"odd\"");
     }
 }
+
+#[test]
+#[ignore = "needs Kimi K3's tokenizer in $DELTAFIN_TEST_DATA/k3-tokenizer"]
+fn reference_the_real_vocabulary_may_write_a_call_as_the_encoder_does() {
+    let data = std::path::PathBuf::from(std::env::var_os("DELTAFIN_TEST_DATA").unwrap());
+    let k3 = Tokenizer::open(data.join("k3-tokenizer")).unwrap();
+    let fields = json!({"tools": tools(), "tool_choice": "required"});
+    let arguments = argument("note", "string", "今日 🦀 \"x\"\n")
+        + &argument("stops", "array", "[1, 2]")
+        + &argument("ci&quot;ty&amp;", "string", "Oslo");
+    assert!(allows(&k3, &fields, &k3_turn("", &[("plan &quot;trip&quot;", &arguments)])));
+    assert!(!allows(&k3, &fields, &k3_turn("No.", &[])));
+}

@@ -1,6 +1,6 @@
 //! The drives' measured rates, and the speed that follows from them.
 
-use std::{fs, hint::black_box, path::Path, sync::Barrier, thread, time::Instant};
+use std::{hint::black_box, path::Path, sync::Barrier, thread, time::Instant};
 
 use anyhow::Result;
 use deltafin_model::Plan;
@@ -8,7 +8,6 @@ use deltafin_storage::{
     ExpertSpec, Weights,
     projection::{Compute, Rig, Routes, project},
 };
-use serde_json::Value;
 
 use crate::size;
 
@@ -55,8 +54,7 @@ pub(super) fn report(
 
 /// `None` for a model without routed experts.
 pub(super) fn experts_per_token(meta_dir: &Path) -> Option<usize> {
-    let config: Value =
-        serde_json::from_slice(&fs::read(meta_dir.join("config.json")).ok()?).ok()?;
+    let config = crate::input::model_config(meta_dir)?;
     let k3 = config["text_config"]["num_experts_per_token"].as_u64();
     k3.or(config["num_experts_per_tok"].as_u64())?.try_into().ok()
 }
