@@ -345,7 +345,7 @@ fn a_schema_that_cannot_be_guaranteed_is_refused_with_the_cause() {
         ),
     ] {
         for tokenizer in both() {
-            let error = constrain(tokenizer, &with_schema(schema.clone())).err().expect(cause);
+            let error = constrain(tokenizer, &with_schema(schema.clone())).expect_err(cause);
             assert_contains(&error, "the schema of response_format");
             assert_contains(&error, cause);
         }
