@@ -84,6 +84,11 @@ fn compile(factory: &ParserFactory, grammar: &Grammar) -> Result<Matcher> {
         // llguidance does not say which schema it refused.
         let alone = |schema| Some((schema, matcher(factory, vec![part(0, schema)]).err()?));
         match grammar.schemas.iter().find_map(alone) {
+            // Its own message recommends an option that would waive the guarantee.
+            Some((schema, reason)) if reason.contains("coerce_one_of") => refusal(
+                &schema.origin,
+                "the alternatives of a oneOf may overlap, as only anyOf's may",
+            ),
             Some((schema, reason)) => refusal(&schema.origin, reason),
             None => Error::request(format!(
                 "the request's schemas cannot be guaranteed together: {reason}; declare fewer \

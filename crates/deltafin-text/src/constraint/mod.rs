@@ -38,8 +38,9 @@ impl Tokenizer {
     /// arguments of a forced call, or of a call to a `strict` tool, fit the tool's schema. The
     /// thinking is free, but the turn cannot end in it. Only a token limit can cut the rest short.
     ///
-    /// A schema that cannot be guaranteed is an [`Error::Request`]. So are more than 512 tools, and
-    /// schemas of more than 256 KiB in all. The first call indexes the vocabulary.
+    /// A schema that cannot be guaranteed is an [`Error::Request`]. So are more than 512 tools,
+    /// schemas of more than 256 KiB in all, and an object of 1,000 properties. A call may take a
+    /// second, and the first also indexes the vocabulary.
     pub fn constraint(&self, request: &ChatRequest, prompt: &Prompt) -> Result<Option<Constraint>> {
         let writes_calls = match self.format() {
             Format::K3(_) => true,

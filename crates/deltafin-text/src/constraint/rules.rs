@@ -68,7 +68,7 @@ impl<'a> Rules<'a> {
             )));
         }
 
-        let mut reader = Reader { bytes: 0 };
+        let mut reader = Reader { bytes: 0, nodes: 0 };
         let origin = || "response_format".to_owned();
         let answer = match &request.response_format {
             _ if forced => Answer::Forbidden,
@@ -105,9 +105,10 @@ pub(super) fn refusal(origin: &str, reason: impl std::fmt::Display) -> Error {
     ))
 }
 
-/// Reads schemas within their common limit.
+/// Reads schemas within their common limits.
 struct Reader {
     bytes: usize,
+    nodes: u64,
 }
 
 impl Reader {
@@ -117,17 +118,20 @@ impl Reader {
         if self.bytes > MAX_SCHEMA_BYTES {
             return Err(refusal(&origin, "the request's schemas exceed the limit of 256 KiB"));
         }
-        match serde_json::from_str(&text) {
-            Ok(value) if !weight::is_bearable(&value) => {
-                Err(refusal(&origin, "its references and combinations expand too far"))
-            }
-            Ok(value) if endless::is_endless(&value) => {
-                Err(refusal(&origin, "it refers to itself without an end"))
-            }
-            Ok(value @ Value::Object(_)) => Ok(Schema { origin, value }),
-            Ok(_) => Err(refusal(&origin, "it is not a JSON object")),
-            Err(_) => Err(refusal(&origin, "it holds a number that is out of range")),
+        let value = match serde_json::from_str(&text) {
+            Ok(value @ Value::Object(_)) => value,
+            Ok(_) => return Err(refusal(&origin, "it is not a JSON object")),
+            Err(_) => return Err(refusal(&origin, "it holds a number that is out of range")),
+        };
+        self.nodes = self.nodes.saturating_add(weight::nodes(&value).unwrap_or(u64::MAX));
+        if self.nodes > weight::MAX_NODES {
+            let reason = "its references, combinations or lists of properties expand too far";
+            return Err(refusal(&origin, reason));
         }
+        if endless::is_endless(&value) {
+            return Err(refusal(&origin, "it refers to itself without an end"));
+        }
+        Ok(Schema { origin, value })
     }
 
     /// Arguments are always an object. A list of properties is taken as complete unless the schema

@@ -1,14 +1,15 @@
 //! Estimates how large a schema becomes once llguidance has multiplied out its combinations.
 //!
 //! llguidance bounds its steps but not the size of what each step copies, so a few hundred bytes of
-//! `$ref`s with siblings, or of `allOf`s around `anyOf`s, could take all memory.
+//! `$ref`s with siblings, or of `allOf`s around `anyOf`s, could take all memory. Nor does it bound
+//! the time that a wide object takes.
 
 use serde_json::Value;
 
 use super::arguments::is_annotation;
 
 /// Nodes, each of which takes llguidance a few hundred bytes.
-const MAX_NODES: u64 = 500_000;
+pub(super) const MAX_NODES: u64 = 500_000;
 const MAX_DEPTH: usize = 200;
 
 /// A union of so many alternatives, with so many nodes in all.
@@ -37,8 +38,20 @@ impl Weight {
     }
 }
 
-pub(super) fn is_bearable(schema: &Value) -> bool {
-    Walk { root: schema, entered: Vec::new(), steps: 0 }.weigh(schema, false, 0).is_some()
+/// `None` if there are far too many.
+pub(super) fn nodes(schema: &Value) -> Option<u64> {
+    let mut walk = Walk { root: schema, entered: Vec::new(), steps: 0, defined: 0 };
+    Some(walk.weigh(schema, false, 0)?.nodes + walk.defined)
+}
+
+/// The work of ordering an object's keys, as a number of nodes. One object reaches the limit with
+/// 1,000 properties, with 100 if their number is bounded too, or with 50 patterns.
+fn cost_of_keys(schema: &Value) -> u64 {
+    let count = |key: &str| schema[key].as_object().map_or(0, |named| named.len() as u64);
+    let required = schema["required"].as_array().map_or(0, |keys| keys.len() as u64);
+    let (keys, patterns) = (count("properties").max(required), count("patternProperties"));
+    let is_counted = schema.get("minProperties").or(schema.get("maxProperties")).is_some();
+    keys.pow(if is_counted { 3 } else { 2 }) / 2 + patterns * (200 * patterns + 20 * keys)
 }
 
 struct Walk<'a> {
@@ -46,6 +59,8 @@ struct Walk<'a> {
     /// The references that are being written out.
     entered: Vec<&'a str>,
     steps: u64,
+    /// The nodes of definitions, which count once.
+    defined: u64,
 }
 
 impl<'a> Walk<'a> {
@@ -85,12 +100,12 @@ impl<'a> Walk<'a> {
                     own.nodes += self.union(named.values(), merged, depth)?.nodes;
                 }
                 ("$defs" | "definitions", Value::Object(named)) => {
-                    self.union(named.values(), false, depth)?;
+                    self.defined += self.union(named.values(), false, depth)?.nodes;
                 }
                 _ => own.nodes += self.weigh(value, merged, depth + 1)?.nodes,
             }
         }
-        Weight::bounded(1, own.nodes)?.and(combined)
+        Weight::bounded(1, own.nodes + cost_of_keys(schema))?.and(combined)
     }
 
     fn union(

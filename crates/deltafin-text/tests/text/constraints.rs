@@ -321,6 +321,7 @@ fn a_schema_that_cannot_be_guaranteed_is_refused_with_the_cause() {
         all[format!("d{count}")] = json!({"not": {}});
         json!({"$ref": "#/$defs/d0", "$defs": all})
     };
+    let named = |count: usize| Value::from_iter((0..count).map(|n| (n.to_string(), json!({}))));
     let doubling = definitions(40, &|to| {
         let half = json!({"$ref": to, "type": "object"});
         json!({"properties": {"a": half, "b": half}})
@@ -339,6 +340,10 @@ fn a_schema_that_cannot_be_guaranteed_is_refused_with_the_cause() {
         (json!({"description": "x".repeat(300_000)}), "256 KiB"),
         (definitions(7_000, &|to| json!({"$ref": to})), "\"not\""),
         (doubling, "expand too far"),
+        (json!({"properties": named(1_000)}), "expand too far"),
+        (json!({"properties": named(400), "minProperties": 1}), "expand too far"),
+        (json!({"patternProperties": named(10_000)}), "expand too far"),
+        (json!({"oneOf": [{"minimum": 1}, {"maximum": 2}]}), "oneOf may overlap"),
         (
             json!({"allOf": vec![json!({"anyOf": [{"minimum": 1}, {"maximum": 2}]}); 40]}),
             "expand too far",
