@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::download::check_space;
+use crate::disk::check_space;
 use crate::error::at;
 use crate::{Hub, Pinned, Result};
 

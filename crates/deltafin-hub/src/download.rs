@@ -4,6 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
+use crate::disk::{check_space, flush};
 use crate::error::at;
 use crate::{Digest, Error, Hasher, RemoteFile, Repo, Result};
 
@@ -86,7 +87,7 @@ impl Repo {
             }
             tracing::warn!("{what} arrived damaged; downloading it again");
         }
-        partial.sync_all().map_err(at(&partial_path))?;
+        flush(&partial).map_err(at(&partial_path))?;
         fs::rename(&partial_path, path).map_err(at(path))
     }
 
@@ -117,16 +118,6 @@ impl Repo {
             done += count as u64;
         }
     }
-}
-
-pub(crate) fn check_space(dir: &Path, needed: u64) -> Result<()> {
-    let stats = rustix::fs::statvfs(dir).map_err(|errno| at(dir)(errno.into()))?;
-    let free = stats.f_bavail.saturating_mul(stats.f_frsize);
-    // Some network file systems report no size at all.
-    if stats.f_blocks > 0 && free < needed {
-        return Err(Error::NoSpace { dir: dir.into(), needed, free });
-    }
-    Ok(())
 }
 
 fn partial_path(path: &Path) -> PathBuf {

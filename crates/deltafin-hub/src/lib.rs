@@ -19,6 +19,7 @@
 mod cache;
 mod client;
 mod digest;
+pub mod disk;
 mod download;
 mod error;
 mod pinned;

@@ -112,6 +112,7 @@ impl RangeReader {
         } else if self.left != (0..self.file_size) {
             return wrong("the server ignores byte ranges".into());
         }
+        // ureq undoes gzip itself and removes this header, so only other encodings are seen here.
         if text(&response, "content-encoding").is_some_and(|encoding| encoding != "identity") {
             return wrong("it is compressed".into());
         }

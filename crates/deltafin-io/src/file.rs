@@ -44,13 +44,8 @@ impl DirectFile {
         &self.path
     }
 
-    /// The file's present length in bytes.
-    pub fn size(&self) -> io::Result<u64> {
-        Ok(self.file.metadata()?.len())
-    }
-
     /// Whether reads bypass the page cache.
-    pub fn is_direct(&self) -> bool {
+    fn is_direct(&self) -> bool {
         self.direct.load(Ordering::Relaxed)
     }
 
@@ -115,7 +110,7 @@ impl DirectFile {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) if was_direct && Errno::from_io_error(&error) == Some(Errno::INVAL) => {
                     // Going on from a short read at the end of a file is unaligned too.
-                    if self.size()? < offset.saturating_add(needed as u64) {
+                    if self.file.metadata()?.len() < offset.saturating_add(needed as u64) {
                         return Err(io::ErrorKind::UnexpectedEof.into());
                     }
                     // Some file systems accept the flag and refuse the reads.
@@ -130,14 +125,16 @@ impl DirectFile {
     }
 }
 
+/// Makes reads and writes of `file` bypass the page cache, or use it again.
 #[cfg(target_os = "linux")]
-fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
     use rustix::fs::{OFlags, fcntl_setfl};
     Ok(fcntl_setfl(file, if direct { OFlags::DIRECT } else { OFlags::empty() })?)
 }
 
+/// Makes reads and writes of `file` bypass the page cache, or use it again.
 #[cfg(target_os = "macos")]
-fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
     Ok(rustix::fs::fcntl_nocache(file, direct)?)
 }
 

@@ -23,7 +23,7 @@ mod transfer;
 pub use buffer::AlignedBuf;
 pub use emulate::{EmulatedDrive, Emulation, EmulationError};
 pub use error::{Cause, CopyFailure, ReadError, is_first_warning};
-pub use file::DirectFile;
+pub use file::{DirectFile, set_direct};
 pub use piece::{Location, Piece, ReadPlan, checksum};
 pub use readers::{Ended, Event, Readers};
 pub use schedule::{DriveStats, Headway, Outcome, Priority};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 
 use deltafin_kernels::{Exposed, Gpu, Matrix, Placed};
-use deltafin_storage::{Encoding, Residency, SpineMatrix, Weights};
+use deltafin_storage::{Encoding, SpineMatrix, Weights};
 use parking_lot::Mutex;
 
 use crate::catalog::{Catalog, Entry, Linear};
@@ -152,7 +152,7 @@ impl Ahead {
 impl Source {
     fn hold(&self, index: usize) -> Result<Held> {
         let entry @ Entry { name, rows, cols, .. } = &self.entries[index];
-        let host = self.weights.matrix(name, *rows, *cols, self.encoding, Residency::Loaded)?;
+        let host = self.weights.matrix(name, *rows, *cols, self.encoding)?;
         let Some(gpu) = &self.gpu else { return Ok(Held { host: Some(host), ..Held::default() }) };
         let matrix = [matrix_of(&host, entry)?];
         if !gpu.shares_memory() && self.homes[index] != Home::Ram {

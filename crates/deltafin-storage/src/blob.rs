@@ -2,14 +2,11 @@
 //! taken from another copy where one fails.
 
 use std::collections::HashSet;
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use deltafin_io::{AlignedBuf, BLOCK, Cause, DirectFile, checksum};
-use memmap2::{Mmap, MmapOptions};
 use parking_lot::Mutex;
 
 use crate::{Error, Result};
@@ -63,28 +60,6 @@ impl Place {
     fn read(&self, out: &mut [u8], offset: u64) -> Result<(), Cause> {
         Ok(self.file()?.read_exact_at(out, self.offset + offset)?)
     }
-
-    fn map(&self, len: usize) -> Result<Mmap, Cause> {
-        let file = File::open(&self.path)?;
-        if file.metadata()?.len() < self.offset + len as u64 {
-            return Err(Cause::Cut);
-        }
-        // SAFETY: the range lies within the file, and we never rewrite weights that a model has
-        // open with other bytes. That no other program does is the usual condition of a mapping.
-        Ok(unsafe { MmapOptions::new().offset(self.offset).len(len).map(&file) }?)
-    }
-}
-
-/// A blob in the page cache.
-pub(crate) struct Mapping {
-    map: Mmap,
-    _lock: Option<Arc<dyn Send + Sync>>,
-}
-
-impl AsRef<[u8]> for Mapping {
-    fn as_ref(&self) -> &[u8] {
-        &self.map
-    }
 }
 
 /// A run of bytes with one or more copies.
@@ -93,14 +68,14 @@ pub(crate) struct Blob {
     len: u64,
     checks: Option<Checks>,
     /// Keeps the bytes in their place for as long as they may be read.
-    lock: Option<Arc<dyn Send + Sync>>,
+    _lock: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Blob {
     /// Bytes in somebody else's file, which has no checksums.
     pub(crate) fn plain(path: PathBuf, offset: u64, len: u64) -> Self {
         let copies = vec![Place { path, offset, file: OnceLock::new() }];
-        Self { copies, len, checks: None, lock: None }
+        Self { copies, len, checks: None, _lock: None }
     }
 
     /// Bytes in a store: at least one (file, offset), in the order in which they are to be tried.
@@ -110,11 +85,11 @@ impl Blob {
         checks: Checks,
     ) -> Self {
         let copies = copies.map(|(path, offset)| Place { path, offset, file: OnceLock::new() });
-        Self { copies: copies.collect(), len, checks: Some(checks), lock: None }
+        Self { copies: copies.collect(), len, checks: Some(checks), _lock: None }
     }
 
     pub(crate) fn holding(self, lock: Arc<dyn Send + Sync>) -> Self {
-        Self { lock: Some(lock), ..self }
+        Self { _lock: Some(lock), ..self }
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -189,41 +164,6 @@ impl Blob {
             Some(checks) => self.read_checked(checks, out, offset),
             None => self.copies[0].read(out, offset).map_err(|cause| self.unreadable(cause)),
         }
-    }
-
-    /// Maps a copy that is sound from end to end. `None` if each of them has some damage.
-    pub(crate) fn map(&self) -> Result<Option<Mapping>> {
-        let mapping = |map| Some(Mapping { map, _lock: self.lock.clone() });
-        let len = self.len as usize;
-        let Some(checks) = &self.checks else {
-            return self.copies[0].map(len).map(mapping).map_err(|cause| self.unreadable(cause));
-        };
-        let mut failures = Vec::new();
-        for place in &self.copies {
-            match self.check_cached(checks, place).and_then(|()| place.map(len)) {
-                Ok(map) => {
-                    warn(checks, &failures);
-                    return Ok(mapping(map));
-                }
-                Err(cause) => failures.push((place, cause)),
-            }
-        }
-        Ok(None)
-    }
-
-    /// Checks a copy through the page cache, whose pages a mapping then shares. Reading the
-    /// mapping itself would turn a bad sector into a fatal signal.
-    fn check_cached(&self, checks: &Checks, place: &Place) -> Result<(), Cause> {
-        let file = File::open(&place.path)?;
-        let mut buffer = vec![0; checks.block];
-        for (start, &sum) in (0..self.len).step_by(checks.block).zip(&checks.sums) {
-            let block = &mut buffer[..checks.block.min((self.len - start) as usize)];
-            file.read_exact_at(block, place.offset + start)?;
-            if checksum(block) != sum {
-                return Err(Cause::Checksum);
-            }
-        }
-        Ok(())
     }
 
     fn read_checked(&self, checks: &Checks, out: &mut [u8], offset: u64) -> Result<()> {

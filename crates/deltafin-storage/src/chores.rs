@@ -1,10 +1,13 @@
-//! Small helpers for long jobs on files that are not a store's.
+//! Small helpers for long jobs on files.
 
 use std::fs::{self, File};
 use std::io::Read;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use deltafin_hub::disk;
 
 use crate::{Error, Result};
 
@@ -14,18 +17,30 @@ pub(crate) fn in_parallel<T: Sync>(
     workers: usize,
     work: impl Fn(&T) -> Result<()> + Sync,
 ) -> Result<()> {
-    let (next, failed) = (AtomicUsize::new(0), AtomicBool::new(false));
+    in_parallel_with(0..items.len(), workers, || Ok(()), |(), index| work(&items[index]))
+}
+
+/// The same for a range of numbers, with one `state` a thread.
+pub(crate) fn in_parallel_with<S>(
+    numbers: Range<usize>,
+    workers: usize,
+    state: impl Fn() -> Result<S> + Sync,
+    work: impl Fn(&mut S, usize) -> Result<()> + Sync,
+) -> Result<()> {
+    let next = AtomicUsize::new(numbers.start);
     let run = || {
-        while !failed.load(Ordering::Relaxed)
-            && let Some(item) = items.get(next.fetch_add(1, Ordering::Relaxed))
-        {
-            work(item).inspect_err(|_| failed.store(true, Ordering::Relaxed))?;
+        let mut state = state()?;
+        loop {
+            let number = next.fetch_add(1, Relaxed);
+            if number >= numbers.end {
+                return Ok(());
+            }
+            work(&mut state, number).inspect_err(|_| next.store(numbers.end, Relaxed))?;
         }
-        Ok(())
     };
     std::thread::scope(|scope| {
         let threads: Vec<_> =
-            (0..workers.max(1).min(items.len())).map(|_| scope.spawn(run)).collect();
+            (0..workers.max(1).min(numbers.len())).map(|_| scope.spawn(run)).collect();
         threads.into_iter().try_for_each(|thread| {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
@@ -49,22 +64,10 @@ pub(crate) fn file_len(path: &Path) -> Option<u64> {
     path.metadata().ok().filter(fs::Metadata::is_file).map(|metadata| metadata.len())
 }
 
-/// The bytes that may be written in `dir`, or where it would be made.
+/// The bytes that may be written in `dir`, or where it would be made. `u64::MAX` if its file system
+/// does not say.
 pub(crate) fn free_space(dir: &Path) -> Result<u64> {
-    let dir = std::path::absolute(dir).map_err(Error::io("find", dir))?;
-    let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(&dir);
-    let stats = rustix::fs::statvfs(existing).map_err(|e| Error::io("measure", &dir)(e.into()))?;
-    Ok(stats.f_bavail.saturating_mul(stats.f_frsize))
-}
-
-/// Refuses a job that would not fit in `dir`.
-pub(crate) fn check_space(dir: &Path, needed: u64) -> Result<()> {
-    match free_space(dir)? {
-        free if free < needed => {
-            Err(deltafin_hub::Error::NoSpace { dir: dir.into(), needed, free }.into())
-        }
-        _ => Ok(()),
-    }
+    Ok(disk::free_space(dir).map_err(Error::io("examine", dir))?.unwrap_or(u64::MAX))
 }
 
 /// A file that gets its name only once it is whole. Until then it is `.NAME.part`, and locked.
@@ -130,7 +133,7 @@ impl NewFile {
     }
 
     pub(crate) fn publish(self) -> Result<()> {
-        self.file.sync_data().map_err(Error::io("write", &self.part))?;
+        disk::flush(&self.file).map_err(Error::io("write", &self.part))?;
         fs::rename(&self.part, &self.path).map_err(Error::io("write", &self.path))
     }
 }

@@ -99,7 +99,7 @@ pub enum Error {
     #[error("not enough space: {0}")]
     NoRoom(String),
 
-    /// A [`Fetch`](crate::store::Fetch) failed.
+    /// What a store lacks could not be downloaded.
     #[error("{0}")]
     Fetch(crate::cache::SourceError),
 

@@ -22,12 +22,11 @@ const K3_PARTS: [&str; 6] = [
 
 /// One file of a checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Shard {
+pub(crate) struct Shard {
     /// The file's name.
-    pub name: String,
+    pub(crate) name: String,
     /// The file's size.
-    pub bytes: u64,
+    pub(crate) bytes: u64,
 }
 
 /// A tensor of a K3 expert. There are half a million, so it has neither name nor heap memory.
@@ -41,7 +40,7 @@ struct Part {
 
 /// The contents of a checkpoint, gathered from its headers.
 #[derive(Clone, Debug, Default)]
-pub struct Inventory {
+pub(crate) struct Inventory {
     /// What shard names are relative to in messages.
     dir: PathBuf,
     shards: Vec<Shard>,
@@ -51,12 +50,12 @@ pub struct Inventory {
 
 impl Inventory {
     /// An empty inventory. `place`, a folder or a repository, names the checkpoint in messages.
-    pub fn new(place: impl Into<PathBuf>) -> Self {
+    pub(crate) fn new(place: impl Into<PathBuf>) -> Self {
         Self { dir: place.into(), ..Self::default() }
     }
 
     /// Adds a shard of `file_bytes` bytes from its JSON header, padding included.
-    pub fn add_header(&mut self, name: &str, file_bytes: u64, json: &[u8]) -> Result<()> {
+    pub(crate) fn add_header(&mut self, name: &str, file_bytes: u64, json: &[u8]) -> Result<()> {
         let tensors = header::parse(&self.dir.join(name), self.shards.len(), file_bytes, json)?;
         self.add_shard(name, file_bytes);
         tensors.into_iter().try_for_each(|(name, info)| self.add_tensor(&name, info))
@@ -90,7 +89,7 @@ impl Inventory {
     }
 
     /// The shards, in the order in which they were added.
-    pub fn shards(&self) -> &[Shard] {
+    pub(crate) fn shards(&self) -> &[Shard] {
         &self.shards
     }
 
@@ -104,7 +103,7 @@ impl Inventory {
     }
 
     /// Divides the tensors into spine and experts, checking each expert against `spec`.
-    pub fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {
+    pub(crate) fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {
         spec.check()?;
         let mut spine = self.tensors.clone();
         let mut starts = Vec::new();
@@ -188,7 +187,7 @@ pub(crate) fn expect(
 
 /// A model's spine tensors and experts, with their places in the released checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Contents {
+pub(crate) struct Contents {
     pub(crate) spec: ExpertSpec,
     pub(crate) shards: Vec<Shard>,
     pub(crate) spine: BTreeMap<String, TensorInfo>,
@@ -197,23 +196,13 @@ pub struct Contents {
 }
 
 impl Contents {
-    /// The experts' number and shape.
-    pub fn spec(&self) -> &ExpertSpec {
-        &self.spec
-    }
-
     /// The files that [`ShardRange::shard`] counts.
-    pub fn shards(&self) -> &[Shard] {
+    pub(crate) fn shards(&self) -> &[Shard] {
         &self.shards
     }
 
-    /// Every tensor that is not part of an expert, by name.
-    pub fn spine(&self) -> &BTreeMap<String, TensorInfo> {
-        &self.spine
-    }
-
     /// The runs that make up an expert's released bytes, in order, with neighbours joined.
-    pub fn expert_ranges(&self, layer: usize, expert: usize) -> Result<Vec<ShardRange>> {
+    pub(crate) fn expert_ranges(&self, layer: usize, expert: usize) -> Result<Vec<ShardRange>> {
         let sizes = self.spec.part_bytes();
         let starts = &self.starts[self.spec.index(layer, expert)? * sizes.len()..];
         let mut ranges: Vec<ShardRange> = Vec::new();

@@ -1,7 +1,7 @@
 //! Where Deltafin's weights lie, and the expert cache.
 //!
-//! [`Weights`] opens a model in any layout. The *spine*, which every token needs, is loaded or
-//! mapped by name. The routed experts are read on demand, through the [`cache`].
+//! [`Weights`] opens a model in any layout. The *spine*, which every token needs, is loaded by
+//! name. The routed experts are read on demand, through the [`cache`].
 
 mod blob;
 mod borrowed;
@@ -29,11 +29,11 @@ mod upstream;
 mod weights;
 
 pub use checkpoint::checkpoint_tensors;
-pub use checkpoint::header::MAX_HEADER_BYTES;
+use checkpoint::header::MAX_HEADER_BYTES;
 pub use error::{Error, Result};
-pub use inventory::{Contents, Inventory, Shard};
+use inventory::{Contents, Inventory, Shard};
 pub use spec::ExpertSpec;
-pub use spine::{Bytes, Encoding, Residency, SpineMatrix, Table};
-pub use tensor::{Dtype, ShardRange, TensorInfo};
+pub use spine::{Bytes, Encoding, SpineMatrix, Table};
+use tensor::{Dtype, ShardRange, TensorInfo};
 pub use upstream::Upstream;
 pub use weights::{OpenOptions, Weights, meta_dir};

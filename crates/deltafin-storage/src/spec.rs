@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::cache::{ExpertRead, MatrixPlace};
+use crate::chores::read_bounded;
 use crate::{Error, Result};
 
+pub(crate) const MAX_CONFIG_BYTES: u64 = 16 << 20;
 /// Weights that share one MXFP4 scale.
 const GROUP: usize = 32;
 /// The most experts in a model, 50 times K3's. Tables have a row for each.
@@ -49,6 +51,12 @@ impl ExpertSpec {
     /// GraniteMoe's BF16 experts: `experts` in each of `layers`.
     pub fn granite(layers: Range<usize>, experts: usize, hidden: usize, inner: usize) -> Self {
         Self { kind: ExpertKind::Granite, layers, experts, width: hidden, inner }
+    }
+
+    /// The experts that the `config.json` in `meta_dir` describes.
+    pub(crate) fn in_folder(meta_dir: &Path) -> Result<Self> {
+        let path = meta_dir.join("config.json");
+        Self::from_config(&path, &read_bounded(&path, MAX_CONFIG_BYTES)?)
     }
 
     /// The experts that the text of a `config.json` describes. `path` names it in errors.

@@ -21,23 +21,13 @@ pub enum Encoding {
     RowInt8,
 }
 
-/// Where a matrix's bytes live.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Residency {
-    /// In huge pages of the process's own, filled past the page cache.
-    Loaded,
-    /// In the page cache, which the system may evict and read again. A store's checksums are
-    /// checked when the matrix is mapped, and cannot be when the system reads a page again.
-    Mapped,
-}
-
 /// Immutable bytes that are cheap to share.
 #[derive(Clone)]
-pub struct Bytes(Arc<dyn AsRef<[u8]> + Send + Sync>);
+pub struct Bytes(Arc<AlignedBuf>);
 
 impl AsRef<[u8]> for Bytes {
     fn as_ref(&self) -> &[u8] {
-        (*self.0).as_ref()
+        &self.0
     }
 }
 
@@ -50,20 +40,20 @@ impl fmt::Debug for Bytes {
 /// A row-major matrix of the spine.
 #[derive(Clone, Debug)]
 pub struct SpineMatrix {
-    /// Little-endian BF16 values, or signed bytes. A mapped checkpoint may have any alignment.
+    /// Little-endian BF16 values, or signed bytes.
     pub bytes: Bytes,
     /// For row-int8, what each row's bytes are multiplied by: `f16` values, widened.
     pub row_scales: Option<Vec<f32>>,
 }
 
 impl SpineMatrix {
-    pub(crate) fn released(blob: &Blob, residency: Residency) -> Result<Self> {
-        Ok(Self { bytes: bytes(blob, residency)?, row_scales: None })
+    pub(crate) fn released(blob: &Blob) -> Result<Self> {
+        Ok(Self { bytes: Bytes(blob.load()?.into()), row_scales: None })
     }
 
-    pub(crate) fn stored_int8(name: &str, blobs: &Int8Blobs, residency: Residency) -> Result<Self> {
+    pub(crate) fn stored_int8(name: &str, blobs: &Int8Blobs) -> Result<Self> {
         let scales = values(name, &blobs.scales, |scale| f16::from_le_bytes(scale).to_f32())?;
-        Ok(Self { bytes: bytes(&blobs.values, residency)?, row_scales: Some(scales) })
+        Ok(Self { bytes: Bytes(blobs.values.load()?.into()), row_scales: Some(scales) })
     }
 
     pub(crate) fn quantised(name: &str, blob: &Blob, cols: usize) -> Result<Self> {
@@ -76,15 +66,6 @@ impl SpineMatrix {
         let scales = scales.into_iter().map(f16::to_f32).collect();
         Ok(Self { bytes: Bytes(Arc::new(out)), row_scales: Some(scales) })
     }
-}
-
-fn bytes(blob: &Blob, residency: Residency) -> Result<Bytes> {
-    if residency == Residency::Mapped
-        && let Some(map) = blob.map()?
-    {
-        return Ok(Bytes(Arc::new(map)));
-    }
-    Ok(Bytes(Arc::new(blob.load()?)))
 }
 
 /// A whole BF16 or F32 tensor, widened.

@@ -7,9 +7,7 @@ use serde::{Deserialize, Serialize};
 /// The element type of a stored tensor, under its safetensors name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the names are those of the safetensors format")]
-pub enum Dtype {
+pub(crate) enum Dtype {
     Bool,
     U8,
     I8,
@@ -46,24 +44,22 @@ impl fmt::Display for Dtype {
 
 /// A run of bytes in one of a checkpoint's shards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct ShardRange {
+pub(crate) struct ShardRange {
     /// Index into [`Inventory::shards`](crate::Inventory::shards).
-    pub shard: usize,
+    pub(crate) shard: usize,
     /// Offset from the start of the file.
-    pub offset: u64,
+    pub(crate) offset: u64,
     /// Length in bytes.
-    pub len: u64,
+    pub(crate) len: u64,
 }
 
 /// A tensor as it was released.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct TensorInfo {
+pub(crate) struct TensorInfo {
     /// The element type.
-    pub dtype: Dtype,
+    pub(crate) dtype: Dtype,
     /// The dimensions, outermost first.
-    pub shape: Vec<usize>,
+    pub(crate) shape: Vec<usize>,
     /// Where it lies in the checkpoint.
-    pub range: ShardRange,
+    pub(crate) range: ShardRange,
 }

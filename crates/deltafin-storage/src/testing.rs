@@ -28,8 +28,7 @@ pub(crate) fn open(dir: impl AsRef<Path>) -> Result<Weights> {
 }
 
 pub(crate) fn spec_of(weights: &Weights) -> ExpertSpec {
-    let path = weights.meta_dir().join("config.json");
-    ExpertSpec::from_config(&path, &fs::read(&path).unwrap()).unwrap()
+    ExpertSpec::in_folder(weights.meta_dir()).unwrap()
 }
 
 /// An expert's released parts, as a model would get them.

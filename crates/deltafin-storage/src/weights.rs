@@ -11,7 +11,7 @@ use crate::cache::{ExpertSource, Usage};
 use crate::inventory::expect;
 use crate::layout::Layout;
 use crate::sidecar::WithSidecars;
-use crate::spine::{self, Encoding, Residency, SpineMatrix, Table};
+use crate::spine::{self, Encoding, SpineMatrix, Table};
 use crate::store::{self, Fetch, Store};
 use crate::{Dtype, Error, ExpertSpec, Result, TensorInfo, Upstream};
 
@@ -20,12 +20,10 @@ pub(crate) const MAX_DIMENSION: usize = 1 << 24;
 
 /// Choices that apply when weights are opened.
 #[derive(Clone, Default)]
-#[non_exhaustive]
 pub struct OpenOptions {
     pub(crate) expert_dirs: Vec<PathBuf>,
     pub(crate) hub: Option<Hub>,
     pub(crate) fetch: Option<Arc<dyn Fetch>>,
-    pub(crate) disk_budget: Option<u64>,
 }
 
 impl OpenOptions {
@@ -43,20 +41,6 @@ impl OpenOptions {
         self.hub = Some(hub);
         self
     }
-
-    /// Lets a sparse store get the experts that it lacks by other means than a hub.
-    #[must_use]
-    pub fn fetch(mut self, fetch: Arc<dyn Fetch>) -> Self {
-        self.fetch = Some(fetch);
-        self
-    }
-
-    /// The bytes that a sparse store's experts may take, in place of the budget that it has.
-    #[must_use]
-    pub fn disk_budget(mut self, bytes: u64) -> Self {
-        self.disk_budget = Some(bytes);
-        self
-    }
 }
 
 impl fmt::Debug for OpenOptions {
@@ -64,7 +48,6 @@ impl fmt::Debug for OpenOptions {
         f.debug_struct("OpenOptions")
             .field("expert_dirs", &self.expert_dirs)
             .field("hub", &self.hub)
-            .field("disk_budget", &self.disk_budget)
             .finish_non_exhaustive()
     }
 }
@@ -157,24 +140,20 @@ impl Weights {
         spine::vector(name, &blob, dtype)
     }
 
-    /// A BF16 matrix of the spine.
-    ///
-    /// Where row-int8 is not on disk it is made while loading, and then it cannot be mapped: the
-    /// result is [`Residency::Loaded`] whatever was asked.
+    /// Loads a BF16 matrix of the spine. Where row-int8 is not on disk, it is made on the way.
     pub fn matrix(
         &self,
         name: &str,
         rows: usize,
         cols: usize,
         encoding: Encoding,
-        residency: Residency,
     ) -> Result<SpineMatrix> {
         check_dimensions(name, &[rows, cols])?;
         let blob = self.released(name, Dtype::Bf16, &[rows, cols])?;
         match encoding {
-            Encoding::Bf16 => SpineMatrix::released(&blob, residency),
+            Encoding::Bf16 => SpineMatrix::released(&blob),
             Encoding::RowInt8 => match self.layout.int8(name)? {
-                Some(stored) => SpineMatrix::stored_int8(name, &stored, residency),
+                Some(stored) => SpineMatrix::stored_int8(name, &stored),
                 None => SpineMatrix::quantised(name, &blob, cols),
             },
         }
@@ -199,7 +178,7 @@ impl Weights {
     }
 
     /// How often upstream has used each expert of this install: a start for our own counts.
-    pub fn inherited_usage(&self) -> Option<Usage> {
+    pub(crate) fn inherited_usage(&self) -> Option<Usage> {
         self.layout.usage()
     }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use deltafin_storage::store::{self, Changes, DriveOptions};
 
 use super::pack::{CopyArgs, parse_drive};
-use crate::{location::ModelArgs, size, terminal::progress::Bar};
+use crate::{care, location::ModelArgs, size, terminal::progress::Bar};
 
 #[derive(clap::Args)]
 #[command(
@@ -60,7 +60,7 @@ enum Action {
         copies: CopyArgs,
     },
 
-    /// Point to a drive that is now mounted somewhere else
+    /// Point to a drive that is now mounted somewhere else, or claim it for a store that has moved
     Relocate {
         /// The drive's folder, where it is now
         #[arg(value_name = "DIR")]
@@ -90,9 +90,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
         changes = copies.copies.into_iter().fold(changes, Changes::copies);
         changes = copies.spare.into_iter().fold(changes, Changes::spare);
         changes = copies.usage(&dir)?.into_iter().fold(changes, Changes::usage);
-        let bar = Bar::bytes("Moving");
+        care::stay_awake();
+        let bar = Bar::long("Moving");
         let moved = store::rebalance(&dir, &changes, &|done, total| bar.set(done, total))?;
         drop(bar);
+        store::status(&dir)?.drives.iter().for_each(|drive| care::shield(&drive.folder));
         say!("Moved {}.", size::human(moved));
     }
     outln!("{}", store::status(&dir)?)

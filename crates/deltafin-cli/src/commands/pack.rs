@@ -1,6 +1,9 @@
 //! `deltafin pack`: makes a store from weights on disk.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Once,
+};
 
 use anyhow::{Context, Result};
 use deltafin_storage::{
@@ -9,7 +12,10 @@ use deltafin_storage::{
     store::{self, DriveOptions, Pack, StoreOptions},
 };
 
-use crate::{care, compat, location, size, terminal::progress::Bar};
+use crate::{
+    care, compat, location, size,
+    terminal::{self, progress::Bar},
+};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -84,11 +90,15 @@ pub(crate) fn run(args: Args) -> Result<()> {
     say!("{}", pack.plan());
     care::stay_awake();
     let bar = Bar::long("Packing");
-    pack.run(&|done, total| bar.set(done, total))?;
+    let (drives, shielded) = (pack.plan().status().drives, Once::new());
+    pack.run(&|done, total| {
+        // The folders exist by now, and the indexing of what goes into them has not begun.
+        shielded.call_once(|| drives.iter().for_each(|drive| care::shield(&drive.folder)));
+        bar.set(done, total);
+    })?;
     drop(bar);
     let status = store::status(&args.out)?;
-    status.drives.iter().for_each(|drive| care::shield(&drive.folder));
     say!("Packed the spine and {} of {} experts.", status.experts_present, status.experts);
-    say!("Run it with `deltafin --model {}`.", args.out.display());
+    say!("Run it with `deltafin --model {}`.", terminal::quoted(&args.out));
     Ok(())
 }

@@ -213,6 +213,15 @@ impl Job {
         if let Some(why) = setup.shortage() {
             self.tell(&format!("The whole model does not fit, so it will be streamed: {why}."))?;
         }
+        let (status, evicted) = (setup.plan().status(), setup.plan().evicted_bytes());
+        if evicted > 0 {
+            let bytes = size::human(evicted);
+            self.tell(&format!(
+                "To drop: {bytes} of the experts used longest ago, for the budget."
+            ))?;
+        } else if self.budget.is_some() && status.finished && !status.sparse {
+            tracing::warn!("the store is complete, and stays so; --disk-budget has no effect");
+        }
         let what = match setup.extent() {
             Extent::Stream => "the spine; each expert follows when it is first used",
             _ => "the whole model",

@@ -8,7 +8,7 @@ use deltafin_storage::{
     store::{self, Repair},
 };
 
-use crate::{compat, hub, location::ModelArgs, terminal::progress::Bar};
+use crate::{care, compat, hub, location::ModelArgs, terminal::progress::Bar};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -26,6 +26,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let dir = args.model.existing()?;
+    care::stay_awake();
     if !store::is_store(&dir) && Upstream::is_at(&dir) {
         return upstream(&dir, args.repair);
     }
@@ -34,9 +35,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
         repair = repair.source(Weights::open(from, &compat::open_options())?);
     }
     if args.repair && !hub::is_offline() {
-        repair = repair.fetch(store::from_hub(hub::connect()?));
+        repair = repair.hub(hub::connect()?);
     }
-    let bar = Bar::bytes("Verifying");
+    let bar = Bar::long("Verifying");
     let repair = args.repair.then_some(&repair);
     let report = store::verify(&dir, repair, &|done, total| bar.set(done, total))?;
     drop(bar);
@@ -52,7 +53,7 @@ fn upstream(dir: &Path, repair: bool) -> Result<()> {
          --repair to see what is damaged",
         dir.display()
     );
-    let bar = Bar::bytes("Verifying");
+    let bar = Bar::long("Verifying");
     let install = Upstream::open(dir, &compat::open_options())?;
     let (problems, unchecked) = install.verify(&|done, total| bar.set(done, total))?;
     drop(bar);

@@ -79,6 +79,7 @@ impl ExpertCache {
             let problem = format!("expert {} of a layer of {}", last.expert, engine.experts);
             return Err(CacheError::Invalid(problem));
         }
+        wanted.iter().for_each(|wanted| engine.source.used(layer, wanted.expert));
         let headway = |key| engine.readers.headway(key as u64);
         let claim = engine.update(|state| state.ledger.request(index, wanted, headway));
         Ok(Fetch { engine: engine.clone(), claim })

@@ -102,6 +102,13 @@ pub trait ExpertSource: Send + Sync {
     /// [`locate`](Self::locate), it must not wait.
     fn abandon(&self, _layer: usize, _expert: usize) {}
 
+    /// Hears of each expert that a pass asks for, whether it is in memory or not. It must not wait.
+    fn used(&self, _layer: usize, _expert: usize) {}
+
+    /// Keeps what [`used`](Self::used) has told it for later runs. Called every few minutes, and
+    /// when the cache is dropped.
+    fn save(&self) {}
+
     /// What the user can do about an expert with no good copy, such as
     /// "run `deltafin verify --repair`". The cache puts the expert, the files and the causes first.
     fn remedy(&self, error: &ReadError) -> String;

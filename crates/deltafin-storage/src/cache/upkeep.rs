@@ -73,6 +73,7 @@ struct Saver {
 impl Saver {
     fn save(&mut self, engine: &Engine) {
         self.at = Instant::now();
+        engine.source.save();
         let state = engine.state.lock();
         let uses = state.ledger.counts().hits + state.ledger.counts().misses;
         let Some(path) = self.path.as_ref().filter(|_| uses > self.uses) else { return };

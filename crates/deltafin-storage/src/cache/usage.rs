@@ -85,7 +85,7 @@ impl Usage {
             fs::create_dir_all(path.parent().unwrap_or(Path::new("")))?;
             let mut file = File::create(&part)?;
             file.write_all(&self.encode())?;
-            file.sync_data()?;
+            deltafin_hub::disk::flush(&file)?;
             fs::rename(&part, path)
         };
         write().map_err(|error| {

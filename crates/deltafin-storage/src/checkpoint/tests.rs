@@ -16,7 +16,7 @@ use crate::reader::ExpertReader;
 use crate::testing::{
     copy_of, fixture, open, overwrite, refused, spec_of, through_cache, truncate,
 };
-use crate::{Encoding, ExpertSpec, Inventory, Residency, Result, Weights};
+use crate::{Encoding, ExpertSpec, Inventory, Result, Weights};
 
 const HEAD: &str = "language_model.lm_head.weight";
 const EMBEDDING: &str = "language_model.model.embed_tokens.weight";
@@ -45,10 +45,8 @@ fn spine_tensors_read_as_released_in_every_form() {
     let weights = open(fixture("tiny-k3")).unwrap();
     let file = shard(fixture("tiny-k3"), 11);
     let head = reference(&file, HEAD);
-    for residency in [Residency::Loaded, Residency::Mapped] {
-        let matrix = weights.matrix(HEAD, 1024, 128, Encoding::Bf16, residency).unwrap();
-        assert!(matrix.bytes.as_ref() == head && matrix.row_scales.is_none());
-    }
+    let matrix = weights.matrix(HEAD, 1024, 128, Encoding::Bf16).unwrap();
+    assert!(matrix.bytes.as_ref() == head && matrix.row_scales.is_none());
     let norm = "language_model.model.norm.weight";
     assert_eq!(weights.vector(norm, &[128]).unwrap(), widened(&reference(&file, norm)));
 
@@ -71,7 +69,7 @@ fn a_matrix_of_many_reads_is_quantised_row_by_row() {
     overwrite(&dir.path().join(&file.name), file.tensors[0].offset, &bytes);
 
     let weights = open(&dir).unwrap();
-    let matrix = weights.matrix("w", rows, cols, Encoding::RowInt8, Residency::Loaded).unwrap();
+    let matrix = weights.matrix("w", rows, cols, Encoding::RowInt8).unwrap();
     let scales = matrix.row_scales.unwrap();
     for (index, row) in widened(&bytes).chunks(cols).enumerate() {
         let largest = row.iter().fold(0f32, |largest, w| largest.max(w.abs()));
@@ -172,12 +170,11 @@ fn invalid_values_are_refused_when_they_are_read() {
     let contents = weights.layout.contents(&spec_of(&weights)).unwrap();
     let range = contents.expert_ranges(4, 17).unwrap()[0];
     overwrite(&shard(&dir, 5), range.offset + range.len - 1, &[255]);
-    let cache =
-        ExpertCache::new(weights.experts(contents.spec()).unwrap(), CacheOptions::new(0, 1));
+    let cache = ExpertCache::new(weights.experts(&contents.spec).unwrap(), CacheOptions::new(0, 1));
     refused(through_cache(&cache.unwrap(), 4, 17), &["model-00005", "expert 17 of layer 4", "255"]);
 
     overwrite(&shard(&dir, 11), contents.spine[HEAD].range.offset, &bf16::NAN.to_le_bytes());
-    refused(weights.matrix(HEAD, 1024, 128, Encoding::RowInt8, Residency::Loaded), &[HEAD]);
+    refused(weights.matrix(HEAD, 1024, 128, Encoding::RowInt8), &[HEAD]);
     refused(weights.vector(HEAD, &[1024, 128]), &[HEAD, "model-00011"]);
     refused(weights.table(HEAD, 1024, 128).unwrap().row(0, &mut [0.0; 128]), &[HEAD]);
 }
@@ -287,10 +284,10 @@ fn reference_the_generated_headers_are_the_real_ones() {
     let mut table = String::new();
     let file = fs::File::open(data.join("non-expert-tensors.tsv.gz")).unwrap();
     flate2::read::GzDecoder::new(file).read_to_string(&mut table).unwrap();
-    assert_eq!(contents.spine().len(), table.lines().count() - 1);
+    assert_eq!(contents.spine.len(), table.lines().count() - 1);
     for line in table.lines().skip(1) {
         let name = line.split('\t').next().unwrap();
-        let crate::TensorInfo { dtype, shape, range } = &contents.spine()[name];
+        let crate::TensorInfo { dtype, shape, range } = &contents.spine[name];
         let shape = shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x");
         let (shard, offset, len) = (range.shard + 1, range.offset, range.len);
         assert_eq!(line, format!("{name}\t{dtype}\t{shape}\t{shard}\t{offset}\t{len}"));

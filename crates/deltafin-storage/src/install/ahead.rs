@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use deltafin_hub::disk::check_space;
+
 use super::remote::Remote;
 use super::transfer::Transfer;
 use super::units::Unit;
-use crate::chores::{check_space, in_parallel, read_bounded};
+use crate::chores::in_parallel;
 use crate::store::{self, Meter, Progress, StoreWriter};
 use crate::{Error, ExpertSpec, OpenOptions, Result, Upstream, Weights};
 
@@ -16,8 +18,7 @@ pub fn missing_experts(
 ) -> Result<(ExpertSpec, Vec<(usize, usize)>)> {
     let offline = OpenOptions { hub: None, fetch: None, ..options.clone() };
     let weights = Weights::open(dir, &offline)?;
-    let config = weights.meta_dir().join("config.json");
-    let spec = ExpertSpec::from_config(&config, &read_bounded(&config, 16 << 20)?)?;
+    let spec = ExpertSpec::in_folder(weights.meta_dir())?;
     let source = weights.experts(&spec)?;
     let missing = spec.ids().filter(|&(l, e)| matches!(source.locate(l, e), Ok(None))).collect();
     Ok((spec, missing))
@@ -47,7 +48,7 @@ pub fn fetch_experts(
     let cost = |&(layer, expert): &(usize, usize)| store.expert_disk_bytes(layer, expert);
     let present = contents.spec.ids().filter(|&(layer, expert)| store.has_expert(layer, expert));
     let held: u64 = present.map(|id| cost(&id)).sum::<Result<_>>()?;
-    let budget = options.disk_budget.or(status.budget).unwrap_or(u64::MAX);
+    let budget = status.budget.unwrap_or(u64::MAX);
 
     let (mut units, mut seen, mut added) = (Vec::new(), std::collections::HashSet::new(), 0);
     for id in experts.iter().filter(|&&id| !store.has_expert(id.0, id.1) && seen.insert(id)) {
@@ -69,6 +70,7 @@ pub fn fetch_experts(
 
     let remote = Remote::new(hub.repo(&origin.repo, &origin.revision)?, contents.shards());
     let transfer = Transfer::new(&store, &remote, workers)?;
+    store.favour(experts)?;
     let meter = Meter::new((units.len() * contents.spec.expert_bytes()) as u64, progress);
     in_parallel(&transfer.jobs(&units)?, workers, |job| transfer.run(job, &|n| meter.add(n)))?;
     store.flush()?;

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use deltafin_hub::disk::check_space;
 use deltafin_hub::{DSPARK, Hub, Pinned, QWEN3_LARGE, QWEN3_SMALL, RemoteFile};
 
-use crate::chores::check_space;
 use crate::store::Progress;
 use crate::{Error, Result};
 

@@ -1,13 +1,10 @@
-//! What the steps of a run are taken on: a real cache, or its ledger in virtual time.
-
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+//! What the steps of a run are taken on: a cache's ledger in virtual time.
 
 use deltafin_io::{BLOCK, Outcome, Priority, ReadPlan, Simulation};
 
 use super::Rig;
 use crate::cache::ledger::{Command, End, Key, Ledger, Take};
-use crate::cache::{CacheError, DriveStats, Expert, ExpertCache, Fetch, Order, Usage, Wanted};
+use crate::cache::{DriveStats, Order, Usage, Wanted};
 use crate::store::Sketch;
 use crate::{Error, ExpertSpec, Result};
 
@@ -36,56 +33,6 @@ pub(super) trait Machine {
     fn wait_for_spine(&mut self) {}
     /// While steps are not timed, reads may be skipped.
     fn set_timed(&mut self, _timed: bool) {}
-}
-
-pub(super) struct Real<'a> {
-    cache: &'a ExpertCache,
-    first_layer: usize,
-    started: Instant,
-    fetch: Option<Fetch>,
-    batch: Vec<Expert>,
-}
-
-impl<'a> Real<'a> {
-    pub(super) fn new(cache: &'a ExpertCache, first_layer: usize) -> Self {
-        Self { cache, first_layer, started: Instant::now(), fetch: None, batch: Vec::new() }
-    }
-}
-
-impl Machine for Real<'_> {
-    type Error = CacheError;
-
-    fn reading(&self) -> Reading {
-        let stats = self.cache.stats();
-        let drives = stats.drives.into_iter().map(|(_, drive)| drive).collect();
-        let seconds = self.started.elapsed().as_secs_f64();
-        Reading { seconds, hits: stats.hits, misses: stats.misses, drives }
-    }
-
-    fn request(&mut self, layer: usize, wanted: &[Wanted]) -> Result<(), CacheError> {
-        self.fetch = Some(self.cache.request(self.first_layer + layer, wanted)?);
-        Ok(())
-    }
-
-    fn next(&mut self, order: Order) -> Result<Vec<usize>, CacheError> {
-        self.batch.clear();
-        if let Some(fetch) = &mut self.fetch {
-            self.batch = fetch.next(order)?;
-        }
-        Ok(self.batch.iter().map(Expert::id).collect())
-    }
-
-    fn wants_hints(&self, layer: usize) -> bool {
-        self.cache.wants_hints(self.first_layer + layer)
-    }
-
-    fn hint(&mut self, layer: usize, experts: &[usize]) {
-        self.cache.hint(self.first_layer + layer, experts);
-    }
-
-    fn compute(&mut self, seconds: f64) {
-        sleep(Duration::from_secs_f64(seconds));
-    }
 }
 
 pub(super) struct Virtual {

@@ -2,8 +2,7 @@
 //!
 //! The real placement, scheduler, cache policy and lookahead run in virtual time, on
 //! [generated](Routes::generate) routes or on a [router trace](Routes::from_trace). Drives are
-//! ideal, and compute takes the time that it is said to. [`replay`] runs the same steps on a real
-//! cache, which is how the projection is checked.
+//! ideal, and compute takes the time that it is said to.
 //!
 //! ```
 //! use deltafin_storage::ExpertSpec;
@@ -18,6 +17,8 @@
 
 mod generate;
 mod machine;
+#[cfg(test)]
+mod replay;
 mod rig;
 mod routes;
 mod run;
@@ -28,21 +29,11 @@ pub use rig::{Compute, Drafts, Rig};
 pub use routes::Routes;
 pub use run::Figures;
 
-use self::machine::{Real, Virtual};
+use self::machine::Virtual;
 use crate::Result;
-use crate::cache::{CacheError, ExpertCache};
 
 /// Projects the routes on a store that is spread over the rig's drives, from a cold cache.
 pub fn project(routes: &Routes, rig: &Rig) -> Result<Figures> {
     rig.check()?;
     run::run(&mut Virtual::new(&routes.spec, rig)?, routes, rig)
-}
-
-/// Measures the same steps on a real cache, sleeping in the place of compute.
-///
-/// Only the rig's compute times are used. Drives, sizes and lookahead are the cache's own, and no
-/// spine is streamed.
-pub fn replay(routes: &Routes, rig: &Rig, cache: &ExpertCache) -> Result<Figures, CacheError> {
-    rig.check().map_err(|error| CacheError::Source(std::sync::Arc::new(error)))?;
-    run::run(&mut Real::new(cache, routes.spec.layers().start), routes, rig)
 }

@@ -10,7 +10,7 @@ use crate::cache::Order;
 /// The decoding passes that are timed. Those before them only warm the cache.
 const TIMED_PASSES: usize = 32;
 
-/// What a [projection](super::project) or a [replay](super::replay) found. The decode figures are
+/// What a [projection](super::project) found. The decode figures are
 /// for the last 32 passes, and are 0 if there are none.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]

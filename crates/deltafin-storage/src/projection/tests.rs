@@ -3,8 +3,9 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 
 use super::generate::Random;
+use super::replay::replay;
 use super::*;
-use crate::cache::CacheOptions;
+use crate::cache::{CacheOptions, ExpertCache};
 use crate::{ExpertSpec, testing};
 
 const RATES: [f64; 4] = [13.6e9, 7.1e9, 7.1e9, 5.7e9];

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use deltafin_hub::Digest;
+use deltafin_hub::disk::check_space;
 use serde_json::Value;
 
 use super::{InPlace, is_file_name, open_in_place};
 use crate::blob::Blob;
-use crate::chores::{NewFile, check_space, file_len, in_parallel, read_bounded};
+use crate::chores::{NewFile, file_len, in_parallel, read_bounded};
 use crate::int8::quantise;
 use crate::layout::Int8Blobs;
 use crate::store::{Meter, Progress};

@@ -13,12 +13,13 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use deltafin_hub::disk::check_space;
 use deltafin_io::{BLOCK, Location, ReadError, ReadPlan, checksum};
 
 use super::open_in_place;
 use crate::blob::Warned;
 use crate::cache::{ExpertRead, ExpertSource, MatrixPlace, SourceError};
-use crate::chores::{NewFile, check_space, in_parallel, read_bounded};
+use crate::chores::{NewFile, in_parallel};
 use crate::reader::ExpertReader;
 use crate::spec::ExpertKind;
 use crate::store::scale4::{self, Bases, RAW};
@@ -266,8 +267,7 @@ pub fn convert_experts_scale4(
     progress: Progress,
 ) -> Result<usize> {
     let layout = open_in_place(dir, &OpenOptions { hub: None, ..options.clone() })?;
-    let config = layout.meta_dir().join("config.json");
-    let spec = ExpertSpec::from_config(&config, &read_bounded(&config, 16 << 20)?)?;
+    let spec = ExpertSpec::in_folder(layout.meta_dir())?;
     if spec.kind != ExpertKind::K3 {
         return Err(Error::Invalid("only Kimi K3's experts have scales to convert".into()));
     }

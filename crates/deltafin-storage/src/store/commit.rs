@@ -91,7 +91,7 @@ impl StoreWriter {
 
     /// Makes everything so far safe from a power cut, and backs up the index. Dropping the writer
     /// does so too, but cannot report a failure.
-    pub fn flush(&self) -> Result<()> {
+    pub(crate) fn flush(&self) -> Result<()> {
         self.sync()?;
         let _unchanging = self.index.lock();
         let index = self.catalog.index.to_bytes();

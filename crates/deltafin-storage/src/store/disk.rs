@@ -6,11 +6,14 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use deltafin_hub::disk::flush;
+use deltafin_io::set_direct;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 #[cfg(test)]
 use super::tests::faults;
+use crate::chores::free_space;
 use crate::{Error, Result};
 
 /// A regular file's bytes, up to one more than `limit`.
@@ -50,7 +53,7 @@ pub(super) fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let mut write = || {
         file.set_len(0)?;
         file.write_all(bytes)?;
-        file.sync_data()?;
+        flush(&file)?;
         #[cfg(test)]
         faults::step(path, || Ok(()))?;
         fs::rename(&draft, path)?;
@@ -72,7 +75,7 @@ pub(super) fn remove(path: &Path) -> Result<()> {
 fn sync_parent(path: &Path) -> io::Result<()> {
     let folder = File::open(path.parent().unwrap_or(path))?;
     // Some file systems cannot do this to a folder, and have no other way.
-    let _ = folder.sync_all();
+    let _ = flush(&folder);
     Ok(())
 }
 
@@ -89,7 +92,7 @@ impl Writable {
 
     /// Bypasses the page cache where the file system can. Writes must be aligned from now on.
     pub(super) fn uncached(self) -> Self {
-        let _ = set_uncached(&self.file, true);
+        let _ = set_direct(&self.file, true);
         self
     }
 
@@ -97,19 +100,20 @@ impl Writable {
         let write = |bytes| match self.file.write_all_at(bytes, offset) {
             // Some file systems accept the flag and refuse the writes.
             Err(e) if Errno::from_io_error(&e) == Some(Errno::INVAL) => {
-                set_uncached(&self.file, false)?;
+                set_direct(&self.file, false)?;
                 self.file.write_all_at(bytes, offset)
             }
             result => result,
         };
         #[cfg(test)]
         faults::step(&self.path, || write(&bytes[..bytes.len() / 2]))
+            .and_then(|()| faults::take(&self.path, bytes.len()))
             .map_err(Error::io("write", &self.path))?;
         write(bytes).map_err(Error::io("write", &self.path))
     }
 
     pub(super) fn sync(&self) -> Result<()> {
-        self.file.sync_data().map_err(Error::io("write", &self.path))
+        flush(&self.file).map_err(Error::io("write", &self.path))
     }
 
     pub(super) fn len(&self) -> Result<u64> {
@@ -133,19 +137,10 @@ impl Writable {
 }
 
 #[cfg(target_os = "linux")]
-fn set_uncached(file: &File, on: bool) -> io::Result<()> {
-    Ok(rustix::fs::fcntl_setfl(file, if on { OFlags::DIRECT } else { OFlags::empty() })?)
-}
-
-#[cfg(target_os = "macos")]
-fn set_uncached(file: &File, on: bool) -> io::Result<()> {
-    Ok(rustix::fs::fcntl_nocache(file, on)?)
-}
-
-#[cfg(target_os = "linux")]
 fn punch(file: &File, offset: u64, len: u64) -> io::Result<()> {
     use rustix::fs::{FallocateFlags, fallocate};
-    Ok(fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len)?)
+    let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    Ok(rustix::io::retry_on_intr(|| fallocate(file, mode, offset, len))?)
 }
 
 #[cfg(target_os = "macos")]
@@ -171,18 +166,19 @@ pub(super) struct Volume {
     /// The nearest folder that exists.
     pub(super) folder: PathBuf,
     pub(super) device: u64,
+    /// `u64::MAX` if the file system does not say.
     pub(super) free: u64,
 }
 
 impl Volume {
     pub(super) fn of(path: &Path) -> Result<Self> {
         let folder = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
-        let examine = || {
-            let stats = rustix::fs::statvfs(folder)?;
-            let free = stats.f_bavail.saturating_mul(stats.f_frsize);
-            Ok(Self { folder: folder.to_owned(), device: folder.metadata()?.dev(), free })
-        };
-        examine().map_err(Error::io("examine", folder))
+        #[cfg(test)]
+        if let Some(volume) = faults::small_drive(path) {
+            return Ok(volume);
+        }
+        let device = folder.metadata().map_err(Error::io("examine", folder))?.dev();
+        Ok(Self { folder: folder.to_owned(), device, free: free_space(folder)? })
     }
 
     /// The free bytes that a plan may count on. File systems need some for their own tables.

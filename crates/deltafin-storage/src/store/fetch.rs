@@ -10,7 +10,7 @@ use crate::Shard;
 use crate::cache::SourceError;
 
 /// A way to download released bytes, for sparse stores and for repairs.
-pub trait Fetch: Send + Sync {
+pub(crate) trait Fetch: Send + Sync {
     /// Fills `out` with the bytes of `shard` from `offset` on. Several threads call this at once.
     ///
     /// `origin` comes from a manifest, so it is untrusted text.
@@ -24,7 +24,7 @@ pub trait Fetch: Send + Sync {
 }
 
 /// Fetches from `hub`. Nothing is sent until something is needed.
-pub fn from_hub(hub: Hub) -> Arc<dyn Fetch> {
+pub(crate) fn from_hub(hub: Hub) -> Arc<dyn Fetch> {
     Arc::new(FromHub { hub, listed: Mutex::new(None) })
 }
 

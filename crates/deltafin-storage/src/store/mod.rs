@@ -3,22 +3,25 @@
 //! | To | Use |
 //! |---|---|
 //! | make a store from weights on disk | [`Pack`] |
-//! | make one from a download | [`StorePlan`], then [`StoreWriter`] |
+//! | make one from a download | [`Setup`](crate::install::Setup) |
 //! | run one | [`Weights::open`](crate::Weights::open) |
 //! | check or repair one | [`verify`] |
 //! | change its drives | [`status`], [`rebalance`], [`relocate`] |
 //!
 //! `docs/storage-format.md` describes the files.
 
+mod budget;
 mod catalog;
 mod commit;
 mod disk;
 mod drive;
 mod fetch;
 mod geometry;
+mod headroom;
 mod index;
 mod lock;
 mod manifest;
+mod moving;
 mod options;
 mod owner;
 mod pack;
@@ -29,6 +32,7 @@ mod placement;
 mod plan;
 mod read;
 mod rebalance;
+mod recency;
 mod salvage;
 pub(crate) mod scale4;
 mod sketch;
@@ -44,9 +48,10 @@ mod writer;
 use std::path::Path;
 
 pub use drive::DriveOptions;
-pub use fetch::{Fetch, from_hub};
+pub(crate) use fetch::{Fetch, from_hub};
 pub use options::{Origin, StoreOptions};
-pub use pack::{MODEL_FILES, Pack};
+pub(crate) use pack::MODEL_FILES;
+pub use pack::Pack;
 pub(crate) use parallel::Meter;
 pub use parallel::Progress;
 pub use plan::StorePlan;
@@ -55,9 +60,9 @@ pub use rebalance::{Changes, rebalance, relocate};
 pub(crate) use sketch::Sketch;
 pub use speed::measure_drive;
 pub use status::{DriveStatus, Status, status};
-pub use tensor_writer::TensorWriter;
+use tensor_writer::TensorWriter;
 pub use verify::{Repair, Report, verify};
-pub use writer::StoreWriter;
+pub(crate) use writer::StoreWriter;
 
 /// On each drive, the file with all its pieces.
 const WEIGHTS_FILE: &str = "weights.bin";
@@ -77,9 +82,18 @@ fn has_manifest(dir: &Path) -> bool {
 
 /// Whether this is the name of a store's file that changes, and so has no checksum in the manifest.
 fn is_mutable(name: &str) -> bool {
-    [WEIGHTS_FILE, BACKUP_FOLDER, DRAFT_FILE, manifest::FILE, index::FILE, lock::FILE, pack::STAMP]
-        .iter()
-        .any(|own| own.eq_ignore_ascii_case(name))
+    [
+        WEIGHTS_FILE,
+        BACKUP_FOLDER,
+        DRAFT_FILE,
+        manifest::FILE,
+        index::FILE,
+        lock::FILE,
+        pack::STAMP,
+        recency::FILE,
+    ]
+    .iter()
+    .any(|own| own.eq_ignore_ascii_case(name))
 }
 
 /// Whether this is the name of a file that came with the model.

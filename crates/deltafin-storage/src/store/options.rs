@@ -20,7 +20,7 @@ pub struct Origin {
 
 impl Origin {
     /// The commit `revision` of `repo`.
-    pub fn new(repo: impl Into<String>, revision: impl Into<String>) -> Self {
+    pub(crate) fn new(repo: impl Into<String>, revision: impl Into<String>) -> Self {
         Self { repo: repo.into(), revision: revision.into() }
     }
 }
@@ -87,7 +87,7 @@ impl StoreOptions {
     }
 
     /// Records where the weights can be downloaded again.
-    pub fn origin(mut self, origin: Origin) -> Self {
+    pub(crate) fn origin(mut self, origin: Origin) -> Self {
         self.origin = Some(origin);
         self
     }
@@ -99,7 +99,7 @@ impl StoreOptions {
     }
 
     /// Needs room for the spine alone. Experts that are fetched later may take up to `budget`.
-    pub fn sparse(mut self, budget: Option<u64>) -> Self {
+    pub(crate) fn sparse(mut self, budget: Option<u64>) -> Self {
         (self.sparse, self.budget) = (true, budget);
         self
     }

@@ -13,19 +13,55 @@ use super::manifest::{self, Manifest};
 use super::{BACKUP_FOLDER, command, disk};
 use crate::{Error, Result};
 
-/// In each further drive's folder: [`MAGIC`], then the path of the store's own folder.
+/// In each further drive's folder: a [`Claim`].
 pub(super) const FILE: &str = "home.txt";
-const MAGIC: &[u8] = b"deltafin-home 1\n";
+const MAGIC: &str = "deltafin-home ";
+const VERSION: u64 = 2;
 const MAX_BYTES: u64 = 1 << 16;
 
-/// Records `home` as the owner of a drive's folder.
-pub(super) fn claim(folder: &Path, home: &Path) -> Result<()> {
-    disk::replace(&folder.join(FILE), &[MAGIC, home.as_os_str().as_bytes()].concat())
+/// Who last wrote to a drive's folder.
+#[derive(Debug, PartialEq, Eq)]
+struct Claim {
+    home: PathBuf,
+    /// Of the home and of the drive's folder. A renamed folder keeps its inode, and a copy has
+    /// another. Version 1 lacks them.
+    inodes: Option<[u64; 2]>,
 }
 
-fn recorded(folder: &Path) -> Option<PathBuf> {
-    let bytes = disk::read(&folder.join(FILE), MAX_BYTES).ok()?;
-    Some(OsStr::from_bytes(bytes.strip_prefix(MAGIC)?).into())
+impl Claim {
+    /// `None` if the file is absent or damaged.
+    fn read(path: &Path) -> Result<Option<Self>> {
+        let bytes = disk::read(path, MAX_BYTES).unwrap_or_default();
+        let mut rest = &bytes[..];
+        let mut line = || {
+            let end = rest.iter().position(|&byte| byte == b'\n')?;
+            str::from_utf8(&rest.split_off(..=end)?[..end]).ok()
+        };
+        let inodes = match line().and_then(|line| line.strip_prefix(MAGIC)?.parse().ok()) {
+            Some(1) => None,
+            Some(VERSION) => line().and_then(|line| {
+                let (home, folder) = line.split_once(' ')?;
+                Some([home.parse().ok()?, folder.parse().ok()?])
+            }),
+            Some(found) => return Err(Error::Version { path: path.to_owned(), found }),
+            None => return Ok(None),
+        };
+        Ok(Some(Self { home: OsStr::from_bytes(rest).into(), inodes }))
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        let [home, folder] = self.inodes.unwrap_or_default();
+        let head = format!("{MAGIC}{VERSION}\n{home} {folder}\n");
+        [head.as_bytes(), self.home.as_os_str().as_bytes()].concat()
+    }
+}
+
+fn recorded(folder: &Path) -> Option<Claim> {
+    Claim::read(&folder.join(FILE)).ok()?
+}
+
+fn inode(path: &Path) -> u64 {
+    identity(path).map_or(0, |(_, inode)| inode)
 }
 
 /// A folder can have several paths, by bind mounts or letter case.
@@ -42,6 +78,7 @@ impl Shelf {
     /// Fails if writing to the drives could harm another store, or follow an outdated placement.
     pub(super) fn check_owner(&self) -> Result<()> {
         for (_, found) in self.drives.iter().filter(|&(&id, _)| id != 0) {
+            Claim::read(&found.folder.join(FILE))?;
             if let Some(other) = self.rival(&found.folder) {
                 return Err(Error::Invalid(format!(
                     "{} is a copy of the store in {}, which still uses the drive {}; use that \
@@ -69,9 +106,46 @@ impl Shelf {
         Ok(())
     }
 
+    /// Fails unless this is surely the only store on its drives. Moving or evicting needs that.
+    pub(super) fn check_sure_owner(&self) -> Result<()> {
+        let mut others = self.drives.iter().filter(|&(&id, _)| id != 0);
+        match others.find_map(|(_, found)| Some((found, self.doubt(&found.folder)?))) {
+            None => Ok(()),
+            Some((found, home)) => Err(Error::Invalid(format!(
+                "{} is a copy of the store that was in {}, or has come from another file system, \
+                 and another folder may still need the drive {}; use the original if it has only \
+                 been renamed, or else run {} once with that drive's folder",
+                self.dir.display(),
+                home.display(),
+                found.dir.display(),
+                command("drives relocate FOLDER", &self.dir)
+            ))),
+        }
+    }
+
+    /// Where the home that last wrote to this very `folder` was, unless that home is this one.
+    fn doubt(&self, folder: &Path) -> Option<PathBuf> {
+        let Claim { home, inodes } = recorded(folder)?;
+        let [theirs, drive] = inodes?;
+        let is_ours = identity(&home) == identity(&self.dir) || theirs == inode(&self.dir);
+        (!is_ours && drive == inode(folder)).then_some(home)
+    }
+
+    /// Records this home as the owner of a drive's folder.
+    pub(super) fn claim(&self, folder: &Path) -> Result<()> {
+        let claim = Claim { home: self.dir.clone(), inodes: Some([&self.dir, folder].map(inode)) };
+        disk::replace(&folder.join(FILE), &claim.to_bytes())
+    }
+
+    /// Filling and repairing harm no other home, so they neither settle a doubt nor stop at one.
+    pub(super) fn claim_unless_in_doubt(&self, folder: &Path) -> Result<()> {
+        if self.doubt(folder).is_some() { Ok(()) } else { self.claim(folder) }
+    }
+
     /// The other store that `folder` belongs to. One that has its own copy of it does not count.
     fn rival(&self, folder: &Path) -> Option<PathBuf> {
-        let home = recorded(folder).filter(|home| identity(home) != identity(&self.dir))?;
+        let home = recorded(folder)?.home;
+        (identity(&home) != identity(&self.dir)).then_some(())?;
         let other = Shelf::load(&home).ok()?;
         let theirs = other.drives.values().find(|d| d.folder.file_name() == folder.file_name())?;
         identity(&theirs.folder).is_none_or(|id| Some(id) == identity(folder)).then_some(home)
@@ -85,7 +159,7 @@ impl Shelf {
         if !sites.any(|site| folder.ends_with(site.folder_name())) {
             return Ok(());
         }
-        let home = recorded(folder).map(|home| format!(" (last seen at {})", home.display()));
+        let home = recorded(folder).map(|last| format!(" (last seen at {})", last.home.display()));
         Err(Error::Invalid(format!(
             "{} is one drive of a store; name the store's own folder{}, or if that is lost, copy \
              the files in {} to a new folder and run `deltafin verify --repair` on that",
@@ -93,5 +167,25 @@ impl Shelf {
             home.unwrap_or_default(),
             folder.join(BACKUP_FOLDER).display()
         )))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{fixture, refused};
+
+    #[test]
+    fn every_format_so_far_opens_and_a_later_one_is_refused() {
+        let claim = |inodes| Claim { home: "/ssd 0/k3".into(), inodes };
+        assert_eq!(Claim::read(&fixture("home-v1.txt")).unwrap(), Some(claim(None)));
+        let (sample, claim) = (fixture("home-v2.txt"), claim(Some([131_073, 12])));
+        assert_eq!(claim.to_bytes(), std::fs::read(&sample).unwrap());
+        assert_eq!(Claim::read(&sample).unwrap(), Some(claim));
+
+        let file = tempfile::NamedTempFile::new().unwrap();
+        assert_eq!(Claim::read(file.path()).unwrap(), None);
+        std::fs::write(&file, "deltafin-home 3\n").unwrap();
+        refused(Claim::read(file.path()), &["format version 3", "upgrade"]);
     }
 }

@@ -21,7 +21,7 @@ use crate::{Error, ExpertSpec, Result, Weights};
 pub(super) const STAMP: &str = "packing.txt";
 
 /// The files that a store takes over from a model, where it has them.
-pub const MODEL_FILES: [&str; 13] = [
+pub(crate) const MODEL_FILES: [&str; 13] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",

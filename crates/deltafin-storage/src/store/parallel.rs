@@ -1,13 +1,12 @@
 //! Copying and checking on a few threads, which mostly wait for drives.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::thread;
 
 use parking_lot::Mutex;
 
 use super::catalog::Catalog;
 use crate::Result;
+use crate::chores::in_parallel_with;
 
 /// Told the bytes that are done and the bytes in all, from any thread, one call at a time.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
@@ -43,19 +42,5 @@ pub(super) fn for_each<S>(
     const MEMORY: usize = 384 << 20;
     let affordable = MEMORY / (2 * catalog.geometry.expert_room());
     let threads = (2 + 2 * catalog.drives.len()).min(12).min(affordable).max(1);
-    let next = AtomicUsize::new(entries.start);
-    let worker = || {
-        let mut state = state()?;
-        loop {
-            let entry = next.fetch_add(1, Relaxed);
-            if entry >= entries.end {
-                return Ok(());
-            }
-            work(&mut state, entry).inspect_err(|_| next.store(entries.end, Relaxed))?;
-        }
-    };
-    thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(worker)).collect();
-        workers.into_iter().try_for_each(|worker| worker.join().expect("a worker panicked"))
-    })
+    in_parallel_with(entries, threads, state, work)
 }

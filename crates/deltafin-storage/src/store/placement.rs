@@ -89,6 +89,11 @@ impl Placement {
         &self.places[start as usize..end as usize]
     }
 
+    /// The places that a piece has in `target` and not here.
+    pub(super) fn gained(&self, target: &Self, piece: usize) -> Vec<Place> {
+        target.of(piece).iter().copied().filter(|place| !self.of(piece).contains(place)).collect()
+    }
+
     /// The state of a move from here to `target`, of which the first `done` pieces have arrived.
     pub(super) fn part_way(&self, target: &Self, done: usize) -> Self {
         let mut merged = Self::default();

@@ -33,7 +33,7 @@ impl StorePlan {
     ///
     /// `files` are the model's small files by name, `config.json` and the tokenizer among them.
     /// This measures the drives, decides where every byte will lie, and fails if space is short.
-    pub fn new(
+    pub(crate) fn new(
         contents: Contents,
         mut files: BTreeMap<String, Vec<u8>>,
         options: &StoreOptions,
@@ -89,7 +89,7 @@ impl StorePlan {
     /// Plans the rest of the store that `options` name, if one was begun there.
     ///
     /// Unless the options are sparse, that completes a sparse store.
-    pub fn resume(options: &StoreOptions) -> Result<Option<Self>> {
+    pub(crate) fn resume(options: &StoreOptions) -> Result<Option<Self>> {
         if !has_manifest(&options.dir) {
             return Ok(None);
         }
@@ -158,11 +158,6 @@ impl StorePlan {
         Status::of(&self.catalog)
     }
 
-    /// What the store is to hold.
-    pub fn contents(&self) -> &Contents {
-        &self.catalog.contents
-    }
-
     /// The released bytes that have yet to be written. A sparse store needs only its spine.
     pub fn missing_bytes(&self) -> u64 {
         let Catalog { contents, geometry, index, .. } = &self.catalog;
@@ -172,8 +167,13 @@ impl StorePlan {
             + (experts * contents.spec.expert_bytes()) as u64
     }
 
+    /// The bytes of experts that will be dropped, since the disk budget has no room for them.
+    pub fn evicted_bytes(&self) -> u64 {
+        self.catalog.room(self.catalog.beyond(self.budget).into_iter()).iter().sum()
+    }
+
     /// Creates the store, unless it exists, and opens it for writing.
-    pub fn start(self) -> Result<StoreWriter> {
+    pub(crate) fn start(self) -> Result<StoreWriter> {
         let dir = &self.catalog.dir;
         if self.new_files.is_some() {
             for found in self.catalog.drives.values() {
@@ -195,10 +195,16 @@ impl StorePlan {
         // It may have changed between the plan and the lock.
         let mut catalog = Catalog::load(dir)?;
         let manifest = &mut catalog.shelf.manifest;
+        // What a budget evicts comes back unchecked, even to a shard that has passed its check.
+        if manifest.stage == Stage::Sparse && manifest.budget.is_none() && self.budget.is_some() {
+            crate::install::forget_checks(dir)?;
+        }
         manifest.budget = self.budget;
         manifest.streamed =
             self.sparse && matches!(manifest.stage, Stage::Packing | Stage::Downloading);
-        StoreWriter::attach(catalog, lock, Need::All)
+        let writer = StoreWriter::attach(catalog, lock, Need::All)?;
+        writer.fit_budget()?;
+        Ok(writer)
     }
 }
 
@@ -241,11 +247,7 @@ pub(super) fn arrange(
              {copies}; add a drive or ask for fewer"
         )));
     }
-    // The small files, the index, the manifest, and a second placement during a move.
-    let overhead = manifest.files.values().map(|seal| seal.bytes).sum::<u64>()
-        + (geometry.record(geometry.entries().end - 1).end
-            + 512 * manifest.spine.len()
-            + 2 * geometry.piece_count() * (1 + 5 * count)) as u64;
+    let overhead = overhead(manifest, geometry);
     let mut rooms =
         drive::survey(&mut manifest.drives, dir, &space.held, overhead, geometry.total_room())?;
     if manifest.drives[0].limit.is_none() {
@@ -267,6 +269,17 @@ pub(super) fn arrange(
         let experts = if sparse { (spec.count() * geometry.expert_room()) as u64 } else { 0 };
         no_room(manifest, dir, &rooms, geometry.total_room() - experts)
     })
+}
+
+/// What a drive needs beside weights: the small files, the index, the manifest, and a second
+/// placement during a move.
+pub(super) fn overhead(manifest: &Manifest, geometry: &Geometry) -> u64 {
+    let drives = manifest.drives.iter().filter(|drive| !drive.leaving).count();
+    let files = manifest.files.iter().filter(|(name, _)| !name.starts_with("placement-"));
+    files.map(|(_, seal)| seal.bytes).sum::<u64>()
+        + (geometry.record(geometry.entries().end - 1).end
+            + 512 * manifest.spine.len()
+            + 2 * geometry.piece_count() * (1 + 5 * drives)) as u64
 }
 
 fn no_room(manifest: &Manifest, dir: &Path, rooms: &[Room], one_copy: u64) -> Error {

@@ -9,6 +9,7 @@ use deltafin_io::{Location, ReadError, ReadPlan};
 use super::catalog::{Catalog, Shelf};
 use super::lock::Lock;
 use super::manifest::Stage;
+use super::recency::Recency;
 use super::sparse::Filler;
 use super::{Origin, command, scale4};
 use crate::blob::Blob;
@@ -50,6 +51,7 @@ struct StoreExperts {
     lock: Arc<Lock>,
     /// Each drive's volume and file, by its number.
     files: Vec<Option<(usize, Arc<Path>)>>,
+    recency: Arc<Recency>,
     filler: Option<Filler>,
 }
 
@@ -67,17 +69,19 @@ impl Store {
         for (volume, (&id, found)) in catalog.drives.iter().enumerate() {
             files[id] = Some((volume, found.weights().into()));
         }
-        let budget = options.disk_budget;
-        let filler = options.fetch.clone().map(|fetch| Filler::new(&catalog, fetch, budget));
+        let recency = Arc::new(Recency::load(&catalog));
+        let filler =
+            options.fetch.clone().map(|fetch| Filler::new(&catalog, fetch, recency.clone()));
         let meta_dir = sound_meta_dir(&catalog)?;
-        Ok(Self { meta_dir, experts: Arc::new(StoreExperts { catalog, lock, files, filler }) })
+        let experts = Arc::new(StoreExperts { catalog, lock, files, recency, filler });
+        Ok(Self { meta_dir, experts })
     }
 
     fn catalog(&self) -> &Catalog {
         &self.experts.catalog
     }
 
-    /// A blob holds the read lock, since a table or a mapping may outlive the store's handle.
+    /// A blob holds the read lock, since a table may outlive the store's handle.
     fn blob(&self, entry: usize) -> Result<Blob> {
         Ok(self.catalog().spine_blob(entry)?.holding(self.experts.lock.clone()))
     }
@@ -242,6 +246,18 @@ impl ExpertSource for StoreExperts {
         {
             filler.end_read(entry);
         }
+    }
+
+    fn used(&self, layer: usize, expert: usize) {
+        if self.catalog.manifest.stage == Stage::Sparse
+            && let Ok(entry) = self.catalog.geometry.expert(layer, expert)
+        {
+            self.recency.touch(entry);
+        }
+    }
+
+    fn save(&self) {
+        self.recency.save();
     }
 
     fn remedy(&self, _: &ReadError) -> String {

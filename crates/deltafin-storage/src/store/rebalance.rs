@@ -1,41 +1,38 @@
 //! Changing a store's drives.
 //!
-//! The new placement is saved before anything moves, and the copies that it makes needless are
-//! freed. Pieces are then copied in batches, and after each batch the manifest records how far the
-//! move has come. Only then are the old places freed, so at every moment the store opens and has
-//! all its bytes.
+//! The new placement is saved before anything [moves](super::moving), and the copies that it makes
+//! needless are freed. Where a drive has no [room](super::headroom) yet for what it is to take, the
+//! change goes in rounds, each planned from where the last one ended.
 
-use std::fs;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, iter};
 
 use deltafin_io::AlignedBuf;
 
 use super::catalog::{Catalog, Shelf};
 use super::drive::{self, resolve};
-use super::lock::{self, Lock};
+use super::headroom::within_reach;
+use super::lock::Lock;
 use super::manifest::{Manifest, Move, Seal, Stage, placement_file};
-use super::parallel::{self, Meter, Progress};
+use super::moving::{carry_out, clean_up};
+use super::parallel::Progress;
 use super::pieces::each_run;
 use super::placement::{Place, Placement};
 use super::plan::{Space, arrange};
 use super::writer::Need;
-use super::{
-    BACKUP_FOLDER, DRAFT_FILE, DriveOptions, StoreWriter, WEIGHTS_FILE, command, disk, owner,
-};
+use super::{DriveOptions, StoreWriter, command, disk};
 use crate::blob::CHUNK;
 use crate::cache::Usage;
 use crate::{Error, Result};
 
-/// The most that an interruption makes us copy again, and that a drive holds twice.
-const BATCH_BYTES: u64 = 4 << 30;
-/// A small store moves in about this many batches, since its drives may be as tight.
-const LEAST_BATCHES: u64 = 8;
+/// A round can at least use the room that the one before has made, so few are ever needed.
+const MOST_ROUNDS: usize = 100;
 
 /// What [`rebalance`] is to change. With nothing, it finishes an interrupted change, or else
 /// shares the store out anew by the drives' speeds and present room.
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct Changes {
     add: Vec<DriveOptions>,
     remove: Vec<PathBuf>,
@@ -123,56 +120,92 @@ impl Changes {
 /// Nothing changes if the result would not fit. No model may have the store open.
 pub fn rebalance(dir: impl AsRef<Path>, changes: &Changes, progress: Progress) -> Result<u64> {
     let dir = dir.as_ref();
-    let (catalog, lock) = StoreWriter::lock(dir)?;
+    let first = StoreWriter::lock(dir)?;
+    first.0.check_sure_owner()?;
+    let further =
+        Changes { usage: changes.usage.clone(), force: changes.force, ..Changes::default() };
+    let later = iter::repeat_with(|| StoreWriter::lock(dir).map(|locked| (locked, &further)));
     Lock::read(dir)?.alone(dir, || {
-        let (mut writer, target) = prepare(catalog, lock, changes)?;
-        let written = carry_out(&mut writer, &target, changes.force, progress)?;
-        clean_up(&mut writer)?;
-        Ok(written)
+        let mut written = 0;
+        for round in iter::once(Ok((first, changes))).chain(later).take(MOST_ROUNDS) {
+            let ((catalog, lock), changes) = round?;
+            let Round { mut writer, target, is_last } = prepare(catalog, lock, changes)?;
+            let onward = |done, total| progress(written + done, written + total);
+            written += carry_out(&mut writer, &target, changes.force, &onward)?;
+            if is_last {
+                return clean_up(&mut writer).map(|()| written);
+            }
+        }
+        Err(too_tight())
     })
 }
 
-/// Decides on the new placement and records it, unless it is the one that was interrupted.
-fn prepare(
-    mut catalog: Catalog,
-    lock: Lock,
-    changes: &Changes,
-) -> Result<(StoreWriter, Placement)> {
+fn too_tight() -> Error {
+    Error::NoRoom(
+        "the drives are too full to move pieces between them; free some space or add a drive, and \
+         run the same command again"
+            .into(),
+    )
+}
+
+/// A move that has been recorded.
+struct Round {
+    writer: StoreWriter,
+    target: Placement,
+    /// Whether it is known to complete the change.
+    is_last: bool,
+}
+
+/// Decides on the next placement and records it, unless an interrupted one can still be reached.
+fn prepare(mut catalog: Catalog, lock: Lock, changes: &Changes) -> Result<Round> {
     let (dir, before) = (catalog.dir.clone(), catalog.manifest.clone());
     let mut manifest = before.clone();
     changes.apply(&mut manifest, &dir)?;
-    let interrupted = before.moving.filter(|_| manifest == before);
-    let target = match interrupted {
-        Some(moving) => catalog.read_placement(moving.to)?,
-        None => plan(&catalog, &mut manifest, changes)?,
-    };
-    if !changes.force {
-        check_sources(&catalog, &target)?;
-    }
-    for added in &changes.add {
-        fs::create_dir_all(&added.dir).map_err(Error::io("create", &added.dir))?;
-    }
-    if interrupted.is_none() {
-        let last = before.moving.map_or(before.placement, |moving| moving.to);
-        let start = without_surplus(&catalog, &manifest, &target)?;
-        // An abandoned move leaves the pieces where neither of its placements says.
-        let is_saved = before.moving.is_none() && start == *catalog.placement;
-        let from = if is_saved { last } else { last.wrapping_add(1) };
-        catalog.placement = Arc::new(start);
-        let to = from.wrapping_add(1);
-        manifest.files.retain(|name, _| !name.starts_with("placement-"));
-        for (number, placement) in [(from, &*catalog.placement), (to, &target)] {
-            let bytes = placement.to_bytes();
-            disk::replace(&dir.join(placement_file(number)), &bytes)?;
-            manifest.files.insert(placement_file(number), Seal::of(&bytes));
+    if let Some(moving) = before.moving.filter(|_| manifest == before) {
+        let target = catalog.read_placement(moving.to)?;
+        if within_reach(&catalog, &target)? == target {
+            check_sources(&catalog, &target, changes)?;
+            create_folders(changes)?;
+            let writer = StoreWriter::attach(catalog, lock, Need::Staying)?;
+            return Ok(Round { writer, target, is_last: false });
         }
-        (manifest.placement, manifest.moving) = (from, Some(Move { to, done: 0 }));
-        // The drives and the move that suits them are recorded in one step, and before a new
-        // drive's folder is made, so that no folder is ever left without an owner.
-        disk::replace(&dir.join(super::manifest::FILE), &manifest.to_bytes()?)?;
     }
-    catalog.shelf = Shelf { warned: catalog.warned.clone(), ..Shelf::new(dir, manifest) };
-    Ok((StoreWriter::attach(catalog, lock, Need::Staying)?, target))
+    let goal = plan(&catalog, &mut manifest, changes)?;
+    check_sources(&catalog, &goal, changes)?;
+    let start = without_surplus(&catalog, &manifest, &goal)?;
+    // An abandoned move leaves the pieces where neither of its placements says.
+    let is_saved = before.moving.is_none() && start == *catalog.placement;
+    catalog.placement = Arc::new(start);
+    let warned = catalog.warned.clone();
+    let shelf = |manifest| Shelf { warned: warned.clone(), ..Shelf::new(dir.clone(), manifest) };
+    catalog.shelf = shelf(manifest.clone());
+    let target = within_reach(&catalog, &goal)?;
+    let is_last = target == goal;
+    if !is_last && is_saved && target == *catalog.placement {
+        return Err(too_tight());
+    }
+    create_folders(changes)?;
+
+    let last = before.moving.map_or(before.placement, |moving| moving.to);
+    let from = if is_saved { last } else { last.wrapping_add(1) };
+    let to = from.wrapping_add(1);
+    manifest.files.retain(|name, _| !name.starts_with("placement-"));
+    for (number, placement) in [(from, &*catalog.placement), (to, &target)] {
+        let bytes = placement.to_bytes();
+        disk::replace(&dir.join(placement_file(number)), &bytes)?;
+        manifest.files.insert(placement_file(number), Seal::of(&bytes));
+    }
+    (manifest.placement, manifest.moving) = (from, Some(Move { to, done: 0 }));
+    // The drives and the move that suits them are recorded in one step, and before a new drive's
+    // folder is made, so that no folder is ever left without an owner.
+    disk::replace(&dir.join(super::manifest::FILE), &manifest.to_bytes()?)?;
+    catalog.shelf = shelf(manifest);
+    Ok(Round { writer: StoreWriter::attach(catalog, lock, Need::Staying)?, target, is_last })
+}
+
+fn create_folders(changes: &Changes) -> Result<()> {
+    let create = |dir: &Path| fs::create_dir_all(dir).map_err(Error::io("create", dir));
+    changes.add.iter().try_for_each(|added| create(&added.dir))
 }
 
 fn plan(catalog: &Catalog, manifest: &mut Manifest, changes: &Changes) -> Result<Placement> {
@@ -230,8 +263,11 @@ fn without_surplus(
     Ok(start)
 }
 
-/// Refuses to give up a missing drive that holds the only copy of something.
-fn check_sources(catalog: &Catalog, target: &Placement) -> Result<()> {
+/// Refuses to give up a missing drive that holds the only copy of something, unless forced.
+fn check_sources(catalog: &Catalog, target: &Placement, changes: &Changes) -> Result<()> {
+    if changes.force {
+        return Ok(());
+    }
     let missing: Vec<_> = catalog.drives.iter().filter(|d| !d.1.weights().is_file()).collect();
     let is_missing = |place: &Place| missing.iter().any(|(id, _)| **id == place.drive());
     for entry in catalog.present(catalog.geometry.entries()).filter(|_| !missing.is_empty()) {
@@ -251,130 +287,9 @@ fn check_sources(catalog: &Catalog, target: &Placement) -> Result<()> {
     Ok(())
 }
 
-/// The places that a piece has in `to` and not in `from`.
-fn gained(from: &Placement, to: &Placement, piece: usize) -> Vec<Place> {
-    to.of(piece).iter().copied().filter(|place| !from.of(piece).contains(place)).collect()
-}
-
-fn carry_out(
-    writer: &mut StoreWriter,
-    target: &Placement,
-    force: bool,
-    progress: Progress,
-) -> Result<u64> {
-    let Catalog { geometry, placement: old, index, .. } = writer.catalog.clone();
-    free_gaps(writer)?;
-    let lens = target.file_lens(&geometry);
-    for (&drive, file) in &writer.weights {
-        file.set_len(file.len()?.max(lens[drive]))?;
-    }
-    let bytes = |entry: usize| -> u64 {
-        let pieces = geometry.pieces(entry).filter(|_| index.has(entry));
-        pieces.map(|piece| gained(&old, target, piece).len() as u64 * geometry.room(piece)).sum()
-    };
-    let total = geometry.entries().map(bytes).sum();
-    let meter = Meter::new(total, progress);
-    let mut entries = geometry.entries();
-    while !entries.is_empty() {
-        let (start, mut size) = (entries.start, 0);
-        while size <= BATCH_BYTES.min(total / LEAST_BATCHES)
-            && let Some(entry) = entries.next()
-        {
-            size += bytes(entry);
-        }
-        let batch = start..entries.start;
-        copy(writer, target, batch.clone(), force, |entry| meter.add(bytes(entry)))?;
-        writer.sync()?;
-
-        let pieces = geometry.pieces(batch.start).start..geometry.pieces(batch.end - 1).end;
-        let shelf = &mut writer.catalog.shelf;
-        if let Some(moving) = &mut shelf.manifest.moving {
-            moving.done = moving.done.max(pieces.end);
-        }
-        shelf.save()?;
-        for piece in pieces {
-            gained(target, &old, piece).into_iter().try_for_each(|p| writer.release(piece, p))?;
-        }
-    }
-    let Catalog { shelf, placement, .. } = &mut writer.catalog;
-    *placement = Arc::new(target.clone());
-    if let Some(moving) = shelf.manifest.moving.take() {
-        shelf.manifest.files.remove(&placement_file(shelf.manifest.placement));
-        shelf.manifest.placement = moving.to;
-    }
-    shelf.save()?;
-    Ok(total)
-}
-
-fn copy(
-    writer: &StoreWriter,
-    target: &Placement,
-    entries: Range<usize>,
-    force: bool,
-    done: impl Fn(usize) + Sync,
-) -> Result<()> {
-    let catalog = &writer.catalog;
-    parallel::for_each(
-        catalog,
-        entries,
-        || writer.scratch(),
-        |scratch, entry| {
-            for stored in catalog.pieces(entry) {
-                let places = gained(&catalog.placement, target, stored.piece);
-                match places.first().map(|_| writer.copy(&stored, &places, scratch)) {
-                    // The checksums stay, so the gap is damage like any other, which a repair fills.
-                    Some(Err(Error::Damaged { .. })) if force => {}
-                    Some(Err(error)) => return Err(error),
-                    _ => {}
-                }
-            }
-            done(entry);
-            Ok(())
-        },
-    )
-}
-
-/// Frees all the space that the present placement does not use.
-fn free_gaps(writer: &StoreWriter) -> Result<()> {
-    let Catalog { geometry, placement, .. } = &writer.catalog;
-    for (&drive, file) in &writer.weights {
-        for gap in placement.gaps(geometry, drive) {
-            if gap.end == u64::MAX { file.set_len(gap.start) } else { file.punch(gap) }?;
-        }
-    }
-    Ok(())
-}
-
-/// Frees whatever an interruption left unfreed, and drops the drives that are empty now.
-fn clean_up(writer: &mut StoreWriter) -> Result<()> {
-    free_gaps(writer)?;
-    let shelf = &mut writer.catalog.shelf;
-    for drive in shelf.manifest.drives.iter().filter(|drive| drive.leaving) {
-        let folder = &shelf.drives[&drive.id].folder;
-        if let Err(error) = delete_folder(folder) {
-            tracing::warn!("{error}; the store no longer needs {}", folder.display());
-        }
-    }
-    shelf.manifest.drives.retain(|drive| !drive.leaving);
-    shelf.save()
-}
-
-/// Deletes our files from a drive, and their folder unless somebody has put more in it.
-fn delete_folder(folder: &Path) -> Result<()> {
-    if !folder.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
-        return Ok(());
-    }
-    let _lock = Lock::write(folder)?;
-    disk::remove(&folder.join(WEIGHTS_FILE))?;
-    let _ = fs::remove_dir_all(folder.join(BACKUP_FOLDER));
-    for name in [owner::FILE, DRAFT_FILE, lock::FILE] {
-        disk::remove(&folder.join(name))?;
-    }
-    let _ = fs::remove_dir(folder);
-    Ok(())
-}
-
 /// Tells the store in `dir` that the drives found in `to` are now there. Returns where one was.
+///
+/// That also settles that the store's drives are its own, after it has moved to another file system.
 pub fn relocate(dir: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<PathBuf> {
     let (Catalog { shelf, .. }, _lock) = StoreWriter::lock(dir.as_ref())?;
     let (mut manifest, to) = (shelf.manifest.clone(), resolve(to.as_ref())?);
@@ -392,6 +307,9 @@ pub fn relocate(dir: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<PathBuf> 
     };
     let moved = Shelf::new(shelf.dir.clone(), manifest);
     moved.check_owner()?;
+    for (_, found) in moved.drives.iter().filter(|&(&id, found)| id != 0 && found.folder.is_dir()) {
+        moved.claim(&found.folder)?;
+    }
     for folder in moved.folders().iter().filter(|folder| folder.is_dir()) {
         disk::replace(&folder.join(super::manifest::FILE), &moved.manifest.to_bytes()?)?;
     }

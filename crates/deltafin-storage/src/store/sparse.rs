@@ -12,8 +12,9 @@ use super::catalog::Catalog;
 use super::disk::Volume;
 use super::index::{Record, State};
 use super::lock::Lock;
-use super::manifest::{Manifest, Stage};
+use super::manifest::Stage;
 use super::placement::MAX_DRIVES;
+use super::recency::Recency;
 use super::writer::{Mode, Need};
 use super::{Fetch, StoreWriter};
 use crate::{Error, Result};
@@ -22,13 +23,6 @@ use crate::{Error, Result};
 const LONGEST_READ: Duration = Duration::from_secs(3600);
 /// The space that fetching leaves free on a drive, for the user's other programs.
 const HEADROOM: u64 = 256 << 20;
-
-#[derive(Clone, Copy, Default)]
-struct Use {
-    last: Option<Instant>,
-    /// An expert must not be evicted while the cache is reading it.
-    reading: bool,
-}
 
 struct Ledger {
     writer: Arc<StoreWriter>,
@@ -39,36 +33,30 @@ struct Ledger {
 
 pub(super) struct Filler {
     fetch: Arc<dyn Fetch>,
-    /// In place of the store's own.
-    budget: Option<u64>,
-    /// By entry.
-    uses: Mutex<Vec<Use>>,
+    recency: Arc<Recency>,
+    /// By entry: since when the cache has been reading it. It must not be evicted meanwhile.
+    reading: Mutex<Vec<Option<Instant>>>,
     /// Opened by the first download, so that a run which fetches nothing locks nothing.
     ledger: Mutex<Option<Ledger>>,
     warning: Once,
 }
 
 impl Filler {
-    pub(super) fn new(catalog: &Catalog, fetch: Arc<dyn Fetch>, budget: Option<u64>) -> Self {
-        let uses = Mutex::new(vec![Use::default(); catalog.geometry.entries().end]);
-        Self { fetch, budget, uses, ledger: Mutex::new(None), warning: Once::new() }
-    }
-
-    fn budget(&self, manifest: &Manifest) -> u64 {
-        let budget = self.budget.or(manifest.budget);
-        budget.filter(|_| manifest.stage == Stage::Sparse).unwrap_or(u64::MAX)
+    pub(super) fn new(catalog: &Catalog, fetch: Arc<dyn Fetch>, recency: Arc<Recency>) -> Self {
+        let reading = Mutex::new(vec![None; catalog.geometry.entries().end]);
+        Self { fetch, recency, reading, ledger: Mutex::new(None), warning: Once::new() }
     }
 
     /// An expert's record, if it is present. It then stays so until the read ends.
     pub(super) fn begin_read(&self, catalog: &Catalog, entry: usize) -> Option<Record> {
-        let mut uses = self.uses.lock();
+        let mut reading = self.reading.lock();
         let record = catalog.index.get(entry)?;
-        uses[entry] = Use { last: Some(Instant::now()), reading: true };
+        reading[entry] = Some(Instant::now());
         Some(record)
     }
 
     pub(super) fn end_read(&self, entry: usize) {
-        self.uses.lock()[entry].reading = false;
+        self.reading.lock()[entry] = None;
     }
 
     /// Learns whether another process has fetched an expert in the meantime.
@@ -87,7 +75,6 @@ impl Filler {
     pub(super) fn keep(&self, catalog: &Catalog, lock: &Lock, entry: usize, bytes: &[u8]) {
         let kept = self.make_room(catalog, lock, entry).and_then(|writer| {
             let Some(writer) = writer else { return Ok(()) };
-            self.uses.lock()[entry].last = Some(Instant::now());
             writer.put_expert(entry, &[bytes], Mode::Write).inspect_err(|_| {
                 if let Some(ledger) = &mut *self.ledger.lock() {
                     subtract(&mut ledger.experts, &catalog.room(entry..entry + 1));
@@ -99,7 +86,7 @@ impl Filler {
         }
     }
 
-    /// Books an expert's space, evicting the least recently read. `None` if it is not to be kept.
+    /// Books an expert's space, evicting the least recently used. `None` if it is not to be kept.
     fn make_room(
         &self,
         catalog: &Catalog,
@@ -107,7 +94,7 @@ impl Filler {
         entry: usize,
     ) -> Result<Option<Arc<StoreWriter>>> {
         let cost = catalog.room(entry..entry + 1);
-        if cost.iter().sum::<u64>() > self.budget(&catalog.manifest) {
+        if cost.iter().sum::<u64>() > catalog.budget() {
             return Ok(None);
         }
         let mut ledger = self.ledger.lock();
@@ -124,7 +111,8 @@ impl Filler {
             }
         }
         // The writer's manifest is the newer, and a full download lifts the budget.
-        while !ledger.admits(&cost, self.budget(&ledger.writer.catalog.manifest)) {
+        while !ledger.admits(&cost, ledger.writer.catalog.budget()) {
+            ledger.writer.catalog.check_sure_owner()?;
             // Another process would go on reading the place of what is evicted.
             let evicted = lock.alone(&catalog.dir, || {
                 let Some(victim) = self.withdraw(catalog) else { return Ok(false) };
@@ -141,13 +129,10 @@ impl Filler {
 
     /// Chooses an expert to evict, and hides it from new reads.
     fn withdraw(&self, catalog: &Catalog) -> Option<usize> {
-        let uses = self.uses.lock();
-        let idle = |&entry: &usize| {
-            let Use { last, reading } = uses[entry];
-            !reading || last.is_some_and(|last| last.elapsed() > LONGEST_READ)
-        };
+        let reading = self.reading.lock();
+        let idle = |&entry: &usize| reading[entry].is_none_or(|t| t.elapsed() > LONGEST_READ);
         let present = catalog.present(catalog.geometry.expert_entries());
-        let victim = present.filter(idle).min_by_key(|&entry| uses[entry].last)?;
+        let victim = present.filter(idle).min_by_key(|&entry| self.recency.of(entry))?;
         catalog.index.set(victim, State::Absent, None);
         Some(victim)
     }

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use deltafin_hub::disk::free_space;
+
 use super::catalog::Catalog;
-use super::disk::Volume;
 use super::manifest::Stage;
 use super::{Origin, command, size};
 use crate::Result;
@@ -88,7 +89,7 @@ impl Status {
                 used: used[id],
                 planned: spine[id] + experts[id],
                 expert_bytes: experts[id],
-                free: Volume::of(&found.dir).ok().filter(|_| connected).map(|volume| volume.free),
+                free: free_space(&found.dir).ok().flatten().filter(|_| connected),
             }
         });
         Self {

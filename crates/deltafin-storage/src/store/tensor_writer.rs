@@ -16,7 +16,7 @@ use crate::int8::quantise;
 use crate::{Error, Result};
 
 /// Takes a tensor's released bytes in order. Unless it is finished, the tensor stays as it was.
-pub struct TensorWriter<'a> {
+pub(crate) struct TensorWriter<'a> {
     released: EntryWriter<'a>,
     int8: Option<Quantiser<'a>>,
 }
@@ -41,14 +41,14 @@ impl<'a> TensorWriter<'a> {
     /// Takes the next bytes, which may be cut anywhere.
     ///
     /// A matrix with a value that is not finite gives [`Error::NonFinite`].
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.released.write(bytes)?;
         let Some(int8) = &mut self.int8 else { return Ok(()) };
         bytes.chunks(CHUNK).try_for_each(|bytes| int8.write(bytes))
     }
 
     /// Makes the tensor present.
-    pub fn finish(self) -> Result<()> {
+    pub(crate) fn finish(self) -> Result<()> {
         self.released.finish()?;
         self.int8.map_or(Ok(()), |int8| int8.values.finish().and_then(|()| int8.scales.finish()))
     }

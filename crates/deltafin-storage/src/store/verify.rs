@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use deltafin_hub::Hub;
 use deltafin_io::AlignedBuf;
 use parking_lot::Mutex;
 
@@ -36,8 +37,12 @@ impl Repair {
         self
     }
 
-    /// Downloads from the store's origin.
-    pub fn fetch(mut self, fetch: Arc<dyn Fetch>) -> Self {
+    /// Downloads from the store's origin on `hub`.
+    pub fn hub(self, hub: Hub) -> Self {
+        self.fetch(super::from_hub(hub))
+    }
+
+    pub(crate) fn fetch(mut self, fetch: Arc<dyn Fetch>) -> Self {
         self.fetch = Some(fetch);
         self
     }

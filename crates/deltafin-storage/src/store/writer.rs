@@ -14,7 +14,7 @@ use super::index::{self, Record};
 use super::lock::Lock;
 use super::manifest::Stage;
 use super::pieces::padded;
-use super::{BACKUP_FOLDER, Status, TensorWriter, command, owner, scale4};
+use super::{BACKUP_FOLDER, Status, TensorWriter, command, recency, scale4};
 use crate::{Contents, Error, Result};
 
 /// Which drives a writer cannot do without.
@@ -38,7 +38,7 @@ pub(super) enum Mode {
 /// The one writer of a store. Any number of threads may use it at once, in any order.
 ///
 /// An entry that is present may be written again only with the same bytes.
-pub struct StoreWriter {
+pub(crate) struct StoreWriter {
     pub(super) catalog: Catalog,
     /// By drive. One that is not [needed](Need) may be missing.
     pub(super) weights: BTreeMap<usize, Writable>,
@@ -52,7 +52,7 @@ pub struct StoreWriter {
 
 impl StoreWriter {
     /// Opens the store in `dir`. [`StorePlan`](super::StorePlan) does so after checking for space.
-    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+    pub(crate) fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let (catalog, lock) = Self::lock(dir.as_ref())?;
         Self::attach(catalog, lock, Need::All)
     }
@@ -102,7 +102,7 @@ impl StoreWriter {
             if id != 0 {
                 disk::make_folder(&found.folder)?;
                 locks.push(Lock::write(&found.folder)?);
-                owner::claim(&found.folder, &catalog.dir)?;
+                catalog.claim_unless_in_doubt(&found.folder)?;
             }
             disk::make_folder(&found.folder.join(BACKUP_FOLDER))?;
             let file = Writable::open(found.weights())?.uncached();
@@ -124,40 +124,40 @@ impl StoreWriter {
     }
 
     /// What the store is to hold, and where each part lies in the released checkpoint.
-    pub fn contents(&self) -> &Contents {
+    pub(crate) fn contents(&self) -> &Contents {
         &self.catalog.contents
     }
 
     /// What the store holds now.
-    pub fn status(&self) -> Status {
+    pub(crate) fn status(&self) -> Status {
         Status::of(&self.catalog)
     }
 
     /// Whether a spine tensor is present.
-    pub fn has_tensor(&self, name: &str) -> bool {
+    pub(crate) fn has_tensor(&self, name: &str) -> bool {
         self.tensor_entries(name).is_ok_and(|entries| self.catalog.has_all(entries))
     }
 
     /// Whether an expert is present.
-    pub fn has_expert(&self, layer: usize, expert: usize) -> bool {
+    pub(crate) fn has_expert(&self, layer: usize, expert: usize) -> bool {
         self.catalog.geometry.expert(layer, expert).is_ok_and(|entry| self.catalog.index.has(entry))
     }
 
     /// The most disk space that an expert takes, with all its copies. Budgets count this.
-    pub fn expert_disk_bytes(&self, layer: usize, expert: usize) -> Result<u64> {
+    pub(crate) fn expert_disk_bytes(&self, layer: usize, expert: usize) -> Result<u64> {
         let entry = self.catalog.geometry.expert(layer, expert)?;
         Ok(self.catalog.room(entry..entry + 1).iter().sum())
     }
 
     /// Begins a spine tensor. Its row-int8 form is made on the way.
-    pub fn tensor(&self, name: &str) -> Result<TensorWriter<'_>> {
+    pub(crate) fn tensor(&self, name: &str) -> Result<TensorWriter<'_>> {
         TensorWriter::new(self, name, Mode::Write)
     }
 
     /// Writes an expert from its released bytes: those of [`Contents::expert_ranges`], in order.
     ///
     /// The scale byte 255 gives [`Error::BadScale`].
-    pub fn write_expert(&self, layer: usize, expert: usize, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write_expert(&self, layer: usize, expert: usize, bytes: &[u8]) -> Result<()> {
         self.put_expert(self.catalog.geometry.expert(layer, expert)?, &[bytes], Mode::Write)
     }
 
@@ -201,7 +201,7 @@ impl StoreWriter {
     }
 
     /// Passes a tensor's released bytes to `visit`, in order, a few megabytes at a time.
-    pub fn read_tensor(&self, name: &str, mut visit: impl FnMut(&[u8])) -> Result<()> {
+    pub(crate) fn read_tensor(&self, name: &str, mut visit: impl FnMut(&[u8])) -> Result<()> {
         self.catalog.spine_blob(self.tensor_entries(name)?.start)?.stream(1, |bytes| {
             visit(bytes);
             Ok(())
@@ -209,7 +209,7 @@ impl StoreWriter {
     }
 
     /// An expert's released bytes.
-    pub fn read_expert(&self, layer: usize, expert: usize) -> Result<Vec<u8>> {
+    pub(crate) fn read_expert(&self, layer: usize, expert: usize) -> Result<Vec<u8>> {
         let catalog = &self.catalog;
         let (spec, entry) = (&catalog.geometry.spec, catalog.geometry.expert(layer, expert)?);
         let record = catalog.index.get(entry).ok_or_else(|| catalog.absent(entry))?;
@@ -224,7 +224,7 @@ impl StoreWriter {
     }
 
     /// Makes spine tensors and experts absent again, and frees their space.
-    pub fn forget<'a>(
+    pub(crate) fn forget<'a>(
         &self,
         tensors: impl IntoIterator<Item = &'a str>,
         experts: impl IntoIterator<Item = (usize, usize)>,
@@ -240,7 +240,7 @@ impl StoreWriter {
     }
 
     /// Declares the store complete. Everything must be present.
-    pub fn finish(self) -> Result<()> {
+    pub(crate) fn finish(self) -> Result<()> {
         let entries = self.catalog.geometry.entries();
         self.close(entries, Stage::Complete)
     }
@@ -253,7 +253,7 @@ impl StoreWriter {
 
     /// Declares the store ready to run, and to fetch experts as they are needed. The spine must be
     /// present. A store that is complete stays so.
-    pub fn finish_sparse(self) -> Result<()> {
+    pub(crate) fn finish_sparse(self) -> Result<()> {
         let complete = self.catalog.manifest.stage == Stage::Complete;
         let entries = self.catalog.geometry.spine_entries();
         self.close(entries, if complete { Stage::Complete } else { Stage::Sparse })
@@ -268,7 +268,11 @@ impl StoreWriter {
         let manifest = &mut self.catalog.shelf.manifest;
         (manifest.stage, manifest.streamed) = (stage, false);
         manifest.budget = manifest.budget.filter(|_| stage == Stage::Sparse);
-        self.catalog.save()
+        self.catalog.save()?;
+        match stage {
+            Stage::Complete => disk::remove(&self.catalog.dir.join(recency::FILE)),
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn tensor_entries(&self, name: &str) -> Result<Range<usize>> {
@@ -290,7 +294,7 @@ impl StoreWriter {
     }
 
     /// The store's folder.
-    pub fn dir(&self) -> &Path {
+    pub(crate) fn dir(&self) -> &Path {
         &self.catalog.dir
     }
 }

@@ -1,10 +1,11 @@
 //! Downloading what an install lacks.
 
 use deltafin_hub::KIMI_K3;
+use deltafin_hub::disk::check_space;
 use parking_lot::Mutex;
 
 use super::{OUR_RESIDENT, Upstream};
-use crate::chores::{NewFile, check_space, in_parallel};
+use crate::chores::{NewFile, in_parallel};
 use crate::install::remote::Remote;
 use crate::layout::Layout;
 use crate::store::{Meter, Progress};

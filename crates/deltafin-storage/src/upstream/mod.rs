@@ -71,7 +71,7 @@ impl Upstream {
     pub fn open(root: &Path, options: &OpenOptions) -> Result<Self> {
         let meta = Self::meta_dir_of(root);
         let path = meta.join("config.json");
-        let config = read_bounded(&path, 16 << 20)?;
+        let config = read_bounded(&path, crate::spec::MAX_CONFIG_BYTES)?;
         let spec = ExpertSpec::from_config(&path, &config)?;
         if spec.kind != crate::spec::ExpertKind::K3 {
             return Err(Error::bad_file(&path, "does not describe Kimi K3"));
@@ -98,11 +98,7 @@ impl Upstream {
     /// How often upstream has used each expert of the install in `root`, if it has counted.
     pub fn usage_in(root: &Path) -> Option<Usage> {
         let meta = Self::meta_dir_of(root);
-        let path = meta.join("config.json");
-        heat::read(
-            &meta,
-            &ExpertSpec::from_config(&path, &read_bounded(&path, 16 << 20).ok()?).ok()?,
-        )
+        heat::read(&meta, &ExpertSpec::in_folder(&meta).ok()?)
     }
 
     /// Each folder of experts, with the number of usable files in it.

@@ -10,7 +10,7 @@ use crate::blob::Warned;
 use crate::reader::ExpertReader;
 use crate::sidecar::convert_spine_int8;
 use crate::testing::{copy_of, fixture, open, overwrite, refused, spec_of, truncate};
-use crate::{Encoding, Residency, Weights};
+use crate::{Encoding, Weights};
 
 const HEAD: &str = "language_model.lm_head.weight";
 
@@ -47,7 +47,7 @@ pub(crate) fn assert_experts_as_released(weights: &Weights) {
 }
 
 fn head(weights: &Weights, encoding: Encoding) -> (Vec<u8>, Option<Vec<f32>>) {
-    let matrix = weights.matrix(HEAD, 1024, 128, encoding, Residency::Mapped).unwrap();
+    let matrix = weights.matrix(HEAD, 1024, 128, encoding).unwrap();
     (matrix.bytes.as_ref().to_vec(), matrix.row_scales)
 }
 

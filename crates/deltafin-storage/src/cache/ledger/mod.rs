@@ -31,6 +31,7 @@ pub struct Wanted {
 
 /// The order in which a fetch delivers its experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Order {
     /// Whichever are ready.
     Arrival,

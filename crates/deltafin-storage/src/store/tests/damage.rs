@@ -63,9 +63,7 @@ fn without_a_sound_copy_no_byte_is_given_and_the_error_names_file_and_repair() {
     let store = open(bench.store()).unwrap();
     let words = [file.to_str().unwrap(), "checksum", "verify --repair"];
     for encoding in [Encoding::Bf16, Encoding::RowInt8] {
-        for residency in [Residency::Loaded, Residency::Mapped] {
-            refused(store.matrix(HEAD, 600, 130, encoding, residency), &words);
-        }
+        refused(store.matrix(HEAD, 600, 130, encoding), &words);
     }
     refused(store.vector(HEAD, &[600, 130]), &words);
     refused(store.table(EMBEDDING, 600, 130).unwrap().row(599, &mut [0.0; 130]), &words);

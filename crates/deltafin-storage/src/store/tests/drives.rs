@@ -1,4 +1,4 @@
-use super::faults::failing_after;
+use super::faults::{failing_after, leave_free};
 use super::*;
 use crate::store::{Changes, disk, measure_drive, rebalance, relocate, status};
 use crate::testing::refused;
@@ -106,10 +106,9 @@ fn a_change_that_cannot_work_changes_nothing() {
     refused(remove("b"), &["not enough space"]);
     refused(remove("c"), &["not a drive of this store"]);
     refused(bench.change(&Changes::default().copies(3)), &["--copies"]);
-    let mapped =
-        open(bench.store()).unwrap().matrix(HEAD, 600, 130, Encoding::Bf16, Residency::Mapped);
+    let table = open(bench.store()).unwrap().table(EMBEDDING, 600, 130);
     refused(bench.change(&Changes::default()), &["has the model open"]);
-    drop(mapped);
+    drop(table);
     refused(rebalance(bench.path("source"), &Changes::default(), &|_, _| ()), &["not a store"]);
     assert!(files(&bench.root) == before);
 }
@@ -216,4 +215,62 @@ fn two_drives_that_are_now_in_one_folder_are_both_found() {
     fs::remove_file(&bench.weight_files()[0]).unwrap();
     let advice = status(bench.store()).unwrap().to_string();
     assert!(advice.contains("verify --repair") && !advice.contains("relocate"), "{advice}");
+}
+
+#[test]
+fn a_copy_of_a_folder_that_has_moved_cannot_rearrange_the_drives_until_it_claims_them() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1, 1], 1)).unwrap();
+    fs::rename(bench.store(), bench.path("moved")).unwrap();
+    bench.copy("moved", "twin");
+    let remove = Changes::default().remove_drive(bench.path("b"));
+    let repair = verify(bench.path("twin"), Some(&Repair::default()), &|_, _| ());
+    assert_eq!(repair.unwrap().problem, None);
+    refused(rebalance(bench.path("twin"), &remove, &|_, _| ()), &["is a copy", "drives relocate"]);
+    assert!(snapshot(&open(bench.path("moved")).unwrap()).unwrap() == bench.expected);
+
+    // To the drive, this is what a move to another file system looks like.
+    fs::remove_dir_all(bench.path("moved")).unwrap();
+    relocate(bench.path("twin"), bench.path("b")).unwrap();
+    rebalance(bench.path("twin"), &remove, &|_, _| ()).unwrap();
+    assert!(snapshot(&open(bench.path("twin")).unwrap()).unwrap() == bench.expected);
+}
+
+#[test]
+fn a_full_drive_gives_pieces_away_before_it_takes_others() {
+    let bench = Bench::new();
+    // All the spine and a few experts are on b, which only a can relieve of the spine.
+    bench.pack(&bench.options(&[1, 9], 1).drive(bench.drive("a", 1).limit(0))).unwrap();
+    let shift = Changes::default().add_drive(bench.drive("a", 50).limit(1_500_000));
+    bench.change(&shift).unwrap();
+    leave_free(&bench.store(), 60_000);
+    let swap = Changes::default()
+        .remove_drive(bench.path("b"))
+        .add_drive(bench.drive("a", 1))
+        .add_drive(bench.drive("c", 50).limit(1_600_000));
+    bench.change(&swap).unwrap();
+    assert!(!status(bench.store()).unwrap().moving && bench.used().len() == 2);
+    bench.assert_sound();
+}
+
+#[test]
+fn a_drive_that_others_fill_during_a_move_gets_its_room_back_and_a_smaller_share() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[1], 1)).unwrap();
+    let (drive, once) = (bench.path("b"), std::sync::Once::new());
+    leave_free(&drive, 1 << 30);
+    let add = Changes::default().add_drive(bench.drive("b", 9));
+    // Once the batch has begun, so that it cannot be cut to fit.
+    let fill = |done, total| {
+        if done > total / 2 {
+            once.call_once(|| leave_free(&drive, 0));
+        }
+    };
+    refused(rebalance(bench.store(), &add, &fill), &["free some space"]);
+    bench.assert_reads_right();
+    assert!(disk::allocated(&bench.weight_files()[1]) <= bench.used()[1] + ALIGN as u64);
+
+    bench.change(&add).unwrap();
+    assert!(!status(bench.store()).unwrap().moving && bench.used()[1] > 0);
+    bench.assert_sound();
 }

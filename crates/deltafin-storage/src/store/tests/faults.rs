@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
+use crate::store::disk::{Volume, allocated};
+
 /// For each folder that is to fail, the changes to files that may still succeed.
 static ARMED: Mutex<Vec<(PathBuf, i64)>> = Mutex::new(Vec::new());
 
@@ -29,4 +31,40 @@ pub(crate) fn failing_after<T>(root: &Path, steps: i64, work: impl FnOnce() -> T
     let mut armed = ARMED.lock();
     let index = armed.iter().position(|(armed, _)| armed == root).unwrap();
     (result, steps - armed.remove(index).1)
+}
+
+/// Folders that stand for file systems of their own, and their sizes.
+static SMALL: Mutex<Vec<(PathBuf, u64)>> = Mutex::new(Vec::new());
+
+/// Makes `root` a file system with `free` bytes left, from now on.
+pub(in crate::store) fn leave_free(root: &Path, free: u64) {
+    let mut small = SMALL.lock();
+    match small.iter_mut().find(|(known, _)| known == root) {
+        Some((_, size)) => *size = used(root) + free,
+        None => small.push((root.to_owned(), used(root) + free)),
+    }
+}
+
+pub(in crate::store) fn small_drive(path: &Path) -> Option<Volume> {
+    let small = SMALL.lock();
+    let (index, (root, size)) = (0..).zip(&*small).find(|(_, (root, _))| path.starts_with(root))?;
+    let free = size.saturating_sub(used(root));
+    Some(Volume { folder: root.clone(), device: u64::MAX - index, free })
+}
+
+/// Called before weights are written.
+pub(in crate::store) fn take(path: &Path, bytes: usize) -> io::Result<()> {
+    match small_drive(path) {
+        Some(volume) if volume.free < bytes as u64 => Err(io::ErrorKind::StorageFull.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Only weights count, since the blocks of small files differ between file systems.
+fn used(path: &Path) -> u64 {
+    match path.read_dir() {
+        Ok(entries) => entries.flatten().map(|entry| used(&entry.path())).sum(),
+        Err(_) if path.ends_with(crate::store::WEIGHTS_FILE) => allocated(path),
+        Err(_) => 0,
+    }
 }

@@ -26,7 +26,7 @@ use super::{DriveOptions, Fetch, Origin, Pack, Repair, Report, StoreOptions, ver
 use crate::cache::{CacheError, CacheOptions, ExpertCache, ExpertSource, SourceError};
 
 use crate::testing::{open, spec_of, through_cache};
-use crate::{Encoding, Residency, Result, Weights};
+use crate::{Encoding, Result, Weights};
 
 const HEAD: &str = "language_model.lm_head.weight";
 const EMBEDDING: &str = "language_model.model.embed_tokens.weight";
@@ -213,16 +213,13 @@ fn snapshot(weights: &Weights) -> Result<Snapshot> {
     let spec = spec_of(weights);
     let mut all = Snapshot::new();
     all.insert("config".into(), fs::read(weights.meta_dir().join("config.json")).unwrap());
-    for (name, info) in weights.layout.contents(&spec)?.spine() {
+    for (name, info) in &weights.layout.contents(&spec)?.spine {
         all.insert(name.clone(), floats(&weights.vector(name, &info.shape)?));
         let &[rows, cols] = &info.shape[..] else { continue };
         for encoding in [Encoding::Bf16, Encoding::RowInt8] {
-            for residency in [Residency::Loaded, Residency::Mapped] {
-                let matrix = weights.matrix(name, rows, cols, encoding, residency)?;
-                let scales = floats(&matrix.row_scales.unwrap_or_default());
-                let key = format!("{name} {encoding:?} {residency:?}");
-                all.insert(key, [matrix.bytes.as_ref(), &scales].concat());
-            }
+            let matrix = weights.matrix(name, rows, cols, encoding)?;
+            let scales = floats(&matrix.row_scales.unwrap_or_default());
+            all.insert(format!("{name} {encoding:?}"), [matrix.bytes.as_ref(), &scales].concat());
         }
         let (table, mut row) = (weights.table(name, rows, cols)?, vec![0.0; cols]);
         // Row 252 of 130 values lies across two checked blocks.

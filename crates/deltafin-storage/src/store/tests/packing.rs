@@ -124,7 +124,7 @@ fn invalid_weights_never_enter_a_store() {
     refused(bench.pack(&options), &[SHARD, "expert 7 of layer 2", "255"]);
     bench.clear();
     fs::write(&shard, &sound).unwrap();
-    overwrite(&shard, contents.spine()[HEAD].range.offset + 1000, &bf16::INFINITY.to_le_bytes());
+    overwrite(&shard, contents.spine[HEAD].range.offset + 1000, &bf16::INFINITY.to_le_bytes());
     refused(bench.pack(&options), &[SHARD, HEAD]);
     fs::write(&shard, &sound).unwrap();
     bench.pack(&options).unwrap();
@@ -143,14 +143,14 @@ fn a_writer_takes_entries_in_any_order_and_can_read_back_and_forget_them() {
     let expert = |(l, e)| released(&contents.expert_ranges(l, e).unwrap()[0]);
     let fill = |writer: &StoreWriter| {
         std::thread::scope(|scope| {
-            for (name, info) in contents.spine().iter().filter(|t| !writer.has_tensor(t.0)) {
+            for (name, info) in contents.spine.iter().filter(|t| !writer.has_tensor(t.0)) {
                 scope.spawn(|| {
                     let mut tensor = writer.tensor(name).unwrap();
                     released(&info.range).chunks(77).for_each(|part| tensor.write(part).unwrap());
                     tensor.finish().unwrap();
                 });
             }
-            for (l, e) in contents.spec().ids().filter(|&(l, e)| !writer.has_expert(l, e)) {
+            for (l, e) in contents.spec.ids().filter(|&(l, e)| !writer.has_expert(l, e)) {
                 scope.spawn(move || writer.write_expert(l, e, expert((l, e))).unwrap());
             }
         });
@@ -163,10 +163,8 @@ fn a_writer_takes_entries_in_any_order_and_can_read_back_and_forget_them() {
     fill(&writer);
     let mut head = Vec::new();
     writer.read_tensor(HEAD, |bytes| head.extend_from_slice(bytes)).unwrap();
-    assert!(head == released(&contents.spine()[HEAD].range));
-    assert!(
-        contents.spec().ids().all(|(l, e)| writer.read_expert(l, e).unwrap() == expert((l, e)))
-    );
+    assert!(head == released(&contents.spine[HEAD].range));
+    assert!(contents.spec.ids().all(|(l, e)| writer.read_expert(l, e).unwrap() == expert((l, e))));
     refused(writer.write_expert(1, 0, expert((1, 1))), &["expert 0 of layer 1 differs"]);
 
     writer.forget([HEAD], [(2, 3)]).unwrap();

@@ -12,7 +12,7 @@ impl Bench {
         let small = BTreeMap::from([("config.json".to_owned(), self.expected["config"].clone())]);
         let options = options.origin(origin()).sparse(budget);
         let writer = StorePlan::new(contents.clone(), small, &options).unwrap().start().unwrap();
-        for name in contents.spine().keys() {
+        for name in contents.spine.keys() {
             let mut tensor = writer.tensor(name).unwrap();
             self.source.layout.released(name).unwrap().stream(1, |b| tensor.write(b)).unwrap();
             tensor.finish().unwrap();
@@ -21,7 +21,8 @@ impl Bench {
     }
 
     fn run(&self, hub: &Arc<MockHub>) -> Arc<dyn ExpertSource> {
-        let weights = Weights::open(self.store(), &OpenOptions::default().fetch(hub.clone()));
+        let options = OpenOptions { fetch: Some(hub.clone()), ..OpenOptions::default() };
+        let weights = Weights::open(self.store(), &options);
         weights.unwrap().experts(&spec_of(&self.source)).unwrap()
     }
 
@@ -67,7 +68,7 @@ fn a_sparse_store_fetches_each_expert_once_and_can_be_completed() {
 }
 
 #[test]
-fn a_budget_evicts_the_least_recently_read_and_frees_its_space() {
+fn a_budget_evicts_the_least_recently_used_and_frees_its_space() {
     let bench = Bench::new();
     bench.stream(bench.options(&[], 1), Some(3 * EXPERT_ROOM));
     let spine = disk::allocated(&bench.weight_files()[0]);
@@ -75,6 +76,49 @@ fn a_budget_evicts_the_least_recently_read_and_frees_its_space() {
     (0..12).chain([9, 0]).for_each(|expert| bench.demand(&source, expert));
     assert_eq!(bench.kept(), [0, 9, 11]);
     assert!(disk::allocated(&bench.weight_files()[0]) <= spine + 4 * EXPERT_ROOM);
+}
+
+#[test]
+fn the_order_of_use_outlasts_a_run_and_counts_hits_in_memory() {
+    let bench = Bench::new();
+    bench.stream(bench.options(&[], 1), Some(3 * EXPERT_ROOM));
+    let source = bench.run(&bench.hub());
+    [0, 1, 2].into_iter().for_each(|expert| bench.demand(&source, expert));
+    drop(source);
+
+    let source = open(bench.store()).unwrap().experts(&spec_of(&bench.source)).unwrap();
+    let cache = ExpertCache::new(source.clone(), CacheOptions::new(1 << 20, 1).keep_free(0));
+    let cache = cache.unwrap();
+    [0, 1, 2, 0].into_iter().for_each(|expert| _ = through_cache(&cache, 1, expert).unwrap());
+    drop(cache);
+    while Arc::strong_count(&source) > 1 {
+        std::thread::yield_now();
+    }
+    drop(source);
+
+    bench.demand(&bench.run(&bench.hub()), 3);
+    assert_eq!(bench.kept(), [0, 2, 3]);
+}
+
+#[test]
+fn a_lower_budget_frees_the_stalest_at_once_but_not_under_a_running_model() {
+    let bench = Bench::new();
+    bench.stream(bench.options(&[], 1), None);
+    let spine = disk::allocated(&bench.weight_files()[0]);
+    let source = bench.run(&bench.hub());
+    (0..12).chain([4, 1]).for_each(|expert| bench.demand(&source, expert));
+    drop(source);
+    let lower = StoreOptions::new(bench.store()).sparse(Some(2 * EXPERT_ROOM));
+    let plan = || StorePlan::resume(&lower).unwrap().unwrap();
+    assert_eq!(plan().evicted_bytes(), 10 * EXPERT_ROOM);
+
+    let running = open(bench.store());
+    refused(plan().start(), &["has the model open"]);
+    drop(running);
+    plan().start().unwrap();
+    assert_eq!(bench.kept(), [1, 4]);
+    assert!(disk::allocated(&bench.weight_files()[0]) <= spine + 3 * EXPERT_ROOM);
+    assert_eq!(bench.verify(None).problem, None);
 }
 
 #[test]
