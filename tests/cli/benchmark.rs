@@ -1,6 +1,6 @@
 //! `deltafin benchmark`.
 
-use std::fs;
+use std::{fs, mem};
 
 use deltafin_tests::{Sandbox, assert_contains, commas, fixture_json};
 use serde_json::{Value, json};
@@ -65,4 +65,24 @@ fn a_malformed_arm_is_refused() {
     ] {
         assert_contains(&sandbox().run(&on("tiny-k3", "benchmark", flags)).error(), cause);
     }
+}
+
+/// Fails unless `found` has every field of `sample`, with the same kind of value.
+#[track_caller]
+fn assert_has_fields(found: &Value, sample: &Value, name: &str) {
+    assert_eq!(mem::discriminant(found), mem::discriminant(sample), "{name}");
+    for (name, sample) in sample.as_object().into_iter().flatten() {
+        assert_has_fields(found.get(name).expect(name), sample, name);
+    }
+    if let Some(sample) = sample.get(0) {
+        assert_has_fields(&found[0], sample, name);
+    }
+}
+
+#[test]
+fn a_summary_has_the_fields_of_the_first_version() {
+    let (sandbox, sample) = (sandbox(), fixture_json("benchmark-summary-v1.json"));
+    sandbox.run(&on("tiny-k3", "benchmark", &["--reps", "1", "--output-dir", "out"])).success();
+    assert_eq!(summary(&sandbox)["schema"], sample["schema"]);
+    assert_has_fields(&summary(&sandbox), &sample, "the summary");
 }

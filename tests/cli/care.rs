@@ -137,5 +137,7 @@ fn an_upgrade_stops_rather_than_lose_anything() {
     repos.refuses("diverged");
     repos.git("checkout", &["switch", "--detach"]);
     repos.refuses("not on a branch");
+    fs::write(repos.0.path("checkout/.cargo-ok"), "").unwrap();
+    repos.refuses("cargo install --git");
     assert_contains(&repos.0.run(&["upgrade", "--checkout", "."]).error(), "not a Git checkout");
 }

@@ -133,6 +133,11 @@ fn a_disk_budget_bounds_what_is_kept_and_changes_no_bit() {
     assert!(logits(&sandbox, &mut run) == checkpoint_logits(&sandbox, "bf16"));
     let status = deltafin_storage::store::status(sandbox.path("store")).unwrap();
     assert!((1..=20).contains(&status.experts_present), "{status}");
+
+    let lower = finish(&mut online(&sandbox, &mock, &[&SETUP, &["--disk-budget", "48K"]]));
+    assert_contains(&lower.success().stderr, "To drop");
+    assert_contains(&sandbox.run(&["drives", "--model", "store"]).success().stdout, ": 3 of");
+    assert!(sandbox.path("store/recency.bin").exists());
 }
 
 #[test]
@@ -207,4 +212,15 @@ fn another_model_neither_takes_kimi_k3s_place_nor_mixes_with_another_revision() 
     assert_contains(&sandbox.run(&["run", "--model", "kimi-k3"]).error(), "not installed");
     let other = ["setup", "--repo", ID, "--revision", &COMMIT.replace('0', "f")];
     assert_contains(&finish(&mut online(&sandbox, &mock, &[&other])).error(), COMMIT);
+}
+
+#[test]
+fn a_saved_token_is_found_where_hugging_face_s_tools_keep_it() {
+    let (sandbox, mock) = (sandbox(), mock(ID));
+    mock.require_token("hf_made_up");
+    fs::write(sandbox.path("token"), "hf_made_up\n").unwrap();
+    let plan = || online(&sandbox, &mock, &[&SETUP, &["--dry-run"]]);
+    assert_contains(&finish(&mut plan()).error(), "HF_TOKEN");
+    finish(plan().env("HF_HOME", sandbox.path(""))).success();
+    finish(plan().env("HF_TOKEN_PATH", sandbox.path("token"))).success();
 }

@@ -51,3 +51,49 @@ fn the_model_is_the_flag_then_the_root_then_the_variable_then_the_install() {
     sandbox.copy_fixture("tiny-k3-tokenizer", format!("{data}/deltafin/kimi-k3"));
     assert_eq!(ids(&[], "").json(), by_k3);
 }
+
+#[test]
+fn the_manual_s_reference_is_that_of_the_flags() {
+    let reference = sandbox().run(&["manual"]).success().stdout;
+    assert_contains(&reference, "| `--max-new N` |");
+    assert!(
+        include_str!("../../docs/command-line.md").ends_with(&reference),
+        "docs/command-line.md is out of date; run `cargo xtask docs`"
+    );
+}
+
+#[test]
+fn completions_and_man_pages_know_the_flags() {
+    let sandbox = sandbox();
+    for shell in ["bash", "zsh", "fish"] {
+        assert_contains(&sandbox.run(&["completions", shell]).success().stdout, "disk-budget");
+    }
+    sandbox.run(&["manual", "--man", "man"]).success();
+    let page = |name| std::fs::read_to_string(sandbox.path("man").join(name)).unwrap();
+    assert_contains(&page("deltafin.1"), r"deltafin\-setup(1)");
+    assert_contains(&page("deltafin-setup.1"), r"disk\-budget");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_long_prompt_starts_no_compute_threads_of_candle_s() {
+    use std::io::{BufRead, BufReader, Write};
+
+    let (sandbox, args) = (sandbox(), crate::on("tiny-k3", "chat", &["--max-new", "1"]));
+    let starts_them = |command: &mut std::process::Command| {
+        let mut chat = command.spawn().unwrap();
+        writeln!(chat.stdin.as_ref().unwrap(), "{}", "7 ".repeat(300)).unwrap();
+        BufReader::new(chat.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+        let mut threads = std::fs::read_dir(format!("/proc/{}/task", chat.id())).unwrap().flatten();
+        let found = threads.any(|thread| {
+            std::fs::read(thread.path().join("comm")).is_ok_and(|name| name.starts_with(b"candle"))
+        });
+        Outcome::from(chat.wait_with_output().unwrap()).success();
+        found
+    };
+    assert!(
+        starts_them(sandbox.command(&args).env("CANDLE_NUM_THREADS", "2")),
+        "too short to tell"
+    );
+    assert!(!starts_them(&mut sandbox.command(&args)));
+}

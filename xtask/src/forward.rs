@@ -1,11 +1,12 @@
 //! Tasks that are commands of the `deltafin` binary. Going through cargo keeps xtask quick to build.
 
-use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+
+use crate::shell;
 
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
@@ -16,7 +17,7 @@ pub(crate) struct Args {
 
 /// Replaces this process with `deltafin COMMAND ARGS`, built from this checkout.
 pub(crate) fn run(command: &str, Args { args }: Args) -> Result<()> {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.args(["run", "--package", "deltafin-cli", "--bin", "deltafin", "--", command]).args(args);
-    Err(cargo.exec()).context("cannot run cargo")
+    let program = shell::build_deltafin(&[])?;
+    let error = Command::new(&program).arg(command).args(args).exec();
+    Err(error).with_context(|| format!("cannot run {}", program.display()))
 }

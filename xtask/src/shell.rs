@@ -1,9 +1,12 @@
 //! Running other programs.
 
-use std::path::Path;
+use std::env;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 /// The workspace's folder.
 pub(crate) fn root() -> &'static Path {
@@ -13,9 +16,33 @@ pub(crate) fn root() -> &'static Path {
 
 /// The cargo that started us, in the workspace.
 pub(crate) fn cargo() -> Command {
-    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo_at(env::var_os("CARGO").unwrap_or("cargo".into()))
+}
+
+/// The same for another cargo.
+pub(crate) fn cargo_at(program: impl AsRef<OsStr>) -> Command {
+    let mut cargo = Command::new(program);
     cargo.current_dir(root());
+    // `cargo run` sets these for us. ring's build script watches them, so passing them on would
+    // rebuild it, and all above it, now and again at the next plain build.
+    for (name, _) in env::vars_os() {
+        let starts = |start: &&str| name.as_encoded_bytes().starts_with(start.as_bytes());
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(starts) {
+            cargo.env_remove(name);
+        }
+    }
     cargo
+}
+
+/// Builds the `deltafin` program with these further arguments, and returns where it is.
+pub(crate) fn build_deltafin(arguments: &[&str]) -> Result<PathBuf> {
+    let mut cargo = cargo();
+    cargo.args(["build", "--package", "deltafin-cli", "--message-format=json-render-diagnostics"]);
+    let messages = read(cargo.args(arguments).stderr(Stdio::inherit()))?;
+    let program = messages.lines().rev().find_map(|line| {
+        Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.into())
+    });
+    program.context("cargo did not say where it put the program")
 }
 
 /// Runs `command` in plain view. Failure is an error.

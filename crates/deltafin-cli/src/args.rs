@@ -21,6 +21,11 @@ struct Cli {
     command: Command,
 }
 
+/// Every command and flag.
+pub(crate) fn flags() -> clap::Command {
+    Cli::command()
+}
+
 /// The command to run, or nothing if the help or the version was all that was wanted.
 pub(crate) fn parse(args: Vec<OsString>) -> Result<Option<Command>> {
     let args = compat::with_variables(with_command(args), &Cli::command())?;

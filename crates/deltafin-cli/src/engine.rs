@@ -6,6 +6,7 @@ use anyhow::Result;
 use deltafin_model::{Builder, Device, Model, Spine};
 use deltafin_spec::Session;
 use deltafin_storage::{Upstream, cache::CacheOptions};
+use deltafin_text::Tokenizer;
 
 use crate::{
     compat, drafting::DraftArgs, hub, location, location::ModelArgs, size, terminal::progress::Bar,
@@ -50,6 +51,10 @@ pub(crate) struct EngineArgs {
 
     #[command(flatten)]
     upstream: compat::EngineFlags,
+
+    /// The model's tokenizer, if the command has had to open it first.
+    #[arg(skip)]
+    pub(crate) tokenizer: Option<Tokenizer>,
 }
 
 impl EngineArgs {
@@ -62,6 +67,7 @@ impl EngineArgs {
             .context(self.context.unwrap_or(0))
             .card_memory(self.vram.unwrap_or(u64::MAX))
             .expert_cache(self.expert_cache.unwrap_or(u64::MAX));
+        let builder = self.tokenizer.iter().cloned().fold(builder, Builder::tokenizer);
         match self.threads {
             Some(threads) => builder.threads(threads.into()),
             None => builder,
@@ -107,6 +113,7 @@ impl EngineArgs {
             expert_cache,
             drafting: DraftArgs { draft, draft_model, draft_max },
             upstream,
+            tokenizer: _,
         } = self;
         let device = upstream.device(*device).map(|device| match device {
             Device::Cuda(number) => format!("cuda:{number}"),

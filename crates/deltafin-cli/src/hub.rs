@@ -1,6 +1,6 @@
 //! Hugging Face's own variables, which decide where downloads come from and where they are kept.
 
-use std::{env, path::PathBuf, time::Duration};
+use std::{env, fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use deltafin_hub::{Cache, Hub};
@@ -16,7 +16,10 @@ pub(crate) fn cache() -> Result<Cache> {
 
 /// A client for `HF_ENDPOINT`, with `HF_TOKEN` or else the token that `hf auth login` saved.
 pub(crate) fn connect() -> Result<Hub> {
-    let token = variable("HF_TOKEN").or_else(|| Cache::new(home()?.join("hub")).token());
+    let token = variable("HF_TOKEN").or_else(|| match path_variable("HF_TOKEN_PATH") {
+        Some(path) => fs::read_to_string(path).ok(),
+        None => Cache::new(home()?.join("hub")).token(),
+    });
     let mut builder = compat::with_mirror(Hub::builder().token(token));
     if let Some(endpoint) = variable("HF_ENDPOINT") {
         builder = builder.endpoint(endpoint);

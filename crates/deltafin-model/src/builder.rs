@@ -60,6 +60,7 @@ pub struct Builder<'a> {
     ram: u64,
     card_memory: u64,
     weights: Option<Weights>,
+    tokenizer: Option<Tokenizer>,
     expert_cache: u64,
     context: usize,
     set_aside: u64,
@@ -91,6 +92,7 @@ impl<'a> Builder<'a> {
             ram: u64::MAX,
             card_memory: u64::MAX,
             weights: None,
+            tokenizer: None,
             expert_cache: u64::MAX,
             context: 0,
             set_aside: 0,
@@ -130,6 +132,11 @@ impl<'a> Builder<'a> {
     #[doc(hidden)]
     pub fn weights(self, weights: Weights) -> Self {
         Self { weights: Some(weights), ..self }
+    }
+
+    /// Takes the model's tokenizer from a caller that has opened it already.
+    pub fn tokenizer(self, tokenizer: Tokenizer) -> Self {
+        Self { tokenizer: Some(tokenizer), ..self }
     }
 
     /// An upper bound on each tier of the expert cache, in bytes. Any size works, zero too.
@@ -178,8 +185,8 @@ impl<'a> Builder<'a> {
         let Prepared { gpu, family, config, graph, catalog, encoding, source, plan } =
             self.prepare(usable_memory())?;
         let meta_dir = catalog.weights.meta_dir().to_owned();
-        let tokenizer =
-            Tokenizer::exists(&meta_dir).then(|| Tokenizer::open(&meta_dir)).transpose()?;
+        let open = || Tokenizer::exists(&meta_dir).then(|| Tokenizer::open(&meta_dir));
+        let tokenizer = self.tokenizer.map(Ok).or_else(open).transpose()?;
         let stop_ids = stop_ids(&config, &meta_dir, tokenizer.as_ref())?;
         (self.on_plan)(&plan);
         if plan.spine_streamed > 0 && encoding == Encoding::RowInt8 && !catalog.weights.has_int8() {

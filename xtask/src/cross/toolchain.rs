@@ -26,8 +26,8 @@ pub(super) fn cargo(target: &str) -> Result<Command> {
         install(&home).context("cannot install a toolchain")?;
     }
     let (bin, path) = (home.join("bin"), env::var_os("PATH").unwrap_or_default());
-    let mut cargo = Command::new(bin.join("cargo"));
-    cargo.current_dir(shell::root()).env("RUSTC", bin.join("rustc")).env_remove("CARGO");
+    let mut cargo = shell::cargo_at(bin.join("cargo"));
+    cargo.env("RUSTC", bin.join("rustc")).env_remove("CARGO");
     cargo.env("PATH", env::join_paths([bin].into_iter().chain(env::split_paths(&path)))?);
     Ok(cargo)
 }

@@ -5,6 +5,7 @@ mod chat;
 mod doctor;
 pub(crate) mod drafters;
 mod drives;
+mod manual;
 mod pack;
 mod run;
 pub(crate) mod setup;
@@ -41,6 +42,11 @@ pub(crate) enum Command {
     Doctor(doctor::Args),
     /// Update the checkout, and rebuild this program
     Upgrade(upgrade::Args),
+    /// Print a script that makes a shell complete these commands and flags
+    Completions(manual::CompletionArgs),
+    /// Print the reference of all commands, in Markdown
+    #[command(hide = true)]
+    Manual(manual::Args),
     #[command(flatten)]
     Upstream(crate::compat::Command),
 }
@@ -60,6 +66,8 @@ impl Command {
             Self::WarmExpertCache(args) => warm::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Upgrade(args) => upgrade::run(args),
+            Self::Completions(args) => manual::completions(args),
+            Self::Manual(args) => manual::run(args),
             Self::Upstream(command) => command.run(),
         }
     }

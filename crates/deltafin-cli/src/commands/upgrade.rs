@@ -58,6 +58,10 @@ fn find_checkout(named: Option<PathBuf>, program: &Path) -> Result<PathBuf> {
             program.ancestors().chain(source).find(is_ours)
         }
     };
+    // Cargo marks its own copies of a repository, which are not ours to change.
+    if found.is_some_and(|dir| dir.join(".cargo-ok").exists()) {
+        bail!("this program came from `cargo install --git`; run that command again to upgrade it");
+    }
     let found = found.with_context(|| {
         let place =
             named.as_ref().map_or("this program's source".into(), |d| d.display().to_string());

@@ -81,6 +81,7 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<Ending> {
     let dir = args.engine.model.locate()?.dir;
     let prompt = args.prompt.encode(source, &dir, &args.sampling)?;
     args.engine.context = args.engine.context.max(Some(prompt.ids.len()));
+    args.engine.tokenizer = prompt.tokenizer.clone();
     prompt.check_length(&args.engine, &dir)?;
 
     events.loading();

@@ -56,6 +56,7 @@ pub(super) struct Encoded {
     pub(super) text: Option<String>,
     pub(super) ids: Vec<u32>,
     pub(super) chat: bool,
+    pub(super) tokenizer: Option<Tokenizer>,
 }
 
 impl PromptArgs {
@@ -85,7 +86,9 @@ impl PromptArgs {
         sampling: &SamplingArgs,
     ) -> Result<Encoded> {
         let text = match source {
-            Source::Ids(ids) => return Ok(Encoded { text: None, ids, chat: false }),
+            Source::Ids(ids) => {
+                return Ok(Encoded { text: None, ids, chat: false, tokenizer: None });
+            }
             Source::Text(text) => text,
         };
         let meta_dir = deltafin_storage::meta_dir(dir)?;
@@ -104,7 +107,7 @@ impl PromptArgs {
         } else {
             encode_raw(&tokenizer, &text, self.control_tokens)?
         };
-        Ok(Encoded { text: Some(text), ids, chat: self.chat })
+        Ok(Encoded { text: Some(text), ids, chat: self.chat, tokenizer: Some(tokenizer) })
     }
 }
 
