@@ -1,5 +1,7 @@
 //! `deltafin chat` with piped input.
 
+use std::os::unix::fs::PermissionsExt;
+
 use deltafin_tests::{assert_contains, fixture};
 use serde_json::json;
 
@@ -90,4 +92,40 @@ fn an_over_long_turn_is_an_error_that_keeps_the_conversation() {
     assert_contains(&chat.stderr, "deltafin: the prompt is too long");
     let without = sandbox.pipe(&args, "Hello\nWhy?\n").success();
     assert_eq!(figures(&chat.stderr, " tokens="), figures(&without.stderr, " tokens="));
+}
+
+#[test]
+fn a_saved_conversation_goes_on_in_another_process_without_computing_it_again() {
+    let (sandbox, flags) = (sandbox(), ["--max-new", "24", "--thinking-budget", "4", "--stats"]);
+    let chat = |extra: &[&str], input| {
+        sandbox.pipe(&on("tiny-k3", "chat", &[&flags, extra].concat()), input).success()
+    };
+    let whole = chat(&["--prefix-cache-disk", "0"], "Hi\nMore\n");
+    let first = chat(&[], "Hi\n/save my talk.json\n");
+    assert_eq!(figures(&first.stderr, " reused="), [0]);
+    let mode = std::fs::metadata(sandbox.path("my talk.json")).unwrap().permissions().mode();
+    assert_eq!(mode & 0o777, 0o600);
+    for second in
+        [chat(&["--resume", "my talk.json"], "More\n"), chat(&[], "/resume my talk.json\nMore\n")]
+    {
+        assert_eq!(first.stdout.clone() + &second.stdout, whole.stdout);
+        assert!(figures(&second.stderr, " reused=") >= figures(&first.stderr, " tokens="));
+    }
+}
+
+#[test]
+fn version_1_of_a_conversation_opens_and_no_other_file_is_read_or_replaced() {
+    let (sandbox, sample) = (sandbox(), fixture("conversation-v1.json"));
+    let chat = |input: &str| sandbox.pipe(&on("tiny-granite-moe", "chat", &[]), input);
+    chat(&format!("/resume {sample}\n/save copy\n/save copy\n")).success();
+    let saved = std::fs::read_to_string(sandbox.path("copy")).unwrap();
+    assert_eq!(saved, std::fs::read_to_string(sample).unwrap());
+
+    std::fs::write(sandbox.path("copy"), saved.replace(": 1", ": 2")).unwrap();
+    assert_contains(&chat("/resume copy\n").error(), "version 2");
+    std::fs::write(sandbox.path("notes"), "mine").unwrap();
+    assert_contains(&chat("/resume notes\n").error(), "not a saved conversation");
+    assert_contains(&chat("/save notes\n").error(), "not a saved conversation");
+    assert_eq!(std::fs::read(sandbox.path("notes")).unwrap(), b"mine");
+    assert_contains(&chat("/save\n").error(), "needs a file");
 }

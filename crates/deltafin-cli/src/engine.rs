@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::Path};
 
 use anyhow::Result;
 use deltafin_model::{Builder, Device, Model, Spine};
-use deltafin_spec::Session;
+use deltafin_spec::Drafters;
 use deltafin_storage::{Upstream, cache::CacheOptions};
 use deltafin_text::Tokenizer;
 
@@ -80,11 +80,11 @@ impl EngineArgs {
     }
 
     /// The same, with the drafters that the flags ask for.
-    pub(crate) fn open_session(&self, dir: &Path) -> Result<(Model, Session)> {
+    pub(crate) fn open_with_drafters(&self, dir: &Path) -> Result<(Model, Drafters)> {
         let found = self.drafting.find(dir, self.ram.unwrap_or(u64::MAX));
         let model = self.load(dir, found.iter().map(|drafter| drafter.bytes).sum())?;
-        let session = Session::new(&model, self.drafting.open(&model, found)?);
-        Ok((model, session))
+        let drafters = self.drafting.open(&model, found)?;
+        Ok((model, drafters))
     }
 
     fn load(&self, dir: &Path, for_drafters: u64) -> Result<Model> {

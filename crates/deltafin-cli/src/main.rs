@@ -17,6 +17,7 @@ mod hub;
 mod input;
 mod interrupt;
 mod location;
+mod serving;
 mod size;
 
 use std::process::ExitCode;

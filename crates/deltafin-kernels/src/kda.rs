@@ -84,9 +84,9 @@ impl KdaWeights {
 #[derive(Clone, Default)]
 pub struct KdaState {
     /// For each head: `S[key][value]`, then the last raw q, k and v, oldest first.
-    values: Aligned,
+    pub(crate) values: Aligned,
     /// In their place on a GPU.
-    tensor: Option<Tensor>,
+    pub(crate) tensor: Option<Tensor>,
 }
 
 /// The projections of consecutive tokens of one sequence.

@@ -26,6 +26,7 @@ mod pool;
 mod product;
 mod routing;
 mod rowwise;
+mod saved;
 mod simd;
 #[cfg(test)]
 mod twin;
@@ -39,5 +40,6 @@ pub use math::Activation;
 pub use matrix::Matrix;
 pub use mixture::{Mixture, Mlp};
 pub use routing::{Routes, Scoring};
+pub use saved::Saved;
 pub use simd::Isa;
 pub use vector::Vector;

@@ -27,6 +27,8 @@ struct Segment {
     start: usize,
     len: usize,
     staged: bool,
+    /// Whether the recurrent state after it is saved.
+    kept: bool,
 }
 
 /// One tile's rows in one layer.
@@ -41,21 +43,31 @@ impl Batch {
         Self { tile_rows, sequences: Vec::new(), tiles: Vec::new() }
     }
 
-    /// Lays out the next `rows` of a sequence. The last `staged` stay in one segment.
-    pub(crate) fn lay_out(&mut self, sequence: usize, rows: usize, staged: usize) {
+    /// Lays out the next `rows` of a sequence. The last `staged` stay in one segment, and a segment
+    /// ends at each of the ascending lengths in `keep`.
+    pub(crate) fn lay_out(&mut self, sequence: usize, rows: usize, staged: usize, keep: &[usize]) {
         let mut position = self.sequences[sequence].len();
-        for (mut left, staged) in [(rows - staged, false), (staged, true)] {
-            while left > 0 {
+        let end = position + rows;
+        let kept = keep.iter().map(|&len| (len, false, true));
+        for (end, staged, kept) in kept.chain([(end - staged, false, false), (end, true, false)]) {
+            while position < end {
+                let left = end - position;
                 let mut start = self.tiles.last().map_or(self.tile_rows, |tile| height(tile));
                 if start + if staged { left } else { 1 } > self.tile_rows {
                     self.tiles.push(Vec::new());
                     start = 0;
                 }
                 let (len, tile) = (left.min(self.tile_rows - start), self.tiles.len() - 1);
-                self.tiles[tile].push(Segment { sequence, position, start, len, staged });
-                (position, left) = (position + len, left - len);
+                let kept = kept && len == left;
+                self.tiles[tile].push(Segment { sequence, position, start, len, staged, kept });
+                position += len;
             }
         }
+    }
+
+    /// Forgets where the rows lie.
+    pub(crate) fn clear_layout(&mut self) {
+        self.tiles.clear();
     }
 
     /// Applies `attention` to each tile of `x` in order, and joins the results.
@@ -98,7 +110,11 @@ impl Tile<'_> {
     pub(crate) fn recur(&mut self, cx: &Context<'_>, input: KdaInput) -> Result<Tensor> {
         self.by_segment(|state, segment| {
             let LayerState::Recurrent(state) = state else { return Err(wrong_state()) };
-            state.advance(cx.ops, input.map(|rows| segment.of(rows))?, segment.staged)
+            let out = state.advance(cx.ops, input.map(|rows| segment.of(rows))?, segment.staged)?;
+            if segment.kept {
+                state.kept.push(state.save(cx.ops)?);
+            }
+            Ok(out)
         })
     }
 

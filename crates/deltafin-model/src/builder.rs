@@ -19,7 +19,7 @@ use crate::model::Parts;
 use crate::plan::{Demand, ExpertDemand};
 use crate::spine::{LOADERS, SpineMemory};
 use crate::transformer::Transformer;
-use crate::{Device, Error, Family, Model, Plan, Result};
+use crate::{Device, Error, Family, Model, Plan, Result, snapshot};
 
 const MAX_THREADS: usize = 1024;
 
@@ -206,15 +206,23 @@ impl<'a> Builder<'a> {
             (self.tune_cache)(CacheOptions::new(plan.expert_cache, plan.read_slots).prefault());
         let cache =
             source.map(|source| ExpertCache::new(source, options)).transpose()?.map(Arc::new);
-        let tiers = (card_cache.clone(), cache.clone());
-        let ledger = Ledger::new(plan.clone(), move |bytes| match &tiers {
-            (Some(card), _) => card.set_limit(bytes),
-            (None, cache) => cache.iter().for_each(|cache| cache.set_limit(bytes)),
+        let in_ram = cache.clone();
+        let ram = Ledger::new(plan.of_ram(), move |bytes| {
+            in_ram.iter().for_each(|cache| cache.set_limit(bytes));
         });
+        let on_card = card_cache.clone();
+        let limit_card = move |bytes| on_card.iter().for_each(|cache| cache.set_limit(bytes));
+        let ledger = match plan.card {
+            Some(_) => Ledger::new(plan.clone(), limit_card),
+            None => Arc::clone(&ram),
+        };
         let ops = gpu.map_or_else(|| Backend::cpu(Isa::best(), plan.threads), Backend::on);
+        let ops = ops.map_err(Error::Thread)?;
         Ok(Model(Arc::new(Parts {
-            ops: ops.map_err(Error::Thread)?,
+            fingerprint: snapshot::fingerprint(&meta_dir, &plan, &ops),
+            ops,
             ledger,
+            ram,
             card_cache,
             family,
             graph,

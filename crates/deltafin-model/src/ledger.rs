@@ -14,7 +14,7 @@ pub(crate) struct Ledger {
 }
 
 /// Memory that is given back when this is dropped.
-pub(crate) struct Lease {
+pub struct Lease {
     ledger: Arc<Ledger>,
     pub(crate) bytes: u64,
 }
@@ -45,7 +45,8 @@ impl Ledger {
 }
 
 impl Lease {
-    pub(crate) fn resize(&mut self, bytes: u64) -> Result<()> {
+    /// Claims `bytes` in all, or else leaves it as it was.
+    pub fn resize(&mut self, bytes: u64) -> Result<()> {
         let (plan, mut used) = (&self.ledger.plan, self.ledger.used.lock());
         let now = (*used - self.bytes).saturating_add(bytes);
         if now > plan.spare {
@@ -58,6 +59,12 @@ impl Lease {
         self.ledger.record(&mut used, now);
         self.bytes = bytes;
         Ok(())
+    }
+
+    /// Moves `bytes` of it into a lease of their own.
+    pub(crate) fn split_off(&mut self, bytes: u64) -> Self {
+        self.bytes -= bytes;
+        Self { ledger: Arc::clone(&self.ledger), bytes }
     }
 
     pub(crate) fn shrink(&mut self, bytes: u64) {

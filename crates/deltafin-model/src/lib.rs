@@ -19,6 +19,7 @@
 //! A [`Session`] generates text and reuses what it has computed. Below it, a [`Pass`] runs any rows
 //! of any [`Sequence`]s a layer at a time. The same request always gives the same bits.
 
+mod answer;
 mod batch;
 mod builder;
 mod card_cache;
@@ -39,11 +40,13 @@ mod plan;
 mod sampling;
 mod sequence;
 mod session;
+mod snapshot;
 mod spine;
 mod stats;
 mod taps;
 mod transformer;
 
+pub use answer::{LayerRoutes, StopReason};
 pub use builder::{Builder, Spine};
 pub use companion::Companion;
 pub use deltafin_text as text;
@@ -55,6 +58,17 @@ pub use pass::{Feed, Output, Pass};
 pub use plan::{CardPlan, Plan};
 pub use sampling::Settings;
 pub use sequence::Sequence;
-pub use session::{Generation, LayerRoutes, Session, Step, StopReason};
+pub use session::{Generation, Session, Step};
 pub use stats::{DriveStats, Stats, Times};
 pub use taps::Taps;
+
+/// For Deltafin's own crates. Like every item that the documentation hides, it may change in any
+/// release.
+#[doc(hidden)]
+pub mod internal {
+    pub use deltafin_kernels::Saved;
+
+    pub use crate::answer::Answer;
+    pub use crate::ledger::Lease;
+    pub use crate::snapshot::{PAGE, StateBytes};
+}

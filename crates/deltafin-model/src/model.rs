@@ -39,7 +39,11 @@ pub(crate) struct Parts {
     pub(crate) cache: Option<Arc<ExpertCache>>,
     pub(crate) card_cache: Option<Arc<CardCache>>,
     pub(crate) plan: Plan,
+    /// The memory in which it computes.
     pub(crate) ledger: Arc<Ledger>,
+    /// The same ledger, unless that one is of a graphics card.
+    pub(crate) ram: Arc<Ledger>,
+    pub(crate) fingerprint: String,
     pub(crate) tokenizer: Option<Tokenizer>,
     pub(crate) stop_ids: Vec<u32>,
     pub(crate) meta_dir: PathBuf,
@@ -110,6 +114,18 @@ impl Model {
     /// A forward pass over `feeds`. Nothing is checked or computed until it advances.
     pub fn pass(&self, feeds: impl IntoIterator<Item = Feed>) -> Pass {
         Pass::new(self.clone(), feeds.into_iter().collect())
+    }
+
+    /// The bytes that sequences and passes could still claim.
+    #[doc(hidden)]
+    pub fn free_memory(&self) -> u64 {
+        self.0.ledger.free()
+    }
+
+    /// The bytes that a new sequence needs for `tokens` positions and a pass of `rows` rows.
+    #[doc(hidden)]
+    pub fn memory_for(&self, tokens: usize, rows: usize) -> u64 {
+        self.0.plan.costs.sequence(tokens, 0) + self.0.plan.costs.pass(rows, 1)
     }
 
     pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<()> {

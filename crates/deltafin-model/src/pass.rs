@@ -1,5 +1,6 @@
 //! The one forward pass. Decoding, prefill, draft checks and batches differ only in their rows.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -24,6 +25,7 @@ struct Rows {
     count: usize,
     logits: usize,
     staged: usize,
+    keep: Vec<usize>,
     tapped: Vec<usize>,
     taps: Option<Taps>,
 }
@@ -49,8 +51,8 @@ impl Feed {
     }
 
     fn new(sequence: Sequence, input: Input, count: usize) -> Self {
-        let (tapped, taps) = Default::default();
-        Self { sequence, rows: Rows { input, count, logits: 1, staged: 0, tapped, taps } }
+        let (keep, tapped, taps) = Default::default();
+        Self { sequence, rows: Rows { input, count, logits: 1, staged: 0, keep, tapped, taps } }
     }
 
     /// Asks for the logits of the last `rows` rows, instead of the last one.
@@ -62,6 +64,14 @@ impl Feed {
     /// Computes the last `rows` rows without keeping them, until [`Sequence::commit`] says how many.
     pub fn stage(mut self, rows: usize) -> Self {
         self.rows.staged = rows;
+        self
+    }
+
+    /// Saves the recurrent state at these lengths, for [`Sequence::take_kept`]. They ascend, and lie
+    /// among its rows that are not staged.
+    #[doc(hidden)]
+    pub fn keep(mut self, lengths: &[usize]) -> Self {
+        self.rows.keep = lengths.to_vec();
         self
     }
 
@@ -97,6 +107,7 @@ pub struct Pass {
     failed: bool,
     routes: Option<Routes>,
     logits: Vec<Vec<f32>>,
+    /// Of the latest layer.
     pub(crate) work: Work,
     lease: Lease,
 }
@@ -126,6 +137,11 @@ impl Pass {
         self.feeds.iter().map(|rows| rows.count).sum()
     }
 
+    pub(crate) fn rows_of(&self, feed: usize) -> Range<usize> {
+        let start = self.feeds[..feed].iter().map(|rows| rows.count).sum();
+        start..start + self.feeds[feed].count
+    }
+
     /// How many layers have run.
     pub fn layers_done(&self) -> usize {
         self.stage.min(self.model.layers())
@@ -146,10 +162,10 @@ impl Pass {
         }
         if !self.is_done() {
             let start = Instant::now();
-            self.failed = true;
+            (self.failed, self.work) = (true, Work::default());
             self.model.clone().0.ops.take_turn(|| self.run_stage())?;
             (self.failed, self.stage) = (false, self.stage + 1);
-            self.work.total += start.elapsed();
+            self.work.total = start.elapsed();
         }
         Ok(())
     }
@@ -191,7 +207,48 @@ impl Pass {
         self.batch.sequences
     }
 
+    /// Moves one of several feeds into a pass of its own, at the same layer. This pass must have
+    /// run a layer, and not be done. After an error it is as it was.
+    #[doc(hidden)]
+    pub fn split_off(&mut self, feed: usize) -> Result<Self> {
+        let is_divisible = !self.failed && !self.is_done() && self.feeds.len() > 1.max(feed);
+        let Some(stream) = self.stream.as_ref().filter(|_| is_divisible) else {
+            return Err(Error::Invalid("this pass cannot be split; abandon it".into()));
+        };
+        let (model, leaving) = (self.model.clone(), self.rows_of(feed));
+        let select = |leaves: bool| {
+            let rows = (0..self.rows()).filter(|row| leaving.contains(row) == leaves);
+            let rows: Vec<_> = rows.map(|row| row as u32).collect();
+            model.0.ops.take_turn(|| stream.select(&Tensor::new(rows, model.0.ops.device())?))
+        };
+        let (left, taken) = (select(false)?, select(true)?);
+
+        let (sequence, rows) = (self.batch.sequences.remove(feed), self.feeds.remove(feed));
+        let mut other = Self::new(model, vec![Feed { sequence, rows }]);
+        (self.stream, self.routes) = (Some(left), None);
+        (other.stream, other.stage) = (Some(taken), self.stage);
+        self.lay_out();
+        other.lay_out();
+        other.lease = self.lease.split_off(self.lease.bytes.saturating_sub(self.bytes()));
+        Ok(other)
+    }
+
+    fn lay_out(&mut self) {
+        self.batch.clear_layout();
+        for (index, rows) in self.feeds.iter().enumerate() {
+            self.batch.lay_out(index, rows.count, rows.staged, &rows.keep);
+        }
+    }
+
+    fn bytes(&self) -> u64 {
+        self.model.0.plan.costs.pass(self.rows(), self.feeds.iter().map(|rows| rows.logits).sum())
+    }
+
     fn run_stage(&mut self) -> Result<()> {
+        if self.stream.is_some() {
+            // A pass that was split off has yet to claim the room for a layer's temporaries.
+            self.lease.resize(self.bytes())?;
+        }
         let stream = match self.stream.take() {
             Some(stream) => stream,
             None => self.begin()?,
@@ -251,18 +308,15 @@ impl Pass {
         for (index, rows) in self.feeds.iter_mut().enumerate() {
             rows.check(&self.model, &self.batch.sequences[index])?;
             self.batch.sequences[index].reserve(rows.count, rows.staged)?;
-            self.batch.lay_out(index, rows.count, rows.staged);
             if !rows.tapped.is_empty() {
                 let start = self.batch.sequences[index].len();
                 rows.taps = Some(Taps::new(&self.model, start, rows.count, rows.tapped.len())?);
             }
         }
-        let (model, hidden) = (&self.model.0, self.model.0.common().hidden);
-        let total = self.rows();
-        self.lease.resize(
-            model.plan.costs.pass(total, self.feeds.iter().map(|rows| rows.logits).sum()),
-        )?;
+        self.lay_out();
+        self.lease.resize(self.bytes())?;
 
+        let (model, hidden, total) = (&self.model.0, self.model.0.common().hidden, self.rows());
         let mut values = Vec::with_capacity(total * hidden);
         for rows in &mut self.feeds {
             match &mut rows.input {
@@ -312,6 +366,10 @@ impl Rows {
                  neither may exceed its rows, and at most {} can be staged",
                 Feed::MAX_STAGED
             ));
+        }
+        let bounds = [sequence.len()].into_iter().chain(self.keep.iter().copied());
+        if !bounds.chain([sequence.len() + count - staged + 1]).is_sorted_by(|a, b| a < b) {
+            return refuse("a length to keep is not among the feed's rows; leave it out".into());
         }
         model.check_length(sequence.len() + count)
     }

@@ -1,6 +1,15 @@
 //! Choosing a token from logits.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use crate::{Error, Result};
+
+/// How often each token occurs in the answer so far.
+pub(crate) type Counts = BTreeMap<u32, u32>;
+
+const MAX_PENALTY: f32 = 2.0;
+const MAX_BIAS: f32 = 100.0;
 
 /// How to generate. The default is greedy, until the model stops or the context is full.
 #[derive(Clone, Debug)]
@@ -12,6 +21,9 @@ pub struct Settings {
     top_p: f32,
     top_k: usize,
     seed: u64,
+    presence_penalty: f32,
+    frequency_penalty: f32,
+    logit_bias: Arc<[(u32, f32)]>,
 }
 
 impl Default for Settings {
@@ -25,6 +37,9 @@ impl Default for Settings {
             top_p: 1.0,
             top_k: 0,
             seed: 0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            logit_bias: Arc::default(),
         }
     }
 }
@@ -55,6 +70,27 @@ impl Settings {
         Self { seed, ..self }
     }
 
+    /// Lowers the logit of each token that the answer already has by this much, from -2 to 2.
+    pub fn presence_penalty(self, presence_penalty: f32) -> Self {
+        Self { presence_penalty, ..self }
+    }
+
+    /// The same, once for each time that the answer has the token.
+    pub fn frequency_penalty(self, frequency_penalty: f32) -> Self {
+        Self { frequency_penalty, ..self }
+    }
+
+    /// Adds a number from -100 to 100 to the logit of each of these tokens.
+    pub fn logit_bias(self, biases: Vec<(u32, f32)>) -> Self {
+        Self { logit_bias: biases.into(), ..self }
+    }
+
+    /// The settings for one of several answers to a prompt, each of which has the next seed.
+    #[doc(hidden)]
+    pub fn for_choice(&self, choice: usize) -> Self {
+        self.clone().seed(self.seed.wrapping_add(choice as u64))
+    }
+
     /// Closes the model's thinking after this many tokens, so that it answers.
     pub fn thinking_budget(self, tokens: usize) -> Self {
         Self { thinking_budget: Some(tokens), ..self }
@@ -65,7 +101,7 @@ impl Settings {
         Self { trace_routes, ..self }
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self, vocab: usize) -> Result<()> {
         let Self { temperature, top_p, .. } = self;
         if !(0.0..f32::INFINITY).contains(temperature) {
             return Err(Error::Invalid(format!("the temperature is {temperature}; use 0 or more")));
@@ -73,10 +109,31 @@ impl Settings {
         if !(0.0..=1.0).contains(top_p) {
             return Err(Error::Invalid(format!("top-p is {top_p}; use a number from 0 to 1")));
         }
-        Ok(())
+        let penalties = [self.presence_penalty, self.frequency_penalty];
+        let numbers = penalties.map(|penalty| ("a penalty", penalty, MAX_PENALTY)).into_iter();
+        let biases = self.logit_bias.iter().map(|&(_, bias)| ("a logit bias", bias, MAX_BIAS));
+        for (name, value, most) in numbers.chain(biases) {
+            if !(-most..=most).contains(&value) {
+                return Err(Error::Invalid(format!(
+                    "{name} is {value}; use a number from -{most} to {most}"
+                )));
+            }
+        }
+        let unknown = self.logit_bias.iter().find(|(id, _)| *id as usize >= vocab);
+        unknown.map_or(Ok(()), |&(id, _)| Err(Error::UnknownId { id, vocab }))
     }
 
-    /// The token at `position`. It depends on nothing but the settings, the finite `logits` and the
+    /// `logits` with the biases and the penalties.
+    pub(crate) fn adjusted(&self, logits: &[f32], counts: &Counts) -> Vec<f32> {
+        let mut logits = logits.to_vec();
+        self.logit_bias.iter().for_each(|&(id, bias)| logits[id as usize] += bias);
+        for (&id, &count) in counts {
+            logits[id as usize] -= self.presence_penalty + count as f32 * self.frequency_penalty;
+        }
+        logits
+    }
+
+    /// The token at `position`. It depends on nothing but the settings, the `logits` and the
     /// position, so no other choice, made or skipped, can change it. The lower id wins a tie.
     pub(crate) fn choose(&self, logits: &[f32], position: usize) -> u32 {
         let candidates = logits.iter().map(|logit| logit + 0.0).zip(0..);
@@ -143,6 +200,16 @@ mod tests {
         assert_shares(warm().top_k(2).top_p(0.5), [0.0, 1.0, 0.0, 0.0]);
         assert_shares(warm().top_p(0.0), [0.0, 1.0, 0.0, 0.0]);
         assert_shares(warm().temperature(f32::MIN_POSITIVE), [0.0, 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn penalties_and_biases_are_openais() {
+        let settings = Settings::default().presence_penalty(0.5).frequency_penalty(0.25);
+        let settings = settings.logit_bias(vec![(0, 3.0), (2, -100.0)]);
+        let adjusted = settings.adjusted(&[1.0; 4], &[(0, 1), (1, 3)].into());
+        assert_eq!(adjusted, [3.25, -0.25, -99.0, 1.0]);
+        assert!(settings.check(3).is_ok() && settings.check(2).is_err());
+        assert!(Settings::default().presence_penalty(f32::NAN).check(3).is_err());
     }
 
     #[test]

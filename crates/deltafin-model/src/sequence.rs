@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::Tensor;
-use deltafin_kernels::{Backend, KdaInput, KdaState, KdaWeights, KvCache};
+use deltafin_kernels::{Backend, KdaInput, KdaState, KdaWeights, KvCache, Saved};
 
 use crate::ledger::Lease;
 use crate::{Error, Model, Result};
@@ -23,11 +23,23 @@ pub(crate) struct Recurrent {
     marked: KdaState,
     /// The inputs of the staged rows, from which `commit` replays those that are kept.
     staged: Option<KdaInput>,
+    /// The states that the latest pass was asked to keep.
+    pub(crate) kept: Vec<Saved>,
 }
 
 impl Recurrent {
     pub(crate) fn new(weights: Arc<KdaWeights>) -> Self {
-        Self { weights, state: KdaState::default(), marked: KdaState::default(), staged: None }
+        let (state, marked, staged, kept) = Default::default();
+        Self { weights, state, marked, staged, kept }
+    }
+
+    pub(crate) fn save(&self, ops: &Backend) -> Result<Saved> {
+        Ok(self.state.save(ops, &self.weights)?)
+    }
+
+    pub(crate) fn restore(&mut self, ops: &Backend, saved: &Saved) -> Result<()> {
+        self.state = KdaState::restore(ops, &self.weights, saved)?;
+        Ok(())
     }
 
     pub(crate) fn advance(
@@ -132,7 +144,7 @@ impl Sequence {
                     *layer = Recurrent::new(Arc::clone(&layer.weights))
                 }
                 LayerState::Recurrent(layer) => {
-                    layer.staged = None;
+                    (layer.staged, layer.kept) = (None, Vec::new());
                     if restore {
                         layer.state.clone_from(&layer.marked);
                     }

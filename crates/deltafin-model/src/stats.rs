@@ -16,7 +16,7 @@ use crate::Model;
 pub struct Stats {
     /// Tokens in the prompt.
     pub prompt_tokens: usize,
-    /// Those among them that the session had already computed.
+    /// Those among them that had been computed before.
     pub cached_tokens: usize,
     /// Tokens chosen, a stop id included.
     pub generated: usize,
@@ -129,8 +129,8 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub(crate) fn new(model: Model, prompt_tokens: usize, cached_tokens: usize) -> Self {
-        let counted = Stats { prompt_tokens, cached_tokens, ..Stats::default() };
+    pub(crate) fn new(model: Model, prompt_tokens: usize) -> Self {
+        let counted = Stats { prompt_tokens, ..Stats::default() };
         Self {
             before: cache_stats(&model),
             model,
@@ -144,9 +144,16 @@ impl Recorder {
         self.counted.passes
     }
 
-    pub(crate) fn pass_ended(&mut self, rows: usize, drafts: usize) {
+    /// What it finds again after a pass of its own does not count.
+    pub(crate) fn found_cached(&mut self, tokens: usize) {
+        if self.counted.passes == 0 && self.counted.generated == 0 {
+            self.counted.cached_tokens = tokens;
+        }
+    }
+
+    pub(crate) fn pass_ended(&mut self, tokens: usize, drafts: usize) {
         self.counted.passes += 1;
-        self.counted.committed_rows += (rows - drafts) as u64;
+        self.counted.committed_rows += tokens as u64;
         self.counted.verify_passes += u64::from(drafts > 0);
         self.counted.drafts_proposed += drafts as u64;
     }
@@ -217,6 +224,19 @@ impl Recorder {
             drives: drives.collect(),
             ..counted.clone()
         }
+    }
+}
+
+impl Model {
+    /// What the expert cache and the drives have done since it was opened.
+    #[doc(hidden)]
+    pub fn totals(&self) -> Stats {
+        let mut recorder = Recorder::new(self.clone(), 0);
+        let idle = |(path, _)| (path, Default::default());
+        let drives = std::mem::take(&mut recorder.before.drives).into_iter().map(idle).collect();
+        recorder.before = CacheStats::default();
+        recorder.before.drives = drives;
+        recorder.stats()
     }
 }
 

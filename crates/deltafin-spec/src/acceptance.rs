@@ -29,7 +29,7 @@ struct Tally {
     promised: f64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Acceptance {
     classes: [Tally; CLASSES],
     /// The latest draft's guesses that have yet to meet their tokens.

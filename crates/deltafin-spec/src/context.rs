@@ -41,6 +41,10 @@ impl Drafter for ContextDrafter {
         "context"
     }
 
+    fn fork(&self) -> Option<Box<dyn Drafter>> {
+        Some(Box::new(Self::default()))
+    }
+
     fn begin(&mut self, prompt: &[u32], prediction: &[u32]) {
         self.prediction = prediction.to_vec();
         let start = Trail { source: 0, position: prompt.len(), strength: PREDICTION_CREDIT };

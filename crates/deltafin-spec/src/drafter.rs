@@ -1,6 +1,8 @@
 //! What every drafter is.
 
-use deltafin_model::{DSparkCache, Result, Taps};
+use deltafin_model::{Result, Taps};
+
+use crate::DSparkDrafter;
 
 /// One drafted token.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,8 +74,14 @@ pub trait Drafter: Send {
         Ok(())
     }
 
-    /// What it has made of the taps, which cannot be made again from the tokens alone.
-    fn dspark_cache(&self) -> Option<&DSparkCache> {
+    /// A drafter like it for another sequence. One that gives none serves one sequence at a time.
+    fn fork(&self) -> Option<Box<dyn Drafter>> {
+        None
+    }
+
+    /// Itself, if it is DSpark, whose cache is saved and restored with the sequence.
+    #[doc(hidden)]
+    fn as_dspark(&mut self) -> Option<&mut DSparkDrafter> {
         None
     }
 }

@@ -9,8 +9,11 @@ use crate::{Drafter, Effort, Guess, Request};
 
 /// Drafts with [`DSpark`], which must follow every pass of the sequence from its start.
 pub struct DSparkDrafter {
-    taps: Vec<usize>,
-    cache: DSparkCache,
+    #[doc(hidden)]
+    pub dspark: DSpark,
+    /// Without one it sits the answer out, since a cache cannot be made from the tokens alone.
+    #[doc(hidden)]
+    pub cache: Option<DSparkCache>,
     max_context: usize,
     /// For one block; 0 until one has run.
     seconds: f64,
@@ -19,12 +22,8 @@ pub struct DSparkDrafter {
 impl DSparkDrafter {
     /// For an empty sequence.
     pub fn new(dspark: &DSpark) -> Self {
-        Self::resume(dspark, dspark.cache())
-    }
-
-    /// For a sequence that was saved together with `cache`.
-    pub fn resume(dspark: &DSpark, cache: DSparkCache) -> Self {
-        Self { taps: dspark.taps().to_vec(), cache, max_context: usize::MAX, seconds: 0.0 }
+        let cache = Some(dspark.cache());
+        Self { dspark: dspark.clone(), cache, max_context: usize::MAX, seconds: 0.0 }
     }
 
     /// Stops drafting beyond this many tokens. Without it, measured acceptance decides.
@@ -40,14 +39,17 @@ impl Drafter for DSparkDrafter {
     }
 
     fn propose(&mut self, request: Request<'_>) -> Result<Vec<Guess>> {
-        let Some((&anchor, read)) = request.tokens.split_last() else { return Ok(Vec::new()) };
+        let Some((cache, (&anchor, read))) = self.cache.as_mut().zip(request.tokens.split_last())
+        else {
+            return Ok(Vec::new());
+        };
         // What lies beyond is rejected rows, or an answer that was taken back.
-        self.cache.truncate(read.len());
-        if self.cache.positions() < read.len() || request.tokens.len() > self.max_context {
+        cache.truncate(read.len());
+        if cache.positions() < read.len() || request.tokens.len() > self.max_context {
             return Ok(Vec::new());
         }
         let began = Instant::now();
-        let draft = self.cache.propose(anchor, request.limit)?;
+        let draft = cache.propose(anchor, request.limit)?;
         blend(&mut self.seconds, began.elapsed().as_secs_f64());
         Ok(draft.into_iter().map(|(id, confidence)| Guess { id, confidence }).collect())
     }
@@ -61,14 +63,19 @@ impl Drafter for DSparkDrafter {
     }
 
     fn taps(&self) -> &[usize] {
-        &self.taps
+        if self.cache.is_some() { self.dspark.taps() } else { &[] }
     }
 
     fn follow(&mut self, taps: &Taps) -> Result<()> {
-        self.cache.append(taps)
+        self.cache.as_mut().map_or(Ok(()), |cache| cache.append(taps))
     }
 
-    fn dspark_cache(&self) -> Option<&DSparkCache> {
-        Some(&self.cache)
+    fn fork(&self) -> Option<Box<dyn Drafter>> {
+        let Self { max_context, seconds, .. } = *self;
+        Some(Box::new(Self { max_context, seconds, ..Self::new(&self.dspark) }))
+    }
+
+    fn as_dspark(&mut self) -> Option<&mut DSparkDrafter> {
+        Some(self)
     }
 }

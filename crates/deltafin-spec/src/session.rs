@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use deltafin_model::internal::Answer;
 use deltafin_model::{LayerRoutes, Model, Result, Settings, Stats, Step};
 
 use crate::{Draft, DrafterStats, Drafters, MAX_DRAFT, PassCosts};
@@ -73,15 +74,15 @@ impl Session {
 impl Generation<'_> {
     /// Runs one layer or chooses one token. The step that starts a pass also drafts for it.
     pub fn step(&mut self) -> Result<Step> {
-        if self.plain.is_between_passes() {
+        if !self.failed && self.plain.answer().is_between_passes() {
             self.prepare_pass();
         }
-        let (began, before) = (Instant::now(), self.plain.drafts_checked());
+        let (began, before) = (Instant::now(), self.plain.answer().drafts_checked());
         let step = self.plain.step().inspect_err(|_| self.failed = true)?;
-        let (took, after) = (began.elapsed(), self.plain.drafts_checked());
+        let (took, after) = (began.elapsed(), self.plain.answer().drafts_checked());
         self.drafters.target_worked(took);
         self.took.iter_mut().for_each(|total| *total += took);
-        if let Some(taps) = self.plain.take_taps() {
+        if let Some(taps) = self.plain.answer_mut().take_taps() {
             self.drafters.follow(&taps);
         }
         let [proposed, accepted] = [0, 1].map(|index| (after[index] - before[index]) as usize);
@@ -97,7 +98,7 @@ impl Generation<'_> {
 
     /// Whether the next step gives another token of the same pass.
     pub fn has_token_ready(&self) -> bool {
-        self.plain.has_token_ready()
+        !self.failed && self.plain.answer().has_token_ready()
     }
 
     /// What the latest pass has checked and kept so far.
@@ -128,24 +129,43 @@ impl Generation<'_> {
     }
 
     fn prepare_pass(&mut self) {
-        self.plain.tap(self.drafters.taps());
-        while self.plain.is_short_of_memory() && self.drafters.release_memory() {
-            self.plain.tap(self.drafters.taps());
+        let (model, answer) = (self.model, self.plain.answer_mut());
+        answer.tap(self.drafters.taps());
+        while answer.least_need() > model.free_memory() && self.drafters.release_memory() {
+            answer.tap(self.drafters.taps());
         }
-        let Some(wanted) = self.plain.draft_limit().filter(|_| self.took.is_none()) else { return };
-        let fit = self.plain.drafts_that_fit(wanted);
+        if self.took.is_none() && answer.draft_limit().is_some() {
+            let room = model.free_memory();
+            (self.draft, self.round) =
+                self.drafters.draft_for(model, answer, room, (self.costs, 1));
+            self.took = Some(Duration::ZERO);
+        }
+    }
+}
+
+impl Drafters {
+    /// [Drafts](Self::draft) for the coming pass of `answer`, which may take `room` bytes.
+    #[doc(hidden)]
+    pub fn draft_for(
+        &mut self,
+        model: &Model,
+        answer: &mut Answer,
+        room: u64,
+        pass: (&PassCosts, usize),
+    ) -> (Draft, Round) {
+        let wanted = answer.draft_limit().unwrap_or(0);
+        let fit = answer.drafts_that_fit(wanted, room);
         let limit = if fit < MAX_DRAFT { fit } else { wanted };
         // Nothing follows a stop id, and the pass finds the stop id itself without a row for it.
-        let (vocab, stops) = (self.model.vocab_size(), self.model.stop_ids());
-        let is_usable = |id: u32| (id as usize) < vocab && !stops.contains(&id);
-        self.draft = self.drafters.draft(self.plain.tokens(), limit, is_usable, (self.costs, 1));
-        self.plain.check(&self.draft.ids);
-        self.took = Some(Duration::ZERO);
-        self.round = Round {
-            candidates: self.draft.candidates,
-            short_of_memory: fit == 0 && wanted > 0 && !self.drafters.is_empty(),
+        let is_usable = |id| (id as usize) < model.vocab_size() && !model.stop_ids().contains(&id);
+        let draft = self.draft(answer.tokens(), limit, is_usable, pass);
+        answer.check(&draft.ids, room);
+        let round = Round {
+            candidates: draft.candidates,
+            short_of_memory: fit == 0 && wanted > 0 && !self.is_empty(),
             ..Round::default()
         };
+        (draft, round)
     }
 }
 

@@ -66,7 +66,7 @@ pub(crate) fn file_len(path: &Path) -> Option<u64> {
 
 /// The bytes that may be written in `dir`, or where it would be made. `u64::MAX` if its file system
 /// does not say.
-pub(crate) fn free_space(dir: &Path) -> Result<u64> {
+pub fn free_space(dir: &Path) -> Result<u64> {
     Ok(disk::free_space(dir).map_err(Error::io("examine", dir))?.unwrap_or(u64::MAX))
 }
 

@@ -30,6 +30,7 @@ mod weights;
 
 pub use checkpoint::checkpoint_tensors;
 use checkpoint::header::MAX_HEADER_BYTES;
+pub use chores::free_space;
 pub use error::{Error, Result};
 use inventory::{Contents, Inventory, Shard};
 pub use spec::ExpertSpec;

@@ -26,6 +26,7 @@
 //! # Ok::<(), deltafin_text::Error>(())
 //! ```
 
+mod answer;
 #[cfg(feature = "constraints")]
 mod constraint;
 mod decoder;
@@ -41,6 +42,7 @@ mod template;
 mod tokenizer;
 mod vocabulary;
 
+pub use answer::AnswerParser;
 #[cfg(feature = "constraints")]
 pub use constraint::Constraint;
 pub use decoder::Decoder;

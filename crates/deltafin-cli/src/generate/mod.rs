@@ -1,23 +1,25 @@
 //! What `chat` and `run` share: one generation, with its progress bar, Ctrl-C and instruments.
 
-mod answer;
 mod report;
 mod settings;
 mod trace;
 mod view;
 
-use std::time::Instant;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use deltafin_model::{Model, Settings, Stats, Step, StopReason};
+use deltafin_engine::{Engine, Event, Request};
+use deltafin_model::{LayerRoutes, Model, Settings, Stats, Step, StopReason};
 use deltafin_spec::{DrafterStats, Generation, Session};
-use deltafin_text::StopStrings;
+use deltafin_text::{Prompt, Reply, StopStrings};
 
-pub(crate) use self::{
-    answer::AnswerParser, report::totals, settings::SamplingArgs, trace::TraceArgs, view::ReplyView,
-};
 use self::{report::LayerProfile, trace::RouterTrace};
+pub(crate) use self::{report::totals, settings::SamplingArgs, trace::TraceArgs, view::ReplyView};
 use crate::{engine::EngineArgs, interrupt::Catch, terminal::progress::Bar};
+
+/// How soon Ctrl-C is noticed while the engine says nothing.
+const POLL: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Measuring")]
@@ -57,7 +59,7 @@ pub(crate) struct Outcome {
     pub(crate) ending: Ending,
     pub(crate) stats: Stats,
     drafters: Vec<DrafterStats>,
-    profile: LayerProfile,
+    profile: Option<LayerProfile>,
 }
 
 /// Runs generations, one after another, with the same settings.
@@ -65,9 +67,34 @@ pub(crate) struct Driver {
     settings: Settings,
     /// Each answer's reader takes a copy.
     pub(crate) stops: StopStrings,
+    stop_strings: Vec<String>,
     stats: bool,
     layer_profile: bool,
     trace: Option<RouterTrace>,
+}
+
+/// The progress bar and the instruments of one generation.
+struct Watch<'a> {
+    bar: Option<Bar>,
+    layers: usize,
+    profile: Option<LayerProfile>,
+    trace: Option<&'a mut RouterTrace>,
+}
+
+impl Watch<'_> {
+    fn progress(&self, done: f64) {
+        self.bar.iter().for_each(|bar| bar.set((done * 1e6) as u64, 1_000_000));
+    }
+
+    fn wants_layers(&self) -> bool {
+        self.profile.is_some() || self.trace.is_some()
+    }
+
+    fn layer(&mut self, took: Duration, routes: Vec<LayerRoutes>, stats: &Stats) -> Result<()> {
+        self.profile.iter_mut().for_each(|profile| profile.record(took, stats));
+        let ends_pass = routes.last().is_some_and(|last| last.layer + 1 == self.layers);
+        self.trace.as_mut().map_or(Ok(()), |trace| trace.record(routes, ends_pass))
+    }
 }
 
 impl Driver {
@@ -83,6 +110,7 @@ impl Driver {
             settings: sampling.settle().trace_routes(trace.is_some()),
             stats: instruments.stats,
             layer_profile: instruments.layer_profile,
+            stop_strings: sampling.stop.clone(),
             stops,
             trace,
         })
@@ -99,25 +127,22 @@ impl Driver {
         mut on_token: impl FnMut(u32, &Generation) -> Result<bool>,
     ) -> Result<Outcome> {
         let mut generation = session.generate_like(prompt, &self.settings, prediction)?;
-        let mut bar = Some(Bar::percent("Reading the prompt"));
-        let mut profile = LayerProfile::new(if self.layer_profile { model.layers() } else { 0 });
-        if let Some(trace) = &mut self.trace {
-            trace.start_generation();
-        }
+        let mut watch = self.watch(model);
         let ending = loop {
             let began = Instant::now();
             match generation.step()? {
                 Step::Working { done } => {
-                    bar.iter().for_each(|bar| bar.set((done * 1e6) as u64, 1_000_000));
-                    if self.layer_profile {
-                        profile.record(began.elapsed(), &generation.stats());
-                    }
-                    if let Some(trace) = &mut self.trace {
-                        trace.record(&mut generation)?;
+                    watch.progress(done);
+                    if watch.wants_layers() {
+                        watch.layer(
+                            began.elapsed(),
+                            generation.take_routes(),
+                            &generation.stats(),
+                        )?;
                     }
                 }
                 Step::Token(id) => {
-                    bar = None;
+                    watch.bar = None;
                     if on_token(id, &generation)? {
                         break Ending::StopString;
                     }
@@ -130,7 +155,60 @@ impl Driver {
             }
         };
         let drafters = generation.drafters().to_vec();
-        Ok(Outcome { ending, stats: generation.stats(), drafters, profile })
+        Ok(Outcome { ending, stats: generation.stats(), drafters, profile: watch.profile })
+    }
+
+    /// Has `engine` answer a chat turn, and shows it, until it ends or Ctrl-C ends it.
+    pub(crate) fn converse(
+        &mut self,
+        engine: &Engine,
+        prompt: Prompt,
+        stop: &Catch,
+        view: &mut ReplyView,
+    ) -> Result<(Outcome, Option<Reply>)> {
+        let request =
+            Request::chat(prompt).settings(self.settings.clone()).stop(self.stop_strings.clone());
+        let (mut watch, (sender, events)) = (self.watch(engine.model()), mpsc::channel());
+        let request = request.watch_layers(watch.wants_layers());
+        let ticket = engine.submit(request, move |event| _ = sender.send(event))?;
+        let outcome = loop {
+            if stop.is_requested() {
+                ticket.interrupt();
+            }
+            match events.recv_timeout(POLL) {
+                Ok(Event::Prefill { done }) => watch.progress(done.into()),
+                Ok(Event::Layer { took, routes, stats }) => watch.layer(took, routes, &stats)?,
+                Ok(Event::Token { text, .. }) => {
+                    watch.bar = None;
+                    view.show(text)?;
+                }
+                Ok(Event::Finished { text, outcome, .. }) => {
+                    watch.bar = None;
+                    view.show(text)?;
+                    break *outcome;
+                }
+                Ok(Event::Failed(error)) => return Err(error.into()),
+                Ok(_) | Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => Err(deltafin_engine::Error::Stopped)?,
+            }
+        };
+        let deltafin_engine::Outcome { stop: reason, reply, stats, drafters, .. } = outcome;
+        let ending = match reason {
+            Some(reason) => Ending::Model(reason),
+            None if stop.is_requested() => Ending::Interrupted,
+            None => Ending::StopString,
+        };
+        Ok((Outcome { ending, stats, drafters, profile: watch.profile }, reply))
+    }
+
+    fn watch(&mut self, model: &Model) -> Watch<'_> {
+        self.trace.iter_mut().for_each(RouterTrace::start_generation);
+        Watch {
+            bar: Some(Bar::percent("Reading the prompt")),
+            layers: model.layers(),
+            profile: self.layer_profile.then(|| LayerProfile::new(model.layers())),
+            trace: self.trace.as_mut(),
+        }
     }
 
     /// Prints what was asked for about a generation that has ended.
@@ -138,6 +216,6 @@ impl Driver {
         if self.stats {
             say!("{}", report::summary(&outcome.stats, &outcome.drafters));
         }
-        outcome.profile.lines().for_each(|line| say!("{line}"));
+        outcome.profile.iter().flat_map(LayerProfile::lines).for_each(|line| say!("{line}"));
     }
 }

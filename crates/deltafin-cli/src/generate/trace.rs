@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail};
-use deltafin_spec::Generation;
+use deltafin_model::LayerRoutes;
 use serde_json::json;
 
 use crate::location::ModelArgs;
@@ -83,9 +83,8 @@ impl RouterTrace {
     }
 
     /// Takes the routes of the layer that has just run.
-    pub(super) fn record(&mut self, generation: &mut Generation) -> Result<()> {
-        let passes_done = generation.stats().passes;
-        for routes in generation.take_routes() {
+    pub(super) fn record(&mut self, routes: Vec<LayerRoutes>, ends_pass: bool) -> Result<()> {
+        for routes in routes {
             let step = self.first_step + routes.pass;
             self.next_step = step + 1;
             let entries = POSITIONS_PER_RECORD * routes.top_k;
@@ -96,7 +95,7 @@ impl RouterTrace {
                 self.pending += &format!("{record}\n");
             }
         }
-        if self.mode == TraceMode::Sync || self.first_step + passes_done >= self.next_step {
+        if self.mode == TraceMode::Sync || ends_pass {
             self.write().map_err(|error| failure(&self.path, &error))?;
         }
         Ok(())

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use candle_core::Tensor;
-use deltafin_kernels::KvCache;
+use deltafin_kernels::{KvCache, Saved};
 use deltafin_storage::{Encoding, OpenOptions, Weights};
 
 use self::config::Config;
@@ -21,7 +21,7 @@ use crate::graph::Context;
 use crate::ledger::Lease;
 use crate::plan::Home;
 use crate::spine::SpineMemory;
-use crate::{Error, Family, Model, Result, Settings, Spine, Taps};
+use crate::{Error, Family, Model, Result, Settings, Spine, Taps, snapshot};
 
 /// Positions that are appended at once.
 const APPEND_ROWS: usize = 64;
@@ -35,6 +35,7 @@ struct Parts {
     target: Model,
     graph: Graph,
     spine: SpineMemory,
+    fingerprint: String,
     _memory: Lease,
 }
 
@@ -104,7 +105,9 @@ impl DSpark {
         let Checked { graph, catalog, encoding, .. } = checked;
         let (homes, gpu) = (vec![Home::Device; catalog.entries.len()], target.0.ops.gpu().cloned());
         let spine = SpineMemory::load(catalog, encoding, &homes, gpu, |_, _| ())?;
-        Ok(Self(Arc::new(Parts { target: target.clone(), graph, spine, _memory: memory })))
+        let fingerprint = format!("{} {encoding:?} {}", target.fingerprint(), snapshot::stamp(dir));
+        let target = target.clone();
+        Ok(Self(Arc::new(Parts { target, graph, spine, fingerprint, _memory: memory })))
     }
 
     /// The layers of K3 that it needs [tapped](crate::Feed::tap), in every pass.
@@ -116,6 +119,26 @@ impl DSpark {
     pub fn cache(&self) -> DSparkCache {
         let (layers, lease) = (self.0.graph.empty_caches(), self.0.target.0.ledger.lease());
         DSparkCache { dspark: self.clone(), layers, lease }
+    }
+}
+
+/// For the prefix cache, as on [`Model`].
+#[doc(hidden)]
+impl DSpark {
+    pub fn fingerprint(&self) -> &str {
+        &self.0.fingerprint
+    }
+
+    pub fn page_bytes(&self) -> u64 {
+        self.cache().bytes(1)
+    }
+
+    pub fn restore(&self, len: usize, pages: &[&[Saved]]) -> Result<DSparkCache> {
+        let mut cache = self.cache();
+        cache.lease.resize(cache.bytes(len))?;
+        let layers = cache.layers.iter_mut().collect();
+        snapshot::restore_pages(&self.0.target.0.ops, layers, pages, len)?;
+        Ok(cache)
     }
 }
 
@@ -138,12 +161,16 @@ impl DSparkCache {
         self.lease.shrink(self.bytes(self.positions()));
     }
 
-    /// A copy, to keep with a snapshot of K3's state. The two share what they have in common.
-    pub fn try_clone(&self) -> Result<Self> {
-        let mut copy = self.dspark.cache();
-        copy.lease.resize(self.lease.bytes)?;
-        copy.layers.clone_from(&self.layers);
-        Ok(copy)
+    /// The weights that it belongs to.
+    #[doc(hidden)]
+    pub fn dspark(&self) -> &DSpark {
+        &self.dspark
+    }
+
+    /// Every layer's page number `page`.
+    #[doc(hidden)]
+    pub fn save_page(&self, page: usize) -> Result<Vec<Saved>> {
+        snapshot::save_page(&self.dspark.0.target.0.ops, self.layers.iter(), page)
     }
 
     /// Takes in the rows of a pass, in place of whatever it held at and after their positions.

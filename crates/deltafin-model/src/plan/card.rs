@@ -74,6 +74,7 @@ impl Demand<'_> {
             max_context: card.max_context,
             costs: card.costs,
             spare: card.spare,
+            spare_ram: plan.spare - more * experts.slot_bytes,
             ..plan
         })
     }

@@ -61,6 +61,8 @@ pub struct Plan {
     all_cached: bool,
     /// For sequences, passes and the cache together.
     pub(crate) spare: u64,
+    /// The same in RAM, where that is in a graphics card.
+    spare_ram: u64,
     /// For each entry of the catalog.
     pub(crate) homes: Vec<Home>,
 }
@@ -76,6 +78,11 @@ pub(crate) enum Home {
 }
 
 impl Plan {
+    /// The plan for RAM alone, as if there were no graphics card.
+    pub(crate) fn of_ram(&self) -> Self {
+        Self { card: None, spare: self.spare_ram, ..self.clone() }
+    }
+
     /// What is not [spare](Self::spare), of the memory that sequences and passes take from.
     pub(crate) fn fixed(&self) -> u64 {
         self.card.as_ref().map_or(self.budget, |card| card.budget) - self.spare
@@ -189,6 +196,7 @@ impl Demand<'_> {
             slot_bytes,
             all_cached: expert_cache == count * slot_bytes,
             spare,
+            spare_ram: spare,
             homes: split.is_streamed.iter().map(home).collect(),
         }
     }

@@ -137,3 +137,8 @@ fn a_card_that_fills_up_is_an_error_and_works_again_afterwards() {
     }
     assert_eq!(answer().unwrap().len(), 2);
 }
+
+#[test]
+fn restored_sequences_and_split_passes_keep_their_bits() {
+    crate::snapshots::check_snapshots(first());
+}

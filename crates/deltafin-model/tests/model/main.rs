@@ -8,6 +8,7 @@ mod reference;
 mod same_bits;
 mod session;
 mod shapes;
+mod snapshots;
 
 use std::path::{Path, PathBuf};
 

@@ -89,6 +89,21 @@ impl Routes {
         }
     }
 
+    /// Cuts the generated tokens into this many answers, and takes a token of each in turn, as a
+    /// batch does. The answers then have only the experts' popularity in common.
+    #[must_use]
+    pub fn interleaved(mut self, streams: usize) -> Self {
+        let (prompt, streams) = (self.prompt, streams.max(1));
+        let each = (self.positions - prompt) / streams;
+        let turns = (0..each * streams).map(|at| prompt + at % streams * each + at / streams);
+        let order: Vec<_> = (0..prompt).chain(turns).collect();
+        for layer in 0..self.layers.len() {
+            let picks = order.iter().flat_map(|&at| self.picks(layer, at..at + 1));
+            self.layers[layer] = picks.copied().collect();
+        }
+        Self { positions: order.len(), ..self }
+    }
+
     /// The picks of some positions, in the layer with this index.
     pub(super) fn picks(&self, layer: usize, positions: Range<usize>) -> &[u32] {
         &self.layers[layer][positions.start * self.top_k..positions.end * self.top_k]

@@ -133,6 +133,12 @@ impl Message {
         Self::new(Role::Assistant, vec![text.into()])
     }
 
+    /// Adds the thinking that led to the model's answer.
+    #[must_use]
+    pub fn with_reasoning(self, reasoning: impl Into<String>) -> Self {
+        Self { reasoning: reasoning.into(), ..self }
+    }
+
     /// The result of the call whose [`id`](crate::ToolCall::id) is `call_id`.
     pub fn tool(call_id: impl Into<String>, text: impl Into<String>) -> Self {
         Self { call_id: Some(call_id.into()), ..Self::new(Role::Tool, vec![text.into()]) }

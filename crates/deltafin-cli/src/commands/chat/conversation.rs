@@ -1,58 +1,66 @@
-//! The messages so far, and the model's state for them.
+//! The messages so far, and the engine that answers them.
+
+use std::path::Path;
 
 use anyhow::Result;
-use deltafin_model::{Model, StopReason};
-use deltafin_spec::{Generation, Session};
-use deltafin_text::{Message, Tokenizer};
+use deltafin_engine::Engine;
+use deltafin_model::StopReason;
+use deltafin_text::{Message, Prompt};
 
-use super::Args;
+use super::{Args, transcript::Transcript};
 use crate::{
-    generate::{self, AnswerParser, Driver, Ending, ReplyView},
+    generate::{self, Driver, Ending, ReplyView},
     interrupt::Catch,
     terminal,
 };
 
 pub(super) struct Conversation {
     args: Args,
-    model: Model,
-    tokenizer: Tokenizer,
     /// Computes only what a turn adds to the ones before it.
-    session: Session,
+    engine: Engine,
     driver: Driver,
-    messages: Vec<Message>,
+    transcript: Transcript,
     mentioned_budget: bool,
 }
 
 impl Conversation {
-    pub(super) fn new(model: Model, session: Session, driver: Driver, args: Args) -> Result<Self> {
-        let mut conversation = Self {
-            tokenizer: model.tokenizer()?.clone(),
-            session,
-            messages: Vec::new(),
-            mentioned_budget: args.sampling.thinking_budget.is_some(),
-            model,
-            driver,
-            args,
-        };
-        conversation.clear();
+    pub(super) fn new(
+        engine: Engine,
+        driver: Driver,
+        transcript: Transcript,
+        args: Args,
+    ) -> Result<Self> {
+        let mentioned_budget = args.sampling.thinking_budget.is_some();
+        let conversation = Self { args, engine, driver, transcript, mentioned_budget };
         // A model that cannot chat should say so before the user has typed anything.
-        conversation.tokenizer.encode_chat(&conversation.request("Hello"))?;
+        conversation.prompt("Hello")?;
         Ok(conversation)
     }
 
     pub(super) fn clear(&mut self) {
-        self.messages = self.args.system.iter().map(Message::system).collect();
+        self.transcript = Transcript::new(self.args.system.as_deref());
     }
 
-    fn request(&self, text: &str) -> deltafin_text::ChatRequest {
-        self.args
-            .sampling
-            .request(self.messages.iter().cloned().chain([Message::user(text)]).collect())
+    pub(super) fn save(&self, path: &Path) -> Result<()> {
+        self.transcript.save(path)?;
+        say!("Saved. `deltafin chat --resume {}` goes on from here.", terminal::quoted(path));
+        Ok(())
+    }
+
+    pub(super) fn resume(&mut self, path: &Path) -> Result<()> {
+        self.transcript = Transcript::load(path)?;
+        say!("Resumed after turn {}.", self.transcript.turns());
+        Ok(())
+    }
+
+    fn prompt(&self, text: &str) -> Result<Prompt> {
+        let messages = self.transcript.messages().chain([Message::user(text)]).collect();
+        Ok(self.engine.model().tokenizer()?.encode_chat(&self.args.sampling.request(messages))?)
     }
 
     /// Answers `text`. After an error the conversation is as it was.
     pub(super) fn turn(&mut self, text: &str, stop: &Catch) -> Result<Ending> {
-        let prompt = self.tokenizer.encode_chat(&self.request(text))?;
+        let prompt = self.prompt(text)?;
         if prompt.thinking && !std::mem::replace(&mut self.mentioned_budget, true) {
             say!(
                 "This model thinks before it answers, which can take very long. \
@@ -60,21 +68,15 @@ impl Conversation {
             );
         }
 
-        let mut parser =
-            AnswerParser::new(self.tokenizer.parser(&prompt), self.driver.stops.clone());
         let mut view = ReplyView::default();
-        let show = |id, _: &Generation| view.show(parser.push(id)).map(|()| parser.has_stopped());
-        let outcome =
-            self.driver.generate(&self.model, &mut self.session, (&prompt.ids, &[]), stop, show);
-        let (rest, reply) = parser.finish();
+        let outcome = self.driver.converse(&self.engine, prompt, stop, &mut view);
         // The line is ended even after an error, whose message would otherwise continue it.
-        let (shown, outcome) = (view.show(rest).and_then(|()| view.finish()), outcome?);
+        let (shown, (outcome, reply)) = (view.finish(), outcome?);
         shown?;
 
         let answered = outcome.stats.generated > 0;
-        if answered {
-            // The reply brings its thinking along, which K3 was trained to see again.
-            self.messages.extend([Message::user(text), reply.into()]);
+        if let Some(reply) = reply.filter(|_| answered) {
+            self.transcript.add(text, reply);
         }
         terminal::write_aside(match outcome.ending {
             Ending::Interrupted if answered => "[stopped]\n",

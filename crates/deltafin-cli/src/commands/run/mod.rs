@@ -85,7 +85,8 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<Ending> {
     prompt.check_length(&args.engine, &dir)?;
 
     events.loading();
-    let (model, mut session) = args.engine.open_session(&dir)?;
+    let (model, drafters) = args.engine.open_with_drafters(&dir)?;
+    let mut session = deltafin_spec::Session::new(&model, drafters);
     let prediction = prediction::encode(prediction, &model)?;
     if !args.sampling.stop.is_empty() {
         model.tokenizer()?;

@@ -9,13 +9,10 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use deltafin_model::Model;
-use deltafin_text::{Decoder, StopStrings};
+use deltafin_text::{AnswerParser, Decoder, StopStrings};
 
 use super::prompt::Encoded;
-use crate::{
-    generate::{AnswerParser, ReplyView},
-    terminal,
-};
+use crate::{generate::ReplyView, terminal};
 
 #[derive(Default)]
 pub(super) struct Completion {

@@ -1,8 +1,10 @@
 //! Choosing the drafter and the width for each round.
 
+mod lending;
+
 use std::time::{Duration, Instant};
 
-use deltafin_model::{DSparkCache, Result, Taps};
+use deltafin_model::{Result, Taps};
 
 use crate::acceptance::Acceptance;
 use crate::width::{Market, Offer};
@@ -172,11 +174,6 @@ impl Drafters {
         if let Err(error) = result {
             Self::warn(self.entries.remove(index).drafter.name(), &error);
         }
-    }
-
-    /// DSpark's cache, to save with the sequence and [resume](crate::DSparkDrafter::resume) from.
-    pub fn dspark_cache(&self) -> Option<&DSparkCache> {
-        self.entries.iter().find_map(|entry| entry.drafter.dspark_cache())
     }
 
     /// Notes time that the target spent on this sequence, of which drafters may risk a small share.

@@ -1,13 +1,13 @@
-//! What a drafter needs of a generation: checking guesses in the coming pass, and taps.
+//! What a drafter needs of an answer: checking guesses in the coming pass, and taps.
 //!
 //! A guess is an extra row of the pass. Tokens are still chosen one at a time, each from the logits
 //! after the one before, so a right guess only means that those logits are already there.
 
 use std::collections::VecDeque;
 
-use super::{Generation, Step};
+use super::Answer;
 use crate::costs::most;
-use crate::{Error, Feed, Result, Taps};
+use crate::{Feed, Result, Taps};
 
 /// A prompt is slow in passes of fewer rows, since each pass reads the experts again.
 const LEAST_PROMPT_ROWS: usize = 64;
@@ -37,48 +37,44 @@ impl Checking {
 }
 
 /// For drafting. None of these changes the tokens or the logits.
-impl Generation<'_> {
-    /// The prompt and the answer so far.
-    pub fn tokens(&self) -> &[u32] {
-        &self.session.ids
-    }
-
-    /// Whether the next step chooses a token without computing anything.
+impl Answer {
+    /// Whether a token can be chosen without computing anything.
     pub fn has_token_ready(&self) -> bool {
-        self.is_idle()
-            && (self.checking.accepted.is_some()
-                || self.session.computed() == self.session.ids.len())
+        self.is_idle() && (self.checking.accepted.is_some() || self.waiting() == 0)
     }
 
-    /// Whether the next step starts a pass.
+    /// Whether it needs a pass, and is in none.
     pub fn is_between_passes(&self) -> bool {
         self.is_idle() && !self.has_token_ready()
     }
 
     /// The most guesses that the coming pass could use before a limit ends the answer, or `None`
-    /// unless the next step starts a pass over a token of the answer.
+    /// unless that pass is over one token of the answer.
     pub fn draft_limit(&self) -> Option<usize> {
-        let len = self.session.ids.len();
-        let decodes = len > self.prompt_len && self.session.computed() + 1 == len;
-        (decodes && self.is_between_passes()).then(|| {
-            let tokens_left = self.settings.max_new - (len - self.prompt_len);
-            (tokens_left - 1).min(self.session.model.max_context() - len).min(Feed::MAX_STAGED)
+        (self.generated() > 0 && self.is_between_passes() && self.waiting() == 1).then(|| {
+            let tokens_left = self.settings.max_new - self.generated();
+            (tokens_left - 1).min(self.model.max_context() - self.ids.len()).min(Feed::MAX_STAGED)
         })
     }
 
-    /// How many of `wanted` guesses there is memory for.
-    pub fn drafts_that_fit(&self, wanted: usize) -> usize {
-        most(wanted.min(Feed::MAX_STAGED), |drafts| self.fits(1, drafts))
+    /// How many of `wanted` guesses the coming pass can take in `room` bytes.
+    pub fn drafts_that_fit(&self, wanted: usize, room: u64) -> usize {
+        most(wanted.min(Feed::MAX_STAGED), |drafts| self.needs(1, drafts) <= room)
     }
 
     /// Has the coming pass check these guesses at the next tokens: as many of them as are in the
     /// vocabulary, within the [limit](Self::draft_limit) and [fit](Self::drafts_that_fit).
-    pub fn check(&mut self, guesses: &[u32]) {
+    pub fn check(&mut self, guesses: &[u32], room: u64) {
         if let Some(limit) = self.draft_limit() {
-            let vocab = self.session.model.vocab_size();
+            let vocab = self.model.vocab_size();
             let known = guesses.iter().take(limit).take_while(|&&id| (id as usize) < vocab).count();
-            self.checking.drafts = guesses[..self.drafts_that_fit(known)].to_vec();
+            self.checking.drafts = guesses[..self.drafts_that_fit(known, room)].to_vec();
         }
+    }
+
+    /// How many guesses the coming pass checks, or the one under way.
+    pub fn drafts(&self) -> usize {
+        self.checking.drafts.len()
     }
 
     /// How many guesses have been checked so far, and how many were right.
@@ -96,14 +92,19 @@ impl Generation<'_> {
         self.checking.taps.take()
     }
 
-    /// Whether the coming pass needs memory that something else holds.
-    pub fn is_short_of_memory(&self) -> bool {
-        let waiting = self.session.ids.len().saturating_sub(self.session.computed());
-        self.is_between_passes() && !self.fits(waiting.min(LEAST_PROMPT_ROWS), 0)
+    /// The bytes that the smallest pass worth running needs.
+    pub fn least_need(&self) -> u64 {
+        self.needs(self.waiting().min(LEAST_PROMPT_ROWS), 0)
+    }
+
+    /// Leaves the sequence as plain decoding would have it after the latest token. One that cannot
+    /// be brought there is dropped, to be computed again.
+    pub fn settle(&mut self) {
+        _ = self.commit();
     }
 
     fn is_idle(&self) -> bool {
-        !self.failed && self.stop.is_none() && self.pass.is_none()
+        self.stop.is_none() && self.lent.is_none()
     }
 
     pub(super) fn enter_accepted_row(&mut self) {
@@ -124,24 +125,13 @@ impl Generation<'_> {
         }
     }
 
-    /// Leaves the sequence as plain decoding would have it after the latest token.
-    pub(super) fn commit(&mut self) -> Result<()> {
+    fn commit(&mut self) -> Result<()> {
         let used = std::mem::take(&mut self.checking.used);
         self.checking.waiting.clear();
-        match self.session.sequence.as_mut().filter(|sequence| sequence.staged > 0) {
-            Some(sequence) => sequence.commit(used).inspect_err(|_| self.session.sequence = None),
+        self.checking.accepted = None;
+        match self.sequence.as_mut().filter(|sequence| sequence.staged > 0) {
+            Some(sequence) => sequence.commit(used).inspect_err(|_| self.sequence = None),
             None => Ok(()),
         }
-    }
-
-    /// A wrong guess may need an expert that cannot be read, and that must not end the answer.
-    pub(super) fn retry_without_drafts(&mut self, error: Error) -> Result<Step> {
-        let Some((pass, _)) = self.pass.take_if(|_| !self.checking.drafts.is_empty()) else {
-            return Err(error);
-        };
-        self.checking.drafts.clear();
-        self.session.sequence = pass.abandon().pop();
-        self.start = self.session.computed();
-        Ok(Step::Working { done: 0.0 })
     }
 }

@@ -1,27 +1,38 @@
 //! A chat turn's parser, with the stop strings applied to its answer and not to its thinking.
 
-use deltafin_text::{Event, Parser, Reply, StopStrings};
+use crate::{Event, Parser, Reply, StopStrings};
 
-pub(crate) struct AnswerParser {
+/// A [`Parser`] whose content ends at a stop string.
+#[derive(Debug)]
+pub struct AnswerParser {
     parser: Parser,
     stops: StopStrings,
     content: String,
 }
 
 impl AnswerParser {
-    pub(crate) fn new(parser: Parser, stops: StopStrings) -> Self {
+    /// For a turn that has no id yet.
+    pub fn new(parser: Parser, stops: StopStrings) -> Self {
         Self { parser, stops, content: String::new() }
     }
 
-    pub(crate) fn push(&mut self, id: u32) -> Vec<Event> {
+    /// The parser, which tells where in its turn the model is.
+    pub fn parser(&self) -> &Parser {
+        &self.parser
+    }
+
+    /// As [`Parser::push`].
+    pub fn push(&mut self, id: u32) -> Vec<Event> {
         cut(self.parser.push(id), &mut self.stops, &mut self.content)
     }
 
-    pub(crate) fn has_stopped(&self) -> bool {
+    /// Whether a stop string has come.
+    pub fn has_stopped(&self) -> bool {
         self.stops.has_stopped()
     }
 
-    pub(crate) fn finish(self) -> (Vec<Event>, Reply) {
+    /// As [`Parser::finish`].
+    pub fn finish(self) -> (Vec<Event>, Reply) {
         let Self { parser, mut stops, mut content } = self;
         let (rest, mut reply) = parser.finish();
         let mut rest = cut(rest, &mut stops, &mut content);

@@ -1,0 +1,71 @@
+//! What `chat` and `serve` share: the engine, and the flags of its prefix cache.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use deltafin_engine::Engine;
+
+use crate::{engine::EngineArgs, location, size};
+
+/// Unless told otherwise, snapshots take this much of a disk, and at most one part in
+/// `FREE_ONE_IN` of what is free on it.
+const DISK_BYTES: u64 = 20 << 30;
+const FREE_ONE_IN: u64 = 10;
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Prefix cache")]
+pub(crate) struct PrefixArgs {
+    /// The most memory for snapshots of computed text; 0 keeps none [default: up to a sixteenth of
+    /// what is spare]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    prefix_cache: Option<u64>,
+
+    /// The most disk space for them. They hold private text; 0 writes none [default: 20G, or a tenth
+    /// of what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    prefix_cache_disk: Option<u64>,
+
+    /// Where they are written [default: snapshots in Deltafin's data folder]
+    #[arg(long, value_name = "DIR")]
+    prefix_cache_dir: Option<PathBuf>,
+}
+
+impl PrefixArgs {
+    fn disk(&self) -> Result<(PathBuf, u64)> {
+        let dir = match &self.prefix_cache_dir {
+            Some(dir) => dir.clone(),
+            None => location::data_dir()?.join("snapshots"),
+        };
+        let bytes = match self.prefix_cache_disk {
+            Some(bytes) => bytes,
+            None => DISK_BYTES.min(deltafin_storage::free_space(&dir)? / FREE_ONE_IN),
+        };
+        Ok((dir, bytes))
+    }
+}
+
+impl EngineArgs {
+    /// Loads the model in `dir` and its drafters, and starts an engine that holds `queue` requests
+    /// besides the oldest.
+    pub(crate) fn open_engine(
+        &self,
+        dir: &Path,
+        prefix: &PrefixArgs,
+        queue: usize,
+    ) -> Result<Engine> {
+        let (model, drafters) = self.open_with_drafters(dir)?;
+        let mut builder = Engine::builder(&model).queue(queue).drafters(drafters);
+        if let Some(bytes) = prefix.prefix_cache {
+            builder = builder.prefix_cache(bytes);
+        }
+        match prefix.disk() {
+            _ if prefix.prefix_cache_disk == Some(0) => {}
+            Ok((dir, bytes)) => {
+                say!("snapshots: up to {} in {}", size::human(bytes), dir.display());
+                builder = builder.prefix_cache_disk(dir, bytes);
+            }
+            Err(error) => tracing::warn!("no snapshots are kept on disk: {error}"),
+        }
+        Ok(builder.start()?)
+    }
+}

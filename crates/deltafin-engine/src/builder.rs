@@ -1,0 +1,68 @@
+//! Starting an engine.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread;
+
+use deltafin_model::Model;
+use deltafin_spec::{ContextDrafter, Drafters};
+use parking_lot::Mutex;
+
+use crate::desk::Desk;
+use crate::engine::Parts;
+use crate::prefix::PrefixCache;
+use crate::scheduler::Scheduler;
+use crate::{Engine, Error, Result};
+
+/// Choices for an engine. None of them changes an answer.
+#[must_use]
+pub struct Builder {
+    model: Model,
+    queue: usize,
+    drafters: Drafters,
+    memory: Option<u64>,
+    disk: Option<(PathBuf, u64)>,
+}
+
+impl Builder {
+    pub(crate) fn new(model: Model) -> Self {
+        let drafters = Drafters::default().with(ContextDrafter::default());
+        Self { model, queue: 64, drafters, memory: None, disk: None }
+    }
+
+    /// How many requests it holds besides the oldest, running or not. The default is 64.
+    pub fn queue(self, queue: usize) -> Self {
+        Self { queue, ..self }
+    }
+
+    /// What drafts for its answers, in place of the context drafter alone.
+    pub fn drafters(self, drafters: Drafters) -> Self {
+        Self { drafters, ..self }
+    }
+
+    /// The most bytes of memory for snapshots, which come out of the expert cache; 0 keeps none. The
+    /// default is at most a sixteenth of the spare memory.
+    pub fn prefix_cache(self, bytes: u64) -> Self {
+        Self { memory: Some(bytes), ..self }
+    }
+
+    /// Also keeps up to `bytes` of snapshots in `dir`, which only its owner can read, so that they
+    /// outlast the process. Engines and models may share a folder. By default nothing is written.
+    pub fn prefix_cache_disk(self, dir: impl Into<PathBuf>, bytes: u64) -> Self {
+        Self { disk: (bytes > 0).then(|| (dir.into(), bytes)), ..self }
+    }
+
+    /// Starts its thread. A folder for snapshots that cannot be used gives a warning.
+    pub fn start(self) -> Result<Engine> {
+        let Self { model, queue, drafters, memory, disk } = self;
+        let desk = Arc::new(Desk::default());
+        desk.count(|status| status.alive = true);
+        let cache = PrefixCache::new(&model, memory, disk);
+        let scheduler = Scheduler::new(model.clone(), Arc::clone(&desk), cache, drafters);
+        let thread = thread::Builder::new().name("engine".into()).stack_size(8 << 20);
+        let thread = thread
+            .spawn(|| scheduler.run())
+            .map_err(|error| Error::Failed(deltafin_model::Error::Thread(error).to_string()))?;
+        Ok(Engine(Arc::new(Parts { model, queue, desk, thread: Mutex::new(Some(thread)) })))
+    }
+}

@@ -1,0 +1,74 @@
+//! Finding memory for jobs. Snapshots and parked prefills give way first, then younger jobs, then
+//! drafters.
+
+use std::mem::take;
+
+use super::Scheduler;
+use super::planning::SHORT_PROMPT;
+use crate::job::Job;
+
+/// A job starts only if there is room for this many tokens of its answer.
+const FIRST_TOKENS: usize = 64;
+
+impl Scheduler {
+    /// Whether `job` can start without crowding those that have.
+    pub(super) fn make_room_to_admit(&mut self, job: &Job) -> bool {
+        let need = |job: &Job| {
+            let tokens = (job.answer.tokens().len() + FIRST_TOKENS).min(self.model.max_context());
+            self.model.memory_for(tokens, job.answer.waiting().min(SHORT_PROMPT))
+        };
+        let (own, others) = (need(job), self.active().map(need).sum::<u64>());
+        if others == 0 {
+            while self.model.free_memory() < own && self.release_some() {}
+            return true;
+        }
+        !self.is_crowded && own + others <= self.capacity && self.make_room(own)
+    }
+
+    /// Whether `bytes` are free, or could be freed.
+    pub(super) fn make_room(&mut self, bytes: u64) -> bool {
+        let is_within_reach = |this: &Self| this.model.free_memory() + this.cache.yields() >= bytes;
+        while !is_within_reach(self) && self.parked.pop_front().is_some() {}
+        while is_within_reach(self) && self.model.free_memory() < bytes && self.cache.release() {}
+        self.model.free_memory() >= bytes
+    }
+
+    fn release_some(&mut self) -> bool {
+        self.cache.yields() > 0 && self.cache.release() || self.parked.pop_front().is_some()
+    }
+
+    /// Takes a step towards a pass, where jobs are ready and there is memory for none.
+    pub(super) fn break_deadlock(&mut self) {
+        if self.ready.is_empty() || self.release_some() {
+            return;
+        }
+        self.ready.sort_by_key(|job| job.age);
+        let Some(mut job) = self.ready.pop() else { return };
+        if !self.ready.is_empty() {
+            return self.send_back(job);
+        }
+        if job.drafters.release_memory() {
+            job.answer.tap(job.drafters.taps());
+            return self.ready.push(job);
+        }
+        if self.drafters.release_memory() {
+            return self.ready.push(job);
+        }
+        job.is_suspect = true;
+        let tokens = job.answer.tokens_that_fit(self.model.free_memory()).max(1);
+        let running = self.launch(vec![(job, tokens)], 0);
+        let unfinished = self.run_layer(running);
+        self.prompts.extend(unfinished);
+    }
+
+    /// Returns a job to the head of the queue. It goes on from its snapshot, if that lasts.
+    fn send_back(&mut self, mut job: Job) {
+        let mut drafters = take(&mut job.drafters);
+        let dspark = drafters.dspark().and_then(|drafter| drafter.cache.take());
+        self.cache.save(&job.answer, dspark.as_ref(), &[], Vec::new());
+        job.answer.take_back(None);
+        self.drafters.take_back(drafters);
+        self.waiting.push_front(job);
+        self.is_crowded = true;
+    }
+}

@@ -1,0 +1,113 @@
+//! Which jobs share the next pass.
+
+use std::mem::take;
+use std::time::Duration;
+
+use deltafin_spec::Draft;
+
+use super::{Running, Scheduler};
+use crate::job::{Job, Keeping};
+
+/// A prompt with no more new tokens than this joins the quick pass.
+pub(super) const SHORT_PROMPT: usize = 64;
+/// A quick pass takes no more prompts, and no more drafts, once it has this many rows.
+const QUICK_ROWS: usize = 256;
+/// Long prompts share a pass if neither is this many times as long as the oldest.
+const LIKE_SIZE: usize = 4;
+/// A prompt pass leaves room for this many newcomers of this many tokens and for some snapshots,
+/// as far as a third of the free memory goes.
+const NEWCOMERS: (u64, usize) = (2, 1024);
+const SNAPSHOTS: u64 = 3;
+
+/// Jobs, each with the number of its tokens that the pass takes.
+type Members = Vec<(Job, usize)>;
+
+fn is_quick(job: &Job) -> bool {
+    job.answer.waiting() <= SHORT_PROMPT && !job.is_suspect
+}
+
+impl Scheduler {
+    pub(super) fn plan_quick_pass(&mut self) -> Option<Running> {
+        let (mut members, mut rows, mut claimed) = (Members::new(), 0, 0);
+        self.ready.sort_by_key(|job| job.age);
+        for job in take(&mut self.ready) {
+            let tokens = job.answer.waiting();
+            let need = job.answer.needs(tokens, 0);
+            let has_room = tokens == 1 || rows + tokens <= QUICK_ROWS;
+            if is_quick(&job) && has_room && self.make_room(claimed + need) {
+                (rows, claimed) = (rows + tokens, claimed + need);
+                members.push((job, tokens));
+            } else {
+                self.ready.push(job);
+            }
+        }
+        for (job, tokens) in &mut members {
+            job.draft = Draft::default();
+            if rows < QUICK_ROWS && job.answer.draft_limit().is_some() {
+                claimed -= job.answer.needs(*tokens, 0);
+                let (room, pass) = (self.model.free_memory() - claimed, (&self.costs, rows));
+                job.draft = job.drafters.draft_for(&self.model, &mut job.answer, room, pass).0;
+                rows += job.answer.drafts();
+                claimed += job.answer.needs(*tokens, job.answer.drafts());
+            }
+        }
+        (!members.is_empty()).then(|| self.launch(members, claimed))
+    }
+
+    /// A pass for the oldest long prompt and those of like size. While others run, only a prompt
+    /// of less than half their size starts, and the rest wait to share the next.
+    pub(super) fn plan_prompt_pass(&mut self) -> Option<Running> {
+        let running = self.prompts.iter().flat_map(|running| &running.jobs);
+        let shortest = running.map(|job| job.answer.waiting()).min().unwrap_or(usize::MAX);
+        let may_start =
+            |job: &Job| !is_quick(job) && (job.is_suspect || job.answer.waiting() < shortest / 2);
+        self.ready.sort_by_key(|job| job.age);
+        let first = self.ready.iter().find(|job| may_start(job))?;
+        let (size, is_alone) = (first.answer.waiting(), first.is_suspect);
+        let (age, least) = (first.age, first.answer.least_need());
+        if !self.make_room(least) {
+            return None;
+        }
+
+        let free = self.model.free_memory();
+        let for_others = NEWCOMERS.0 * self.model.memory_for(NEWCOMERS.1, SHORT_PROMPT)
+            + SNAPSHOTS * self.cache.bytes_per_landmark();
+        let room = (free - for_others.min(free / 3)).max(least);
+        let (mut members, mut claimed) = (Members::new(), 0);
+        for job in take(&mut self.ready) {
+            let is_alike = (size / LIKE_SIZE..size * LIKE_SIZE).contains(&job.answer.waiting());
+            let joins = may_start(&job) && is_alike && !is_alone && !job.is_suspect;
+            if job.age == age || joins && claimed + job.answer.least_need() <= room {
+                let tokens = job.answer.tokens_that_fit(room - claimed);
+                claimed += job.answer.needs(tokens, 0);
+                members.push((job, tokens));
+            } else {
+                self.ready.push(job);
+            }
+        }
+        Some(self.launch(members, claimed))
+    }
+
+    /// Makes the pass, which must advance before another is planned: only then does it claim the
+    /// memory that has been counted for it.
+    pub(super) fn launch(&mut self, members: Members, claimed: u64) -> Running {
+        let (mut jobs, mut feeds) = (Vec::new(), Vec::new());
+        let (each, on_card) = (self.cache.bytes_per_landmark(), self.model.plan().card.is_some());
+        for (mut job, tokens) in members {
+            let room = self.model.free_ram().saturating_sub(if on_card { 0 } else { claimed });
+            let count = if job.is_suspect { 0 } else { self.cache.landmarks_within(room) };
+            let end = job.answer.computed() + tokens;
+            let mut lengths: Vec<_> = job.landmarks().take(count).filter(|&at| at < end).collect();
+            lengths.sort_unstable();
+            lengths.dedup();
+            let mut memory = self.model.lease_ram();
+            if memory.resize(each * lengths.len() as u64).is_err() {
+                lengths.clear();
+            }
+            feeds.push(job.answer.feed(tokens).keep(if each > 0 { &lengths } else { &[] }));
+            job.keeping = Keeping { lengths, _memory: Some(memory) };
+            jobs.push(job);
+        }
+        Running { pass: self.model.pass(feeds), jobs, took: Duration::ZERO }
+    }
+}
