@@ -1,16 +1,15 @@
 //! What drafting gains, and that it does not lose.
 
-use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use anyhow::{Result, ensure};
+use serde_json::json;
 
 use super::arm::{Arm, alternate};
 use super::report::{Report, paired};
 use super::workshop::Workshop;
-use crate::shell;
 
 const DRIVE_GB_S: &str = "3";
 /// A quarter of the starter's experts.
-const CACHE: u64 = 24 * 8 * (3 << 20);
+pub(super) const CACHE: u64 = 24 * 8 * (3 << 20);
 
 const CODE: &str = "```python
 def merge(left, right):
@@ -54,7 +53,7 @@ fn compare(
     let mut all = Vec::new();
     for &(name, chat, text) in prompts {
         let mut arms = [None, Some(&drafter)].map(|drafter| {
-            let mut probe = workshop.program("drafting");
+            let mut probe = workshop.program("probe");
             probe
                 .arg("paced")
                 .arg(&starter)
@@ -124,7 +123,7 @@ pub(super) fn widths(workshop: &Workshop) -> Result<Report> {
     const ACCEPTANCES: [f64; 3] = [0.5, 0.8, 0.95];
     const WIDTHS: [usize; 4] = [1, 3, 7, 15];
     const MAX_NEW: usize = 33;
-    let (slice, mut probe) = (workshop.slice()?, workshop.program("drafting"));
+    let (slice, mut probe) = (workshop.slice()?, workshop.program("probe"));
     probe.arg("known").arg(&slice).arg(format!("--max-new={MAX_NEW}"));
     probe.args(ACCEPTANCES.map(|acceptance| format!("--acceptances={acceptance}")));
     probe.args(WIDTHS.map(|width| format!("--widths={width}")));
@@ -157,21 +156,6 @@ pub(super) fn widths(workshop: &Workshop) -> Result<Report> {
         }
         report.add("`auto` ÷ best", &row, &paired(&auto, &best, |auto, best| auto / best));
         report.add("Plain, tokens/s", &row, &around.concat());
-    }
-    Ok(report)
-}
-
-pub(super) fn projection(workshop: &Workshop) -> Result<Report> {
-    let output = shell::read(workshop.program("drafting").arg("project"))?;
-    let rigs: Vec<Value> = serde_json::from_str(&output)?;
-    let title = "Projection, not a measurement: the full Kimi K3 with drafts";
-    let mut report = Report::new(title, rigs.clone().into());
-    for rig in &rigs {
-        let row = rig["name"].as_str().zip(rig["speeds"].as_object());
-        let (name, speeds) = row.context("an incomplete projection")?;
-        for (measure, speed) in speeds {
-            report.add(measure, name, &[speed.as_f64().context("an incomplete projection")?]);
-        }
     }
     Ok(report)
 }

@@ -10,6 +10,7 @@ mod memory;
 mod peer;
 mod projection;
 mod report;
+mod serving;
 mod workshop;
 
 use std::path::PathBuf;
@@ -35,10 +36,13 @@ const SUITES: &[(&str, Suite)] = &[
     ("draft-greedy", drafting::varied_greedy),
     ("draft-sampled", drafting::varied_sampled),
     ("draft-widths", drafting::widths),
-    ("draft-projection", drafting::projection),
+    ("draft-projection", projection::drafts),
+    ("second-turn", serving::second_turn),
+    ("streams", serving::streams),
+    ("streams-projection", projection::streams),
     ("long", long::long_runs),
     ("memory", memory::peaks),
-    ("projection", projection::full_k3),
+    ("projection", projection::plain),
     ("store", drives::store),
     ("stripes", drives::stripes),
 ];

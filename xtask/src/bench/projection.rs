@@ -7,20 +7,28 @@ use super::report::Report;
 use super::workshop::Workshop;
 use crate::shell;
 
-pub(super) fn full_k3(workshop: &Workshop) -> Result<Report> {
-    let rigs: Vec<Value> =
-        serde_json::from_str(&shell::read(workshop.program("probe").arg("project"))?)?;
-    let mut report =
-        Report::new("Projection, not a measurement: the full Kimi K3", rigs.clone().into());
+pub(super) fn plain(workshop: &Workshop) -> Result<Report> {
+    project(workshop, "plain", "")
+}
+
+pub(super) fn drafts(workshop: &Workshop) -> Result<Report> {
+    project(workshop, "drafts", " with drafts")
+}
+
+pub(super) fn streams(workshop: &Workshop) -> Result<Report> {
+    project(workshop, "streams", " with eight requests at once")
+}
+
+fn project(workshop: &Workshop, workload: &str, what: &str) -> Result<Report> {
+    let output = shell::read(workshop.program("probe").args(["project", workload]))?;
+    let rigs: Vec<Value> = serde_json::from_str(&output)?;
+    let title = format!("Projection, not a measurement: the full Kimi K3{what}");
+    let mut report = Report::new(title, rigs.clone().into());
     for rig in &rigs {
-        for (measure, key) in [
-            ("Decode, tokens/s", "decode_tok_s"),
-            ("Cache hits, %", "hit_percent"),
-            ("512-token prompt, s", "first_token_s"),
-        ] {
-            let (name, value) =
-                rig["name"].as_str().zip(rig[key].as_f64()).context("an incomplete projection")?;
-            report.add(measure, name, &[value]);
+        let row = rig["name"].as_str().zip(rig["figures"].as_object());
+        let (name, figures) = row.context("an incomplete projection")?;
+        for (measure, figure) in figures {
+            report.add(measure, name, &[figure.as_f64().context("an incomplete projection")?]);
         }
     }
     Ok(report)

@@ -1,8 +1,11 @@
 //! The arms of `cargo xtask bench` that need what the `deltafin` command does not offer: paced
 //! drives, lookahead turned off, and generation that ignores stop ids. Each prints one JSON object.
 
+mod drafting;
+mod full_k3;
 mod long;
 mod project;
+mod serving;
 
 use std::path::{Path, PathBuf};
 
@@ -27,7 +30,15 @@ enum Probe {
         rates: Vec<f64>,
     },
     /// Projects the speed of the full K3 on several machines
-    Project,
+    Project { workload: full_k3::Workload },
+    /// Generates through paced drives, with or without drafts
+    Paced(drafting::Paced),
+    /// Times each width with a drafter that is right as often as it is told to be
+    Known(drafting::Known),
+    /// Times the first token of a second turn, with snapshots in a new folder inside WORK
+    SecondTurn { model: PathBuf, work: PathBuf },
+    /// Answers eight questions through paced drives
+    Streams(serving::Streams),
     /// Generates many tokens, then reads as many as a prompt
     Long { model: PathBuf, tokens: usize },
 }
@@ -64,7 +75,11 @@ fn main() -> Result<()> {
         Probe::Run(args) => println!("{}", run(args)?),
         Probe::Stripe { model, out, rates } => stripe(&model, &out, &rates)?,
         Probe::Long { model, tokens } => println!("{}", long::run(&model, tokens)?),
-        Probe::Project => println!("{}", project::full_k3()?),
+        Probe::Project { workload } => println!("{}", full_k3::run(workload)?),
+        Probe::Paced(args) => println!("{}", drafting::paced(args)?),
+        Probe::Known(args) => println!("{}", drafting::known(&args)?),
+        Probe::SecondTurn { model, work } => println!("{}", serving::second_turn(&model, &work)?),
+        Probe::Streams(args) => println!("{}", serving::streams(args)?),
     }
     Ok(())
 }

@@ -113,22 +113,31 @@ fn choices_share_one_prefill_and_take_consecutive_seeds() {
 }
 
 #[test]
-fn requests_that_outgrow_the_memory_take_turns() {
-    let builder = || Model::builder(fixture("tiny-k3")).threads(2);
+fn answers_that_outgrow_the_memory_take_turns() {
+    let model = Model::builder(fixture("tiny-k3")).threads(1).open().unwrap();
+    let engine = Engine::builder(&model).prefix_cache(0).drafters(Default::default());
+    let (engine, request) = (engine.start().unwrap(), raw(&model, ids(1, 60), 9).choices(2));
+    let is_second = |event: &Event| matches!(event, Event::Token { choice: 1, .. });
+    let (asked, held) = ask_and_hold(&engine, request.clone(), is_second);
+    // What is left is enough for a pass, and not for either answer's second page.
+    let left = model.memory_for(0, 1) - model.memory_for(0, 0) + model.state_bytes().page / 2;
+    let mut hog = model.lease_ram();
+    hog.resize(model.free_memory() - left).unwrap();
+    drop(held);
+    let found = asked.wait();
+    assert_same(&found, &cold(&MODELS[0], request));
+    let rows = |choice: usize| found.choices[choice].outcome.as_ref().unwrap().stats.committed_rows;
+    assert!(rows(0) == 68 && rows(1) > 68, "the younger answer was not computed again");
+}
+
+#[test]
+fn the_longest_prompt_is_answered_in_the_least_memory() {
+    let builder = || Model::builder(fixture("tiny-k3")).threads(1);
     let Err(Error::Memory { needed, .. }) = builder().plan_for(0) else { panic!() };
-    let roomy = &MODELS[0];
-    // Enough for two to start, and not for two to finish.
-    let extra = 2 * roomy.memory_for(65, 1) - roomy.memory_for(64, 4);
-    let model = builder().ram(needed + extra).open().unwrap();
-    let most = model.max_context();
-    assert!(
-        (2 * model.memory_for(65, 1)..2 * model.memory_for(most, 1)).contains(&model.free_memory())
-    );
-    let engine = engine(&model);
-    let requests = [(1, most - 1), (1, most - 1), (most - 2, 2)];
-    let requests = (0..).zip(requests).map(|(seed, (len, new))| raw(&model, ids(seed, len), new));
-    let requests: Vec<_> = requests.collect();
+    let model = builder().ram(needed).open().unwrap();
+    let engine = Engine::builder(&model).prefix_cache(1 << 30).start().unwrap();
+    let requests = [1, 2].map(|seed| raw(&model, ids(seed, model.max_context() - 1), 2));
     for (asked, request) in ask_together(&engine, requests.clone()).into_iter().zip(requests) {
-        assert_same(&asked.wait(), &cold(roomy, request));
+        assert_same(&asked.wait(), &cold(&MODELS[0], request));
     }
 }

@@ -18,7 +18,7 @@ use deltafin_tests::fixture;
 /// Tiny K3, which has a recurrence, and the tiny starter, which has attention alone.
 static MODELS: LazyLock<[Model; 2]> = LazyLock::new(|| {
     ["tiny-k3", "tiny-granite-moe"]
-        .map(|name| Model::builder(fixture(name)).threads(2).open().unwrap())
+        .map(|name| Model::builder(fixture(name)).threads(1).open().unwrap())
 });
 
 /// Only a hang takes this long.

@@ -1,32 +1,18 @@
-//! The arms of the drafting benchmarks of `cargo xtask bench`. Each prints one JSON object.
+//! Decoding with drafts.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use clap::Parser;
 use deltafin_model::text::{ChatRequest, Message};
 use deltafin_model::{Device, Model, Settings, Spine};
 use deltafin_spec::{
     ContextDrafter, Drafter, Drafters, Guess, Request, Session, TextDrafter, Width,
 };
-use deltafin_storage::ExpertSpec;
 use deltafin_storage::cache::Emulation;
-use deltafin_storage::projection::{Compute, Drafts, Rig, Routes, project};
-use deltafin_tests::full_size;
 use serde_json::{Value, json};
 
-#[derive(Parser)]
-enum Probe {
-    /// Generates through paced drives
-    Paced(Paced),
-    /// Times each width with a drafter that is right as often as it is told to be
-    Known(Known),
-    /// Projects the full K3 with DSpark
-    Project,
-}
-
 #[derive(clap::Args)]
-struct Paced {
+pub(crate) struct Paced {
     model: PathBuf,
     #[arg(long)]
     prompt: String,
@@ -47,7 +33,7 @@ struct Paced {
 }
 
 #[derive(clap::Args)]
-struct Known {
+pub(crate) struct Known {
     model: PathBuf,
     #[arg(long)]
     max_new: usize,
@@ -57,17 +43,7 @@ struct Known {
     widths: Vec<usize>,
 }
 
-fn main() -> Result<()> {
-    let output = match Probe::parse() {
-        Probe::Paced(args) => paced(args)?,
-        Probe::Known(args) => known(&args.model, args.max_new, &args.acceptances, &args.widths)?,
-        Probe::Project => full_k3()?,
-    };
-    println!("{output}");
-    Ok(())
-}
-
-fn paced(args: Paced) -> Result<Value> {
+pub(crate) fn paced(args: Paced) -> Result<Value> {
     let model = Model::builder(&args.model)
         .device(Device::Cpu)
         .expert_cache(args.expert_cache)
@@ -115,7 +91,8 @@ impl Drafter for Rigged {
 }
 
 /// Plain decoding runs before and after each acceptance's arms, and is their yardstick.
-fn known(dir: &Path, max_new: usize, acceptances: &[f64], widths: &[usize]) -> Result<Value> {
+pub(crate) fn known(args: &Known) -> Result<Value> {
+    let Known { model: ref dir, max_new, ref acceptances, ref widths } = *args;
     const PROMPT: [u32; 2] = [17, 4242];
     let model = Model::builder(dir).device(Device::Cpu).spine(Spine::Int8).open()?;
     let run = |prompt: &[u32], drafters, max_new| -> Result<(Vec<u32>, f64)> {
@@ -146,48 +123,4 @@ fn known(dir: &Path, max_new: usize, acceptances: &[f64], widths: &[usize]) -> R
         plain.push(speed(Drafters::default())?);
     }
     Ok(json!({ "stats": { "plain": plain, "drafted": rows } }))
-}
-
-/// Memory is divided by the real planner, on the real headers, given three quarters of the machine's.
-fn full_k3() -> Result<Value> {
-    const DSPARK_BYTES: u64 = 2_400_000_000;
-    let checkpoint = tempfile::tempdir()?;
-    full_size::write(checkpoint.path())?;
-    let spec = ExpertSpec::k3(
-        1..full_size::LAYERS,
-        full_size::EXPERTS,
-        full_size::LATENT,
-        full_size::INNER,
-    );
-    let routes = Routes::generate(&spec, 16, 16, 384)?;
-    let mut rows = Vec::new();
-    for (machine, gib, rates) in [
-        ("128 GB, four drives", 128u64, &[13.6e9, 7.1e9, 7.1e9, 5.7e9][..]),
-        ("64 GB, one drive", 64, &[7.1e9]),
-    ] {
-        for (device, bandwidth, flops) in [("GPU-class", 400e9, 8e12), ("CPU-class", 120e9, 1e12)] {
-            let speed = |drafts, set_aside| -> Result<f64> {
-                let builder = Model::builder(&checkpoint).device(Device::Cpu).threads(16);
-                let plan = builder.set_aside(set_aside).plan_for((gib << 30) * 3 / 4)?;
-                let rig = Rig::new(rates)
-                    .cache_bytes(plan.expert_cache)
-                    .streamed_spine(plan.spine_streamed)
-                    .compute(Compute::k3_decode(bandwidth), Compute::k3_prefill(flops));
-                Ok(project(&routes, &rig.drafts(drafts))?.decode_tokens_per_second)
-            };
-            let dspark = Drafts::dspark(bandwidth);
-            let mut speeds = json!({ "Plain, tokens/s": speed(Drafts::default(), 0)? });
-            for width in [1, 2, 3, 7] {
-                speeds[format!("DSpark, width {width}")] =
-                    speed(dspark[width - 1], DSPARK_BYTES)?.into();
-            }
-            let perfect = Drafts { guesses: 63, tokens_per_pass: 64.0, seconds: 0.0 };
-            speeds["Copying, 64 rows all right"] = speed(perfect, 0)?.into();
-            rows.push(json!({
-                "name": format!("{machine}, {device}"),
-                "drives": rates, "memory_bytes_per_s": bandwidth, "flops": flops, "speeds": speeds,
-            }));
-        }
-    }
-    Ok(rows.into())
 }

@@ -1,0 +1,59 @@
+//! What the prefix cache and batching gain.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::arm::{Arm, alternate};
+use super::drafting::CACHE;
+use super::report::{Report, paired};
+use super::workshop::Workshop;
+
+pub(super) fn second_turn(workshop: &Workshop) -> Result<Report> {
+    let mut probe = workshop.program("probe");
+    probe.arg("second-turn").arg(workshop.starter()?).arg(&workshop.dir);
+    let mut arms = [Arm::new("second turn", probe)];
+    alternate(workshop, &mut arms)?;
+    let stat = |arm: &str, name: &str| arms[0].samples(&format!("/{arm}/stats/{name}"));
+    let tokens = stat("cold", "prompt_tokens")?.pop().context("nothing was run")?;
+    let mut report = Report::new(
+        "Starter in memory: a second turn after a first of 2,000 tokens",
+        json!({ "prompt_tokens": tokens }),
+    );
+    let cold = stat("cold", "first_token_s")?;
+    for (name, arm) in [("Cold", "cold"), ("From memory", "memory"), ("From disk", "disk")] {
+        let seconds = stat(arm, "first_token_s")?;
+        report.add("First token, s", name, &seconds);
+        report.add("Times sooner", name, &paired(&cold, &seconds, |cold, own| cold / own));
+        let computed = stat(arm, "cached_tokens")?.into_iter().map(|cached| tokens - cached);
+        report.add("Tokens computed", name, &computed.collect::<Vec<_>>());
+    }
+    Ok(report)
+}
+
+pub(super) fn streams(workshop: &Workshop) -> Result<Report> {
+    const MAX_NEW: usize = 24;
+    let (starter, rates) = (workshop.starter()?, ["1.5", "3"]);
+    let mut report = Report::new(
+        "Starter on an emulated drive with a quarter of its experts cached: eight requests",
+        json!({ "drives_gb_s": rates, "expert_cache": CACHE, "max_new": MAX_NEW }),
+    );
+    for rate in rates {
+        let mut arms = [1, 8].map(|at_once| {
+            let mut probe = workshop.program("probe");
+            probe.arg("streams").arg(&starter).args(["--drives", rate]);
+            probe.args([format!("--at-once={at_once}"), format!("--max-new={MAX_NEW}")]);
+            probe.arg(format!("--expert-cache={CACHE}"));
+            Arm::new(format!("{at_once} at once, {rate} GB/s"), probe)
+        });
+        alternate(workshop, &mut arms)?;
+        let ([one, eight], row) = (&arms, format!("A drive of {rate} GB/s"));
+        ensure!(eight.has_the_tokens_of(one), "batching changed the tokens");
+        let speeds = [one.stat("tok_s")?, eight.stat("tok_s")?];
+        report.add("Eight ÷ one", &row, &paired(&speeds[1], &speeds[0], |a, b| a / b));
+        report.add("One at a time, tokens/s", &row, &speeds[0]);
+        report.add("Eight at once", &row, &speeds[1]);
+        let read = [one.stat("mb_per_token")?, eight.stat("mb_per_token")?];
+        report.add("Bytes read, eight ÷ one", &row, &paired(&read[1], &read[0], |a, b| a / b));
+    }
+    Ok(report)
+}
