@@ -19,8 +19,8 @@
 //!
 //! Each extra row of a pass costs expert reads, so a poor guess loses time. [`Drafters`] picks the
 //! [`Drafter`] and the width for each round, from how often each has been right and from the
-//! [`PassCosts`] measured so far. [`Session`] runs that loop for one sequence; a caller that batches
-//! sequences keeps `Drafters` for each and one `PassCosts` for all.
+//! [`PassCosts`] measured so far. [`Session`] runs that loop for one sequence, and
+//! `deltafin-engine` for many.
 
 mod acceptance;
 mod context;

@@ -1,13 +1,4 @@
-//! The file that holds one part of a snapshot. All numbers are little-endian.
-//!
-//! | Bytes | Meaning |
-//! |---|---|
-//! | 8 | `DFSNAPSH` |
-//! | 4 | the format's version, 1 |
-//! | 32 | the key, which is also the file's name |
-//! | 4 | the number of arrays, one for each layer |
-//! | for each array | its length in 4 bytes, then that many `f32` |
-//! | 8 | the CRC-64/NVME of all before it |
+//! The file that holds one part of a snapshot, as `docs/storage-format.md` describes it.
 
 use std::io::{self, Read, Write};
 
