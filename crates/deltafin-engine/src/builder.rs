@@ -41,7 +41,7 @@ impl Builder {
     }
 
     /// The most bytes of memory for snapshots, which come out of the expert cache; 0 keeps none. The
-    /// default is at most a sixteenth of the spare memory.
+    /// default is a sixteenth of the spare memory at most, or one conversation if the disk holds none.
     pub fn prefix_cache(self, bytes: u64) -> Self {
         Self { memory: Some(bytes), ..self }
     }
@@ -58,7 +58,8 @@ impl Builder {
         let desk = Arc::new(Desk::default());
         desk.count(|status| status.alive = true);
         let cache = PrefixCache::new(&model, memory, disk);
-        let scheduler = Scheduler::new(model.clone(), Arc::clone(&desk), cache, drafters);
+        let scheduler =
+            Scheduler::new(model.clone(), Arc::clone(&desk), cache, drafters, queue > 0);
         let thread = thread::Builder::new().name("engine".into()).stack_size(8 << 20);
         let thread = thread
             .spawn(|| scheduler.run())

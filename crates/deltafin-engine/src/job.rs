@@ -12,6 +12,9 @@ use crate::reader::Reader;
 use crate::request::Input;
 use crate::{Event, Outcome, Request, Token, logprobs};
 
+/// No snapshot is taken within this many tokens after another: an answer's last leaves out the stop id.
+const NEAR: usize = 2;
+
 /// What a request asks of one answer, once it has been checked.
 pub(crate) struct Order {
     answer: Answer,
@@ -111,7 +114,8 @@ impl Job {
 
     /// The lengths within the prompt that deserve a snapshot and are still to come, best first.
     pub(crate) fn landmarks(&self) -> impl Iterator<Item = usize> {
-        let ahead = self.answer.computed() + 1..self.answer.tokens().len();
+        let near = if self.answer.computed() > 0 { NEAR } else { 0 };
+        let ahead = self.answer.computed() + near + 1..self.answer.tokens().len();
         self.brief.landmarks.iter().copied().filter(move |len| ahead.contains(len))
     }
 

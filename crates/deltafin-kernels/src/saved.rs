@@ -43,7 +43,9 @@ impl Saved {
     }
 
     fn download(ops: &Backend, tensor: &Tensor, len: usize) -> Result<Self> {
-        Ok(Self::padded(&ops.take_turn(|| ops.read(tensor))?.concat(), len))
+        // Copied first, because reading a view downloads all that lies behind it.
+        let rows = ops.take_turn(|| ops.read(&tensor.force_contiguous()?))?;
+        Ok(Self::padded(&rows.concat(), len))
     }
 }
 

@@ -230,6 +230,7 @@ impl Pass {
         self.lay_out();
         other.lay_out();
         other.lease = self.lease.split_off(self.lease.bytes.saturating_sub(self.bytes()));
+        _ = other.lease.resize(other.bytes());
         Ok(other)
     }
 
@@ -246,7 +247,7 @@ impl Pass {
 
     fn run_stage(&mut self) -> Result<()> {
         if self.stream.is_some() {
-            // A pass that was split off has yet to claim the room for a layer's temporaries.
+            // A pass that was split off may have yet to claim the room for a layer's temporaries.
             self.lease.resize(self.bytes())?;
         }
         let stream = match self.stream.take() {

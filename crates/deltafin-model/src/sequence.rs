@@ -127,6 +127,15 @@ impl Sequence {
         self.cut(len.min(self.len), len < self.len)
     }
 
+    pub(crate) fn drop_mark(&mut self) {
+        self.mark = 0;
+        for layer in &mut self.layers {
+            if let LayerState::Recurrent(layer) = layer {
+                layer.marked = KdaState::default();
+            }
+        }
+    }
+
     /// Undoes a pass that stopped between layers.
     pub(crate) fn recover(&mut self) {
         self.cut(self.len, true);

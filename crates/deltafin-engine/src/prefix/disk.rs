@@ -72,7 +72,7 @@ impl Disk {
         self.index.peek(key) == Some(&true)
     }
 
-    /// A part of at most `bytes`. One that cannot be read is deleted.
+    /// A part of at most `bytes`. One that is damaged is deleted.
     pub(super) fn read(&mut self, key: &Key, bytes: u64) -> Option<Part> {
         if let Some(part) = self.pending.lock().get(key) {
             return Some(Arc::clone(part));
@@ -86,9 +86,12 @@ impl Disk {
             Err(error) => {
                 if error.kind() != io::ErrorKind::NotFound {
                     let path = self.folder.path(key);
-                    tracing::warn!("computing again what {} held, since {error}", path.display());
+                    tracing::warn!("computing again what {} held: {error}", path.display());
                 }
-                self.forget(key);
+                match error.kind() {
+                    io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => self.forget(key),
+                    _ => self.index.remove(key),
+                }
                 None
             }
         }

@@ -71,7 +71,9 @@ impl<R: Read> Summed<R> {
 }
 
 fn ensure(is_sound: bool) -> io::Result<()> {
-    if is_sound { Ok(()) } else { Err(io::Error::other("it is damaged, or of another version")) }
+    let damage =
+        || io::Error::new(io::ErrorKind::InvalidData, "it is damaged, or of another version");
+    is_sound.then_some(()).ok_or_else(damage)
 }
 
 /// Reads `bytes` as the file that they claim to be.

@@ -28,6 +28,8 @@ const MOST_LANDMARKS: u64 = 8;
 /// `MEMORY_ONE_IN` of what is spare.
 const ENOUGH: (u64, u64) = (64, 512);
 const MEMORY_ONE_IN: u64 = 16;
+/// What it may hold in any case, if the disk does not: one conversation of 16,384 tokens.
+const LEAST: (u64, u64) = (2, 256);
 
 /// An array for each layer.
 type Part = Arc<[Saved]>;
@@ -40,6 +42,7 @@ pub(crate) struct PrefixCache {
     model: Model,
     sizes: StateBytes,
     tiers: Tiers,
+    has_warned: bool,
 }
 
 /// The longest state that the cache has for a text.
@@ -56,9 +59,12 @@ pub(crate) struct Found {
 impl PrefixCache {
     pub(crate) fn new(model: &Model, memory: Option<u64>, disk: Option<(PathBuf, u64)>) -> Self {
         let sizes = model.state_bytes();
-        let enough = ENOUGH.0 * sizes.recurrence + ENOUGH.1 * sizes.page;
-        let memory = memory.unwrap_or(enough.min(model.free_ram() / MEMORY_ONE_IN));
-        Self { model: model.clone(), sizes, tiers: Tiers::new(model, memory, disk) }
+        let bytes = |(states, pages): (u64, u64)| states * sizes.recurrence + pages * sizes.page;
+        let is_alone = disk.as_ref().is_none_or(|(_, budget)| *budget < bytes(LEAST));
+        let usual = bytes(ENOUGH).min(model.free_ram() / MEMORY_ONE_IN);
+        let memory = memory.unwrap_or(if is_alone { usual.max(bytes(LEAST)) } else { usual });
+        let tiers = Tiers::new(model, memory, disk);
+        Self { model: model.clone(), sizes, tiers, has_warned: false }
     }
 
     /// In memory, and on disk.
@@ -141,16 +147,24 @@ impl PrefixCache {
     /// recurrence was as `kept` has it.
     pub(crate) fn save(
         &mut self,
-        answer: &Answer,
+        answer: &mut Answer,
         dspark: Option<&DSparkCache>,
         lengths: &[usize],
         kept: Vec<Vec<Saved>>,
     ) {
+        answer.drop_mark();
+        let answer = &*answer;
         let Some(sequence) = answer.sequence().filter(|sequence| !sequence.is_empty()) else {
             return;
         };
         let (len, ids, sizes) = (sequence.len(), answer.tokens(), self.sizes);
         if self.essential_bytes(len) > self.tiers.budget() {
+            if self.tiers.budget() > 0 && !std::mem::replace(&mut self.has_warned, true) {
+                tracing::warn!(
+                    "a text of {len} tokens is too long for the prefix cache, so its next turn \
+                     computes it again; raise `--prefix-cache` or `--prefix-cache-disk`"
+                );
+            }
             return;
         }
         let chain = Chain::new(self.model.fingerprint(), ids);

@@ -61,16 +61,21 @@ impl Tiers {
     /// first will be the first to go.
     pub(super) fn keep(&mut self, offers: Vec<Offer<'_>>, essential: u64) -> Result<()> {
         let to_memory = essential <= self.memory.budget;
-        let mut disk = self.disk.as_mut().filter(|disk| essential <= disk.budget());
+        let disk = self.disk.as_ref().filter(|disk| essential <= disk.budget());
+        let is_missing = |key: &Key| {
+            let is_needed = to_memory || disk.is_some_and(|disk| !disk.has_sound(key));
+            is_needed && self.memory.peek(key).is_none()
+        };
+        // The expert cache gives way before the copies are made, as far as it can.
+        let new: u64 =
+            offers.iter().filter(|offer| is_missing(&offer.0)).map(|offer| offer.1).sum();
+        _ = self.lease.resize(self.memory_held() + new);
         let mut parts = Vec::new();
         for (key, bytes, make) in offers {
-            let is_needed = to_memory || disk.as_ref().is_some_and(|disk| !disk.has_sound(&key));
-            let part = match self.memory.peek(&key) {
-                None if is_needed => Some(make()?.into()),
-                known => known.cloned(),
-            };
-            parts.push((key, bytes, part));
+            let made = is_missing(&key).then(make).transpose()?.map(Part::from);
+            parts.push((key, bytes, made.or_else(|| self.memory.peek(&key).cloned())));
         }
+        let mut disk = self.disk.as_mut().filter(|disk| essential <= disk.budget());
         disk.iter_mut().for_each(|disk| disk.keep(&parts));
         for (key, bytes, part) in parts.into_iter().filter(|_| to_memory) {
             part.into_iter().for_each(|part| self.memory.put(key, part, bytes));

@@ -67,7 +67,7 @@ impl Scheduler {
         if let Some(pass) = pass {
             remains.answer.take_back(pass.abandon().pop());
         }
-        self.cache.save(&remains.answer, remains.dspark.as_ref(), &[], Vec::new());
+        self.cache.save(&mut remains.answer, remains.dspark.as_ref(), &[], Vec::new());
     }
 
     pub(super) fn fail(&mut self, mut job: Job, error: &deltafin_model::Error) {

@@ -20,6 +20,9 @@ impl Scheduler {
         let (own, others) = (need(job), self.active().map(need).sum::<u64>());
         if others == 0 {
             while self.model.free_memory() < own && self.release_some() {}
+            // The drafters too, if the snapshot could not even be restored beside them.
+            let least = self.model.memory_for(job.answer.tokens().len(), 1);
+            while self.model.free_memory() < least && self.drafters.release_memory() {}
             return true;
         }
         !self.is_crowded && own + others <= self.capacity && self.make_room(own)
@@ -33,7 +36,7 @@ impl Scheduler {
         self.model.free_memory() >= bytes
     }
 
-    fn release_some(&mut self) -> bool {
+    pub(super) fn release_some(&mut self) -> bool {
         self.cache.yields() > 0 && self.cache.release() || self.parked.pop_front().is_some()
     }
 
@@ -65,7 +68,7 @@ impl Scheduler {
     fn send_back(&mut self, mut job: Job) {
         let mut drafters = take(&mut job.drafters);
         let dspark = drafters.dspark().and_then(|drafter| drafter.cache.take());
-        self.cache.save(&job.answer, dspark.as_ref(), &[], Vec::new());
+        self.cache.save(&mut job.answer, dspark.as_ref(), &[], Vec::new());
         job.answer.take_back(None);
         self.drafters.take_back(drafters);
         self.waiting.push_front(job);

@@ -36,6 +36,8 @@ pub(crate) struct Scheduler {
     costs: PassCosts,
     /// The memory that was free for sequences and passes before any job.
     capacity: u64,
+    /// Whether a request can arrive while another runs.
+    has_queue: bool,
     /// Jobs that hold no memory, oldest first.
     waiting: VecDeque<Job>,
     /// Jobs between passes.
@@ -62,6 +64,7 @@ impl Scheduler {
         desk: Arc<Desk>,
         cache: PrefixCache,
         drafters: Drafters,
+        has_queue: bool,
     ) -> Self {
         let (costs, waiting, ready, quick, prompts, parked, lead, is_crowded) = Default::default();
         let capacity = model.free_memory();
@@ -72,6 +75,7 @@ impl Scheduler {
             drafters,
             costs,
             capacity,
+            has_queue,
             waiting,
             ready,
             quick,
@@ -190,10 +194,10 @@ impl Scheduler {
         for (mut job, mut output) in jobs.into_iter().zip(outputs) {
             let (was_prefilling, kept) = (job.is_prefilling(), output.sequence.take_kept());
             job.take_in(output);
-            let keeping = take(&mut job.keeping);
+            let lengths = take(&mut job.keeping).lengths;
             if was_prefilling {
                 let dspark = job.drafters.dspark().and_then(|drafter| drafter.cache.as_ref());
-                self.cache.save(&job.answer, dspark, &keeping.lengths, kept);
+                self.cache.save(&mut job.answer, dspark, &lengths, kept);
             }
             self.speak(job);
         }

@@ -14,8 +14,8 @@ pub(super) const SHORT_PROMPT: usize = 64;
 const QUICK_ROWS: usize = 256;
 /// Long prompts share a pass if neither is this many times as long as the oldest.
 const LIKE_SIZE: usize = 4;
-/// A prompt pass leaves room for this many newcomers of this many tokens and for some snapshots,
-/// as far as a third of the free memory goes.
+/// A prompt pass leaves room for up to this many newcomers of this many tokens, in a third of the
+/// free memory, and for up to this many snapshots, in a quarter of it.
 const NEWCOMERS: (u64, usize) = (2, 1024);
 const SNAPSHOTS: u64 = 3;
 
@@ -64,15 +64,21 @@ impl Scheduler {
         self.ready.sort_by_key(|job| job.age);
         let first = self.ready.iter().find(|job| may_start(job))?;
         let (size, is_alone) = (first.answer.waiting(), first.is_suspect);
-        let (age, least) = (first.age, first.answer.least_need());
+        let (age, least, whole) =
+            (first.age, first.answer.least_need(), first.answer.needs(size, 0));
         if !self.make_room(least) {
             return None;
         }
+        // A further pass reads nearly every expert again, which costs more than anything kept aside.
+        while self.model.free_memory() < whole && self.release_some() {}
 
         let free = self.model.free_memory();
-        let for_others = NEWCOMERS.0 * self.model.memory_for(NEWCOMERS.1, SHORT_PROMPT)
-            + SNAPSHOTS * self.cache.bytes_per_landmark();
-        let room = (free - for_others.min(free / 3)).max(least);
+        let share = |each: u64, most: u64, room: u64| each * (room / each.max(1)).min(most);
+        let newcomer = self.model.memory_for(NEWCOMERS.1, SHORT_PROMPT);
+        let for_others = share(newcomer, if self.has_queue { NEWCOMERS.0 } else { 0 }, free / 3);
+        let snapshots = if self.model.plan().card.is_some() { 0 } else { SNAPSHOTS };
+        let for_snapshots = share(self.cache.bytes_per_landmark(), snapshots, free / 4);
+        let room = (free - for_others - for_snapshots).max(least);
         let (mut members, mut claimed) = (Members::new(), 0);
         for job in take(&mut self.ready) {
             let is_alike = (size / LIKE_SIZE..size * LIKE_SIZE).contains(&job.answer.waiting());
@@ -85,7 +91,7 @@ impl Scheduler {
                 self.ready.push(job);
             }
         }
-        Some(self.launch(members, claimed))
+        Some(self.launch(members, claimed + for_others))
     }
 
     /// Makes the pass, which must advance before another is planned: only then does it claim the

@@ -111,6 +111,12 @@ impl Answer {
         self.sequence.take()
     }
 
+    /// Frees the copy of the recurrence that an interruption falls back to, so that a snapshot can
+    /// have its room. Until a token has been computed, the next pass makes a new one.
+    pub fn drop_mark(&mut self) {
+        self.sequence.iter_mut().for_each(Sequence::drop_mark);
+    }
+
     /// The sequence, unless a pass has it.
     pub fn sequence(&self) -> Option<&Sequence> {
         self.sequence.as_ref()
