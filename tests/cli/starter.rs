@@ -33,3 +33,12 @@ fn online_the_starter_gives_the_ids_of_transformers() {
         assert_eq!(result["text"], case["greedy_text"]);
     }
 }
+
+#[test]
+#[ignore = "needs the internet, and puts 2.7 GB in the Hugging Face cache"]
+fn online_the_starter_is_verified_against_its_hashes() {
+    let sandbox = sandbox();
+    let mut verify = sandbox.command(&["verify", "--model", "starter"]);
+    let outcome = Outcome::of(verify.env_clear().envs(env::vars_os()), "");
+    assert_contains(&outcome.success().stdout, "is sound");
+}

@@ -82,7 +82,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
         Action::Rebalance { measure, copies } => Some((none.measure(measure), copies)),
         Action::Relocate { drive } => {
             let before = store::relocate(&dir, &drive)?;
-            say!("The drive that was at {} is now at {}.", before.display(), drive.display());
+            if drive.canonicalize().is_ok_and(|now| now == before) {
+                say!("The drive at {} belongs to this store.", before.display());
+            } else {
+                say!("The drive that was at {} is now at {}.", before.display(), drive.display());
+            }
             None
         }
     };

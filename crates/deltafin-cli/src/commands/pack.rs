@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use deltafin_storage::{
     Weights,
     cache::Usage,
+    install::Drafter,
     store::{self, DriveOptions, Pack, StoreOptions},
 };
 
@@ -83,7 +84,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
     options = args.copies.copies.into_iter().fold(options, StoreOptions::copies);
     options = args.copies.spare.into_iter().fold(options, StoreOptions::spare);
     options = args.copies.usage(&args.source)?.into_iter().fold(options, StoreOptions::usage);
-    let pack = Pack::new(&source, &options)?;
+    let drafters = Drafter::installed(&args.source);
+    let extra = drafters.iter().map(|drafter| drafter.missing_bytes(&drafter.dir(&args.out))).sum();
+    let pack = Pack::new(&source, &options.reserve(extra))?;
     if args.dry_run {
         return outln!("{}", pack.plan());
     }
@@ -97,6 +100,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
         bar.set(done, total);
     })?;
     drop(bar);
+    for drafter in drafters {
+        say!("Copying {}.", drafter.name());
+        let copied = drafter.copy(&drafter.dir(&args.source), &drafter.dir(&args.out));
+        copied.context("the store is ready, but a drafter is not")?;
+    }
     let status = store::status(&args.out)?;
     say!("Packed the spine and {} of {} experts.", status.experts_present, status.experts);
     say!("Run it with `deltafin --model {}`.", terminal::quoted(&args.out));

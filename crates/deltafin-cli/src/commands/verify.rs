@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
+use deltafin_hub::STARTER;
 use deltafin_storage::{
     Upstream, Weights,
     store::{self, Repair},
@@ -30,6 +31,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if !store::is_store(&dir) && Upstream::is_at(&dir) {
         return upstream(&dir, args.repair);
     }
+    if hub::cache().is_ok_and(|cache| cache.find(&STARTER).as_ref() == Some(&dir)) {
+        return starter(&dir);
+    }
     let mut repair = Repair::default();
     if let Some(from) = &args.from {
         repair = repair.source(Weights::open(from, &compat::open_options())?);
@@ -44,6 +48,18 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let printed = outln!("{report}");
     // Damage decides the exit status even if nobody reads the report.
     report.problem.map_or(printed, |problem| Err(anyhow!(problem)))
+}
+
+fn starter(dir: &Path) -> Result<()> {
+    for file in STARTER.files() {
+        let path = dir.join(&file.name);
+        ensure!(
+            file.is_intact_at(&path),
+            "{} is damaged; delete it, and the next run downloads it again",
+            path.canonicalize().as_ref().unwrap_or(&path).display()
+        );
+    }
+    outln!("The starter is sound.")
 }
 
 fn upstream(dir: &Path, repair: bool) -> Result<()> {

@@ -71,7 +71,7 @@ pub(crate) fn parse<'a>(
     let bad = |problem: String| Error::bad_file(path, problem);
     let malformed = |e: &dyn fmt::Display| bad(format!("has a malformed header ({e})"));
     let text = str::from_utf8(json).map_err(|e| malformed(&e))?;
-    let Entries(mut entries) = serde_json::from_str(text).map_err(|e| malformed(&e))?;
+    let Entries::<Entry>(mut entries) = serde_json::from_str(text).map_err(|e| malformed(&e))?;
     entries.sort_unstable_by_key(|(_, entry)| entry.data_offsets);
 
     let data = 8 + json.len() as u64;
@@ -114,16 +114,16 @@ struct Entry {
 #[derive(Deserialize)]
 struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
-/// A list rather than a map, which would hide duplicates.
-struct Entries<'a>(Vec<(Cow<'a, str>, Entry)>);
+/// Names and what is said of them, in file order. A map would hide duplicates, and cost more.
+pub(crate) struct Entries<'a, E>(pub(crate) Vec<(Cow<'a, str>, E)>);
 
-impl<'de> Deserialize<'de> for Entries<'de> {
+impl<'de, E: Deserialize<'de>> Deserialize<'de> for Entries<'de, E> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Entries(Vec::new()))
     }
 }
 
-impl<'de> Visitor<'de> for Entries<'de> {
+impl<'de, E: Deserialize<'de>> Visitor<'de> for Entries<'de, E> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use deltafin_hub::disk::check_space;
 use deltafin_hub::{DSPARK, Hub, Pinned, QWEN3_LARGE, QWEN3_SMALL, RemoteFile};
 
+use crate::blob::Blob;
+use crate::chores::NewFile;
 use crate::store::Progress;
 use crate::{Error, Result};
 
@@ -23,6 +25,12 @@ impl Drafter {
         Self { folder: "k3-draft-qwen3-0.6b-base", model: QWEN3_SMALL },
         Self { folder: "k3-draft-qwen3-1.7b-base", model: QWEN3_LARGE },
     ];
+
+    /// Those that are installed for the Kimi K3 in `root`.
+    pub fn installed(root: &Path) -> Vec<Self> {
+        let all = [Self::DSPARK].into_iter().chain(Self::QWEN);
+        all.filter(|drafter| drafter.is_at(&drafter.dir(root))).collect()
+    }
 
     /// Its repository's name.
     pub fn name(&self) -> &'static str {
@@ -67,6 +75,25 @@ impl Drafter {
         for file in &missing {
             repo.download(file, &dir.join(&file.name), &mut |bytes| progress(done + bytes, total))?;
             done += file.size;
+        }
+        Ok(())
+    }
+
+    /// Copies to `dir` what it lacks of the install in `from`. No file that is there is replaced.
+    pub fn copy(&self, from: &Path, dir: &Path) -> Result<()> {
+        check_space(dir, self.missing_bytes(dir))?;
+        for file in self.missing(dir) {
+            let [source, path] = [from, dir].map(|dir| dir.join(&file.name));
+            if path.exists() || !file.is_at(&source) {
+                continue;
+            }
+            let copy = NewFile::create(&path)?;
+            Blob::plain(source.clone(), 0, file.size).stream(1, |bytes| copy.append(bytes))?;
+            if !file.is_intact_at(copy.part()) {
+                copy.discard()?;
+                return Err(Error::bad_file(&source, "fails its checksum"));
+            }
+            copy.publish()?;
         }
         Ok(())
     }

@@ -270,6 +270,9 @@ fn a_drafter_is_downloaded_once_and_replaces_nothing() {
         let _ = fs::remove_file(dir.join("LICENSE"));
     }
     assert_eq!(mock.bytes_served(), 12);
+    let copy = root.path().join("copy");
+    drafter.copy(&dir, &copy).unwrap();
+    assert!(drafter.is_at(&copy) && drafter.damaged_files(&copy).is_empty());
     fs::write(dir.join("model.safetensors"), "someone's own").unwrap();
     assert_eq!(drafter.damaged_files(&dir), [dir.join("model.safetensors")]);
     refused(drafter.install(&hub(&mock, 0), &dir, &|_, _| {}), &["move it away"]);

@@ -181,10 +181,11 @@ pub(super) fn survey(
     for (volume, sharing) in volumes {
         // Folders on one file system share its space and its speed.
         let count = sharing.len() as u64;
-        let known = sharing.iter().find_map(|drive| drive.speed);
+        let known = sharing.iter().filter_map(|drive| drive.speed).reduce(u64::saturating_add);
         let speed = match known {
+            _ if sharing.iter().all(|drive| drive.speed.is_some()) => None,
             None if comparing => Some(speed::measure(&volume, model_bytes)? / count),
-            _ => known,
+            _ => known.map(|whole| whole / count),
         };
         let free = volume.usable().saturating_sub(overhead * (count + 1));
         let wants: Vec<_> = sharing
@@ -192,7 +193,7 @@ pub(super) fn survey(
             .map(|drive| (drive.limit.unwrap_or(u64::MAX).saturating_sub(held[drive.id]), 1))
             .collect();
         for (drive, more) in sharing.into_iter().zip(share(free, &wants)) {
-            drive.speed = drive.speed.or(speed);
+            drive.speed = speed.or(drive.speed);
             rooms.push(Room {
                 drive: drive.id,
                 capacity: held[drive.id].saturating_add(more).min(drive.limit.unwrap_or(u64::MAX)),

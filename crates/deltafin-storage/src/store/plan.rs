@@ -292,7 +292,8 @@ fn no_room(manifest: &Manifest, dir: &Path, rooms: &[Room], one_copy: u64) -> Er
         copies => format!("the store needs {copies} times {}, on different drives", size(one_copy)),
     };
     let offers = offers.collect::<Vec<_>>().join(", ");
-    Error::NoRoom(format!("{needs}, and {offers}; free some space or add a drive"))
+    let fewer = if manifest.copies > 1 { ", or ask for fewer --copies" } else { "" };
+    Error::NoRoom(format!("{needs}, and {offers}; free some space or add a drive{fewer}"))
 }
 
 /// Refuses a folder in which a new store would replace, or be mistaken for, other people's files.

@@ -2,13 +2,12 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::Path;
 
 use deltafin_hub::Digest;
-use serde::de::{MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
+use crate::checkpoint::header::Entries;
 use crate::chores::read_bounded;
 use crate::sidecar::is_file_name;
 use crate::{Dtype, Error, Inventory, Result, ShardRange, TensorInfo};
@@ -39,33 +38,6 @@ impl Entry<'_> {
     }
 }
 
-#[derive(Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
-
-/// In file order, and without a map's cost for half a million names.
-struct Entries<'a>(Vec<(Name<'a>, Entry<'a>)>);
-
-impl<'de> Deserialize<'de> for Entries<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Entries(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Entries<'de> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object of tensors")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(entry) = map.next_entry()? {
-            self.0.push(entry);
-        }
-        Ok(self)
-    }
-}
-
 /// Reads the inventory in `meta`, and says whether it is that of the pinned revision.
 pub(super) fn read(meta: &Path) -> Result<(Inventory, bool)> {
     let path = meta.join(FILE);
@@ -80,13 +52,13 @@ pub(super) fn read(meta: &Path) -> Result<(Inventory, bool)> {
     }
     let bytes = read_bounded(&path, MAX_BYTES)?;
     let pinned = Digest::parse(PINNED_SHA256).is_some_and(|digest| digest.matches(&bytes));
-    let Entries(entries) =
+    let Entries::<Entry>(entries) =
         serde_json::from_slice(&bytes).map_err(|e| bad(format!("is malformed ({e})")))?;
 
     // Tensors cover a shard exactly, so the last one's end is its size.
     let mut shards = BTreeMap::<&str, u64>::new();
     let mut ranges = Vec::with_capacity(entries.len());
-    for (Name(name), entry) in &entries {
+    for (name, entry) in &entries {
         let range = entry.range().filter(|_| is_file_name(name) && is_file_name(&entry.shard));
         let (offset, len) =
             range.ok_or_else(|| bad(format!("has an impossible entry {name:?}")))?;
@@ -98,7 +70,7 @@ pub(super) fn read(meta: &Path) -> Result<(Inventory, bool)> {
     let shards: BTreeMap<_, _> = (shards.into_iter())
         .map(|(name, bytes)| (name.to_owned(), inventory.add_shard(name, bytes)))
         .collect();
-    for ((Name(name), entry), (offset, len)) in entries.into_iter().zip(ranges) {
+    for ((name, entry), (offset, len)) in entries.into_iter().zip(ranges) {
         let range = ShardRange { shard: shards[&*entry.shard], offset, len };
         inventory
             .add_tensor(&name, TensorInfo { dtype: entry.dtype, shape: entry.shape, range })?;

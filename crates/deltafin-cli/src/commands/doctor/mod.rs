@@ -107,8 +107,7 @@ fn describe(dir: &Path, is_starter: bool) -> Result<(Option<deltafin_storage::Ex
         deltafin_storage::meta_dir(dir)?;
         outln!("model:   a checkpoint in {}", dir.display())?;
     }
-    let drafters = [Drafter::DSPARK].into_iter().chain(Drafter::QWEN);
-    for drafter in drafters.filter(|drafter| drafter.is_at(&drafter.dir(dir))) {
+    for drafter in Drafter::installed(dir) {
         outln!("drafter: {}", drafter.name())?;
     }
     if speed::experts_per_token(&deltafin_storage::meta_dir(dir)?).is_none() {

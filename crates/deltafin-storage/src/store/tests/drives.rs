@@ -274,3 +274,12 @@ fn a_drive_that_others_fill_during_a_move_gets_its_room_back_and_a_smaller_share
     assert!(!status(bench.store()).unwrap().moving && bench.used()[1] > 0);
     bench.assert_sound();
 }
+
+#[test]
+fn another_folder_on_a_drive_does_not_make_it_faster() {
+    let bench = Bench::new();
+    bench.pack(&bench.options(&[300, 300], 1)).unwrap();
+    bench.change(&Changes::default().add_drive(DriveOptions::new(bench.path("c")))).unwrap();
+    let drives = status(bench.store()).unwrap().drives;
+    assert_eq!(drives.iter().map(|drive| drive.speed).collect::<Vec<_>>(), [Some(200); 3]);
+}
