@@ -25,11 +25,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 fn main() -> ExitCode {
-    // candle would otherwise add large tensors on a pool of its own, whatever `--threads` says.
-    if std::env::var_os("CANDLE_NUM_THREADS").is_none() {
-        // SAFETY: no other thread has been started.
-        unsafe { std::env::set_var("CANDLE_NUM_THREADS", "1") };
-    }
     terminal::log::init();
     match run() {
         Ok(()) => ExitCode::SUCCESS,

@@ -31,6 +31,29 @@ impl Backend {
         })
     }
 
+    /// `x + y`. On the CPU, candle's own sum would start a second pool of threads.
+    pub fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        if self.gpu.is_some() {
+            return x + y;
+        }
+        ensure!(x.dims() == y.dims());
+        op::apply("add", x, x.dim(1)?, |x, out| {
+            op::borrow(&[y], |y| {
+                self.each_row(
+                    out,
+                    x.width,
+                    #[inline(always)]
+                    |row, out| {
+                        for ((out, x), y) in out.iter_mut().zip(x.row(row)).zip(y[0].row(row)) {
+                            *out = x + y;
+                        }
+                    },
+                );
+                Ok(())
+            })
+        })
+    }
+
     /// `x ⊙ σ(gate)`
     pub fn sigmoid_gate(&self, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
         if let Some(gpu) = &self.gpu {

@@ -83,8 +83,8 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub(crate) fn add(&mut self, y: Tensor) -> Result<()> {
-        self.sum = (&self.sum + y)?;
+    pub(crate) fn add(&mut self, cx: &Context<'_>, y: Tensor) -> Result<()> {
+        self.sum = cx.ops.add(&self.sum, &y)?;
         Ok(())
     }
 

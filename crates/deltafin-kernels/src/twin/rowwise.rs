@@ -29,6 +29,9 @@ proptest! {
         let expected = table(rows, heads * dim, |row, col| x[row][col] * sigmoid(gate[row][col]));
         assert_same_bits(&expected, |backend| backend.sigmoid_gate(&tensor(&x), &tensor(&gate)));
 
+        let expected = table(rows, heads * dim, |row, col| x[row][col] + gate[row][col]);
+        assert_same_bits(&expected, |backend| backend.add(&tensor(&x), &tensor(&gate)));
+
         let positions: Vec<_> = (1000..1000 + rows).collect();
         let expected = table(rows, heads * dim, |row, col| {
             let speed = 1.0 / libm::powf(1e4, (2 * (col % half)) as f32 / dim as f32);

@@ -130,8 +130,8 @@ impl Graph {
             let q = cx.ops.head_absorb(&q, kv_up, heads, plain)?;
             let latents = cx.ops.unmasked_attention(&q, cache, scale)?;
             let o = cx.ops.head_linear(&latents, kv_up, heads, plain..plain + value)?;
-            x = (&x + cx.linear(&o, layer.out)?)?;
-            x = (&x + layer.mlp.forward(cx, &layer.mlp_norm.forward(cx, &x)?)?)?;
+            x = cx.ops.add(&x, &cx.linear(&o, layer.out)?)?;
+            x = cx.ops.add(&x, &layer.mlp.forward(cx, &layer.mlp_norm.forward(cx, &x)?)?)?;
         }
         self.norm.forward(cx, &x)
     }
@@ -150,7 +150,8 @@ impl Graph {
         let terms = hidden.iter().chain(&e).zip(&self.confidence);
         let logit = terms.fold(self.confidence_bias, |sum, (x, weight)| x.mul_add(*weight, sum));
         let e = Tensor::from_vec(e, (1, ()), cx.ops.device())?;
-        let logits = (base + cx.linear(&e, self.markov_out)?)?.flatten_all()?.to_vec1()?;
+        let logits =
+            cx.ops.add(base, &cx.linear(&e, self.markov_out)?)?.flatten_all()?.to_vec1()?;
         Ok((logits, 1.0 / (1.0 + libm::expf(-logit))))
     }
 

@@ -189,13 +189,14 @@ impl Graph for K3 {
         if layer.starts_block {
             stream.blocks.push(std::mem::replace(&mut stream.sum, attended));
         } else {
-            stream.add(attended)?;
+            stream.add(cx, attended)?;
         }
         let x = layer.ffn_input.read(cx, stream)?;
-        stream.add(match &layer.ffn {
+        let y = match &layer.ffn {
             Ffn::Dense(mlp) => mlp.forward(cx, &x)?,
             Ffn::Moe(moe) => moe.forward(cx, &x)?,
-        })
+        };
+        stream.add(cx, y)
     }
 
     fn logits(&self, cx: &Context<'_>, stream: &Stream) -> Result<Tensor> {

@@ -49,6 +49,6 @@ impl Moe {
         let reads = cx.experts.request(self.route(cx, x)?)?;
         let shared = self.shared.forward(cx, x)?; // Runs while the drives are busy.
         let mixed = reads.mix(cx.ops, cx.linear(x, self.down)?, self.shared.activation)?;
-        Ok((cx.linear(&self.norm.forward(cx, &mixed)?, self.up)? + shared)?)
+        Ok(cx.ops.add(&cx.linear(&self.norm.forward(cx, &mixed)?, self.up)?, &shared)?)
     }
 }

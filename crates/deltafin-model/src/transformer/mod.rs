@@ -167,6 +167,7 @@ impl Graph for Transformer {
         let (layer, scale) = (&self.layers[index], f64::from(self.config.residual_scale));
         let x = layer.attention_norm.forward(cx, &stream.sum)?;
         stream.add(
+            cx,
             (batch.by_tile(index, x, |x, tile| self.attention(cx, layer, x, tile))? * scale)?,
         )?;
         let x = layer.ffn_norm.forward(cx, &stream.sum)?;
@@ -178,7 +179,7 @@ impl Graph for Transformer {
                 Activation::Silu,
             )?,
         };
-        stream.add((y * scale)?)
+        stream.add(cx, (y * scale)?)
     }
 
     fn logits(&self, cx: &Context<'_>, stream: &Stream) -> Result<Tensor> {

@@ -91,7 +91,7 @@ impl Transcript {
             let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
             let mut new = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
             writeln!(new, "{}", serde_json::to_string_pretty(&file)?)?;
-            new.as_file().sync_all()?;
+            deltafin_hub::disk::flush(new.as_file())?;
             Ok(new.persist(&path).map(drop)?)
         };
         write().with_context(|| format!("cannot write {name}; name a file in a writable folder"))
