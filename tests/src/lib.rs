@@ -1,5 +1,6 @@
 //! Whole-program tests and their fixtures.
 
+pub mod client;
 pub mod full_size;
 pub mod hub;
 mod program;

@@ -11,6 +11,7 @@ mod peer;
 mod projection;
 mod report;
 mod serving;
+mod soak;
 mod workshop;
 
 use std::path::PathBuf;
@@ -43,6 +44,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("long", long::long_runs),
     ("memory", memory::peaks),
     ("projection", projection::plain),
+    ("server-soak", soak::mixed_requests),
     ("store", drives::store),
     ("stripes", drives::stripes),
 ];

@@ -8,6 +8,7 @@ mod drives;
 mod manual;
 mod pack;
 mod run;
+mod serve;
 pub(crate) mod setup;
 mod tokenize;
 mod upgrade;
@@ -22,6 +23,8 @@ pub(crate) enum Command {
     Chat(chat::Args),
     /// Continue or answer one prompt
     Run(run::Args),
+    /// Serve OpenAI's protocol, and a page to chat on
+    Serve(serve::Args),
     /// Print the token ids of texts or chat requests
     Tokenize(tokenize::Args),
     /// Measure the speed of a model on this machine
@@ -56,6 +59,7 @@ impl Command {
         match self {
             Self::Chat(args) => chat::run(args),
             Self::Run(args) => run::run(args),
+            Self::Serve(args) => serve::run(args),
             Self::Tokenize(args) => tokenize::run(args),
             Self::Benchmark(args) => benchmark::run(args),
             Self::Pack(args) => pack::run(args),

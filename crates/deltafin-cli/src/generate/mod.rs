@@ -14,8 +14,13 @@ use deltafin_model::{LayerRoutes, Model, Settings, Stats, Step, StopReason};
 use deltafin_spec::{DrafterStats, Generation, Session};
 use deltafin_text::{Prompt, Reply, StopStrings};
 
-use self::{report::LayerProfile, trace::RouterTrace};
-pub(crate) use self::{report::totals, settings::SamplingArgs, trace::TraceArgs, view::ReplyView};
+use self::report::LayerProfile;
+pub(crate) use self::{
+    report::totals,
+    settings::SamplingArgs,
+    trace::{RouterTrace, TraceArgs},
+    view::ReplyView,
+};
 use crate::{engine::EngineArgs, interrupt::Catch, terminal::progress::Bar};
 
 /// How soon Ctrl-C is noticed while the engine says nothing.

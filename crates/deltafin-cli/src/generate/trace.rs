@@ -35,7 +35,7 @@ pub(crate) enum TraceMode {
     Sync,
 }
 
-pub(super) struct RouterTrace {
+pub(crate) struct RouterTrace {
     path: PathBuf,
     /// Absent once the file has reached its limit.
     file: Option<File>,
@@ -48,7 +48,7 @@ pub(super) struct RouterTrace {
 }
 
 impl RouterTrace {
-    pub(super) fn open(args: &TraceArgs, model: &ModelArgs) -> Result<Option<Self>> {
+    pub(crate) fn open(args: &TraceArgs, model: &ModelArgs) -> Result<Option<Self>> {
         let root = model.chosen_root().unwrap_or_default();
         let (path, mode) = match (&args.router_trace, args.router_trace_mode) {
             (None, None | Some(TraceMode::Off)) => return Ok(None),
@@ -83,7 +83,7 @@ impl RouterTrace {
     }
 
     /// Takes the routes of the layer that has just run.
-    pub(super) fn record(&mut self, routes: Vec<LayerRoutes>, ends_pass: bool) -> Result<()> {
+    pub(crate) fn record(&mut self, routes: Vec<LayerRoutes>, ends_pass: bool) -> Result<()> {
         for routes in routes {
             let step = self.first_step + routes.pass;
             self.next_step = step + 1;

@@ -1,0 +1,109 @@
+//! Turns a body into a request for the engine. This tokenises, so it runs off the async threads.
+
+use deltafin_engine::Request;
+use deltafin_model::text::{Controls, Tokenizer};
+
+use crate::{
+    memo::Key,
+    refusal::Refusal,
+    request::{Fields, Input, Parsed, Route, Shape, scan},
+    server::Shared,
+};
+
+/// Up to this size a prompt is tokenised whole, however far beyond the context it is.
+const ALWAYS_COUNTED_BYTES: usize = 1 << 20;
+const SLICE_BYTES: usize = 32 << 10;
+/// A prediction only speeds an answer up, so the rest of a longer one can be left out.
+const PREDICTION_BYTES: usize = 1 << 20;
+
+pub(crate) struct Prepared {
+    pub(crate) request: Request,
+    pub(crate) shape: Shape,
+    pub(crate) prompt_tokens: usize,
+    pub(crate) has_prediction: bool,
+    /// Present if the answer may be remembered.
+    pub(crate) key: Option<Key>,
+}
+
+pub(crate) fn prepare(server: &Shared, route: Route, body: &[u8]) -> Result<Prepared, Refusal> {
+    let Parsed { fields, input, sampling, prediction, shape } = Parsed::read(route, body)?;
+    let (model, tokenizer) = (server.engine.model(), &server.tokenizer);
+    check_ids("logit_bias", sampling.largest_biased, model.vocab_size())?;
+    refuse_enormous(route, &fields, tokenizer, model.max_context())?;
+
+    let summarise = |ids: &[u32]| {
+        if ids.is_empty() {
+            return Err(Refusal::field(route.input(), "is empty; give at least one token"));
+        }
+        check_ids(route.input(), ids.iter().copied().max(), model.vocab_size())?;
+        Ok((ids.len(), sampling.is_deterministic.then(|| Key::new(route, &fields, ids))))
+    };
+    let raw = |ids: Vec<u32>| summarise(&ids).map(|summary| (summary, Request::raw(ids)));
+    let ((prompt_tokens, key), mut request) = match input {
+        Input::Ids(ids) => raw(ids)?,
+        Input::Text(text) => raw(tokenizer.encode(&text)?)?,
+        Input::Chat(chat) => {
+            let chat = chat.default_reasoning_effort(server.options.effort);
+            let prompt = tokenizer.encode_chat(&chat)?;
+            let (summary, constraint) =
+                (summarise(&prompt.ids)?, tokenizer.constraint(&chat, &prompt)?);
+            (summary, constraint.into_iter().fold(Request::chat(prompt), Request::constraint))
+        }
+    };
+
+    let max_new = sampling.max_tokens.unwrap_or(usize::MAX).min(server.options.max_tokens);
+    let is_traced = server.options.watcher.is_some();
+    request = request.settings(sampling.settings.max_new(max_new).trace_routes(is_traced));
+    request = request.stop(sampling.stop).choices(shape.choices).watch_layers(is_traced);
+    if let Some(top) = shape.logprobs {
+        request = request.logprobs(top);
+    }
+    if let Some(text) = &prediction {
+        let text = &text[..text.floor_char_boundary(PREDICTION_BYTES)];
+        request = request.prediction(tokenizer.encode_with(text, Controls::AsText)?);
+    }
+    Ok(Prepared { request, shape, prompt_tokens, has_prediction: prediction.is_some(), key })
+}
+
+fn check_ids(field: &str, largest: Option<u32>, vocab: usize) -> Result<(), Refusal> {
+    match largest.filter(|&id| id as usize >= vocab) {
+        Some(id) => Err(Refusal::field(field, format!("has the id {id}; use ids below {vocab}"))),
+        None => Ok(()),
+    }
+}
+
+/// Tokenising a hundred megabytes takes minutes and gigabytes. This counts a slice at a time, and
+/// stops once the prompt is so far beyond `limit` that the cuts cannot matter.
+fn refuse_enormous(
+    route: Route,
+    fields: &Fields,
+    tokenizer: &Tokenizer,
+    limit: usize,
+) -> Result<(), Refusal> {
+    let sources = || {
+        [route.input(), "tools", "response_format"]
+            .into_iter()
+            .filter_map(|name| fields.source(name))
+    };
+    let (size, enough) = (sources().map(str::len).sum::<usize>(), limit + limit / 4);
+    if size <= ALWAYS_COUNTED_BYTES.max(enough) {
+        return Ok(());
+    }
+    let mut tokens = 0;
+    for text in sources().flat_map(scan::strings) {
+        let mut rest = text.as_str();
+        while !rest.is_empty() {
+            let slice;
+            (slice, rest) = rest.split_at(rest.floor_char_boundary(SLICE_BYTES));
+            tokens += tokenizer.encode(slice)?.len();
+            if tokens > enough {
+                let message = format!(
+                    "the prompt is too long: it has more than {enough} tokens, and {limit} fit; \
+                     shorten it"
+                );
+                return Err(Refusal::too_long(message).about(route.input()));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! The members of a JSON object, each read only when it is asked for. Errors name the member.
+
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::refusal::{Refusal, excerpt};
+
+pub(crate) struct Fields<'a> {
+    /// Such as `stream_options.`, or nothing for the request itself.
+    prefix: String,
+    members: BTreeMap<String, &'a RawValue>,
+}
+
+impl<'a> Fields<'a> {
+    pub(super) fn parse(text: &'a str) -> Result<Self, Refusal> {
+        if !text.trim_start().starts_with('{') {
+            return Err(Refusal::invalid("the body is not a JSON object; send one"));
+        }
+        let members = serde_json::from_str(text).map_err(|error| {
+            Refusal::invalid(format!("the body is not valid JSON ({error}); send one JSON object"))
+        })?;
+        Ok(Self { prefix: String::new(), members })
+    }
+
+    /// Names and source texts, sorted by name.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &'a str)> {
+        self.members.iter().map(|(name, value)| (name.as_str(), value.get()))
+    }
+
+    /// A member's source text. Null counts as absent.
+    pub(crate) fn source(&self, name: &str) -> Option<&'a str> {
+        self.members.get(name).map(|value| value.get()).filter(|&text| text != "null")
+    }
+
+    pub(super) fn refuse(&self, name: &str, problem: &str) -> Refusal {
+        Refusal::field(&format!("{}{}", self.prefix, excerpt(name)), problem)
+    }
+
+    pub(super) fn expected(&self, name: &str, wanted: &str) -> Refusal {
+        let found = self.source(name).map_or("missing".into(), excerpt);
+        self.refuse(name, &format!("is {found}; it must be {wanted}"))
+    }
+
+    pub(super) fn get<T: Deserialize<'a>>(
+        &self,
+        name: &str,
+        wanted: &str,
+    ) -> Result<Option<T>, Refusal> {
+        let value = self.source(name).map(serde_json::from_str).transpose();
+        value.map_err(|_| self.expected(name, wanted))
+    }
+
+    /// An absent object has no members.
+    pub(super) fn object(&self, name: &str) -> Result<Self, Refusal> {
+        let members = self.get(name, "an object")?.unwrap_or_default();
+        Ok(Self { prefix: format!("{}{name}.", self.prefix), members })
+    }
+
+    pub(super) fn flag(&self, name: &str) -> Result<bool, Refusal> {
+        Ok(self.get(name, "true or false")?.unwrap_or(false))
+    }
+
+    pub(super) fn number(
+        &self,
+        name: &str,
+        range: RangeInclusive<f32>,
+    ) -> Result<Option<f32>, Refusal> {
+        let wanted = format!("a number from {} to {}", range.start(), range.end());
+        match self.get(name, &wanted)? {
+            Some(number) if !range.contains(&number) => Err(self.expected(name, &wanted)),
+            number => Ok(number),
+        }
+    }
+
+    /// A whole number, however it is spelled. One that is too large for `usize` saturates.
+    pub(super) fn count(
+        &self,
+        name: &str,
+        range: RangeInclusive<usize>,
+    ) -> Result<Option<usize>, Refusal> {
+        let wanted = match *range.end() {
+            usize::MAX => format!("a whole number, {} or more", range.start()),
+            end => format!("a whole number from {} to {end}", range.start()),
+        };
+        match self.get::<f64>(name, &wanted)? {
+            None => Ok(None),
+            Some(n) if n >= 0.0 && n.fract() == 0.0 && range.contains(&(n as usize)) => {
+                Ok(Some(n as usize))
+            }
+            Some(_) => Err(self.expected(name, &wanted)),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The fields that decide how tokens are chosen, and when that stops.
+
+use std::hash::{BuildHasher, RandomState};
+
+use deltafin_model::{Settings, text::StopStrings};
+
+use super::Fields;
+use crate::refusal::Refusal;
+
+pub(crate) struct Sampling {
+    pub(crate) settings: Settings,
+    pub(crate) max_tokens: Option<usize>,
+    pub(crate) stop: Vec<String>,
+    /// The largest id that `logit_bias` names.
+    pub(crate) largest_biased: Option<u32>,
+    /// Whether the same request gives the same answer.
+    pub(crate) is_deterministic: bool,
+}
+
+impl Sampling {
+    pub(super) fn read(fields: &Fields) -> Result<Self, Refusal> {
+        let temperature = fields.number("temperature", 0.0..=2.0)?.unwrap_or(0.0);
+        let (seed, bias) = (seed(fields)?, logit_bias(fields)?);
+        let largest_biased = bias.iter().map(|&(id, _)| id).max();
+        // vLLM's clients send -1 for no limit.
+        let top_k = match fields.source("top_k") {
+            Some("-1") => None,
+            _ => fields.count("top_k", 0..=usize::MAX)?,
+        };
+        let mut settings = Settings::default()
+            .temperature(temperature)
+            .top_p(fields.number("top_p", 0.0..=1.0)?.unwrap_or(1.0))
+            .top_k(top_k.unwrap_or(0))
+            .seed(seed.unwrap_or_else(|| RandomState::new().hash_one(())))
+            .presence_penalty(fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0))
+            .frequency_penalty(fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0))
+            .logit_bias(bias);
+        if let Some(tokens) = thinking_budget(fields)? {
+            settings = settings.thinking_budget(tokens);
+        }
+        let limit = |name| fields.count(name, 1..=usize::MAX);
+        Ok(Self {
+            settings,
+            max_tokens: limit("max_completion_tokens")?.or(limit("max_tokens")?),
+            stop: stop(fields)?,
+            largest_biased,
+            is_deterministic: temperature == 0.0 || seed.is_some(),
+        })
+    }
+}
+
+fn seed(fields: &Fields) -> Result<Option<u64>, Refusal> {
+    let wanted = "a whole number of 64 bits";
+    match fields.get::<i64>("seed", wanted) {
+        Ok(seed) => Ok(seed.map(i64::cast_unsigned)),
+        Err(_) => fields.get("seed", wanted),
+    }
+}
+
+fn logit_bias(fields: &Fields) -> Result<Vec<(u32, f32)>, Refusal> {
+    let biases = fields.object("logit_bias")?;
+    let entry = |(key, _): (&str, &str)| match key.parse() {
+        Ok(id) => Ok((id, biases.number(key, -100.0..=100.0)?.unwrap_or(0.0))),
+        Err(_) => Err(biases.refuse(key, "is not a token id; use ids as the keys")),
+    };
+    biases.iter().map(entry).collect()
+}
+
+/// Clients have three names for it: ours, vLLM's and Anthropic's.
+fn thinking_budget(fields: &Fields) -> Result<Option<usize>, Refusal> {
+    let any = || 0..=usize::MAX;
+    Ok(fields
+        .count("thinking_budget", any())?
+        .or(fields.count("thinking_token_budget", any())?)
+        .or(fields.object("thinking")?.count("budget_tokens", any())?))
+}
+
+fn stop(fields: &Fields) -> Result<Vec<String>, Refusal> {
+    let (count, bytes) = (StopStrings::MAX_COUNT, StopStrings::MAX_BYTES);
+    let wanted = format!("a string or up to {count} strings, each of at most {bytes} bytes");
+    let mut strings: Vec<String> = match fields.source("stop") {
+        Some(text) if text.starts_with('"') => Vec::from_iter(fields.get("stop", &wanted)?),
+        _ => fields.get("stop", &wanted)?.unwrap_or_default(),
+    };
+    // Forms send an empty string for none.
+    strings.retain(|string| !string.is_empty());
+    if strings.len() > count || strings.iter().any(|string| string.len() > bytes) {
+        return Err(fields.expected("stop", &wanted));
+    }
+    Ok(strings)
+}
