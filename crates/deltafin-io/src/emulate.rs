@@ -2,15 +2,20 @@
 
 use std::io;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::MAX_DRIVES;
+use crate::{AlignedBuf, MAX_DRIVES};
 
 /// Below a kilobyte a second, one read would take hours.
 const SLOWEST: f64 = 1e3;
+
+/// An image is delivered in stretches of this many bytes, which are compared at both ends.
+const STRETCH: usize = 256 << 10;
+const END: usize = 32;
 
 /// An emulation that cannot be set up.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -42,6 +47,31 @@ pub struct EmulatedDrive {
     stall_share: f64,
     longest_stall: Duration,
     fault_share: f64,
+    image: Option<Image>,
+}
+
+/// What a drive [holds](EmulatedDrive::holding). Equal only to its clones.
+#[derive(Clone, Debug)]
+pub(crate) struct Image(Arc<AlignedBuf>);
+
+impl Image {
+    pub(crate) fn read(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
+        let from = usize::try_from(offset).ok().and_then(|at| self.0.get(at..)?.get(..out.len()));
+        let from = from.ok_or(io::ErrorKind::UnexpectedEof)?;
+        for (to, from) in out.chunks_mut(STRETCH).zip(from.chunks(STRETCH)) {
+            let end = END.min(to.len());
+            if !(to.starts_with(&from[..end]) && to.ends_with(&from[from.len() - end..])) {
+                to.copy_from_slice(from);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl PartialEq for Image {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
 }
 
 impl EmulatedDrive {
@@ -54,6 +84,15 @@ impl EmulatedDrive {
     #[must_use]
     pub fn paced(self, bytes_per_second: f64) -> Self {
         Self { rate: Some(bytes_per_second.max(SLOWEST)), ..self }
+    }
+
+    /// Holds `bytes` in the place of every file. They should be random, and have checksums.
+    ///
+    /// A real drive's bytes cost the processor no copying, and it could not keep up with fast ones.
+    /// So a stretch of a slot is left as it is if both its ends are right already.
+    #[must_use]
+    pub fn holding(self, bytes: Arc<AlignedBuf>) -> Self {
+        Self { image: Some(Image(bytes)), ..self }
     }
 
     /// Holds back this share of the reads, each for between half of `longest` and all of it.
@@ -120,6 +159,10 @@ impl Emulator {
         Self { random: Mutex::new(drive.seed), busy_until: Mutex::new(Instant::now()), drive }
     }
 
+    pub(crate) fn image(&self) -> Option<&Image> {
+        self.drive.image.as_ref()
+    }
+
     /// Runs `read` as this drive would. `checked` says that a checksum covers all of `out`.
     pub(crate) fn read(
         &self,
@@ -170,6 +213,20 @@ mod tests {
         for bad in ["", "1,", "0", "-1", "inf", "NaN", "fast", &["1"; 33].join(",")] {
             assert!(bad.parse::<Emulation>().is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn a_drive_delivers_the_bytes_that_it_holds_and_none_beyond_them() {
+        let mut bytes = AlignedBuf::new(3 * STRETCH).unwrap();
+        bytes.iter_mut().enumerate().for_each(|(at, byte)| *byte = (at % 251) as u8);
+        let (image, mut out) = (Image(Arc::new(bytes)), vec![0; 2 * STRETCH + 5]);
+        image.read(&mut out[..STRETCH + 100], 9).unwrap();
+        for offset in [9, 9, 10] {
+            image.read(&mut out, offset as u64).unwrap();
+            assert!(out == image.0[offset..][..out.len()]);
+        }
+        let error = image.read(&mut out, STRETCH as u64).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
     }
 
     #[test]

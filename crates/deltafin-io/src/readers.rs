@@ -16,6 +16,9 @@ use crate::{DriveStats, Headway, Outcome, Priority, ReadError, ReadPlan, Slot, T
 /// How often late reads are looked for, while there are jobs.
 const WATCH_EVERY: Duration = Duration::from_millis(10);
 
+/// Those that are not reading check what has arrived. On a busy server one checks 4 GB/s or so.
+const THREADS_A_DRIVE: usize = DEPTH + 6;
+
 /// A job that is over. No read into its slot is in flight.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -39,7 +42,7 @@ pub enum Event<T> {
     Bypassed(ReadError),
 }
 
-/// Two reader threads for each drive, which wake only when they are handed a read.
+/// Threads for each drive, of which two read at a time. They wake only when handed a read.
 ///
 /// Dropping this abandons the jobs and does not wait for the threads, since a drive may hang.
 pub struct Readers<T> {
@@ -94,7 +97,7 @@ impl<T: AsRef<ReadPlan> + Send + 'static> Readers<T> {
             tell: Box::new(tell),
         });
         let readers = Self { shared };
-        for drive in (0..drives * DEPTH).map(|reader| reader / DEPTH) {
+        for drive in (0..drives * THREADS_A_DRIVE).map(|reader| reader / THREADS_A_DRIVE) {
             let shared = readers.shared.clone();
             thread::Builder::new()
                 .name(format!("drive-{drive}"))
@@ -189,10 +192,15 @@ impl<T: AsRef<ReadPlan>> Shared<T> {
                 self.has_read[drive].wait(&mut state);
                 continue;
             };
+            let arrived = || {
+                let mut state = self.state.lock();
+                state.scheduler.arrive(self.now(), &read);
+                self.dispatch(&mut state);
+            };
             // SAFETY: the scheduler has one read of a part in flight per slot, parts share no
             // blocks, and the slot is handed on only when this reference to it is gone.
             let failures = MutexGuard::unlocked(&mut state, || unsafe {
-                transfer(&read, &slot, &self.files, self.emulators.get(drive))
+                transfer(&read, &slot, &self.files, self.emulators.get(drive), arrived)
             });
             // Ours is the last reference only if the job has left this slot behind.
             state.spares.extend(Arc::into_inner(slot));

@@ -7,7 +7,8 @@ use crate::open_files::OpenFiles;
 use crate::schedule::{Read, Span};
 use crate::{BLOCK, Cause, Slot, checksum};
 
-/// Reads into `slot`, and returns the index and cause of each span that failed.
+/// Reads into `slot`, and returns the index and cause of each span that failed. If there are
+/// checksums to work out, it calls `arrived` first.
 ///
 /// # Safety
 /// Until this returns, nothing else may touch the blocks of `slot` in which the spans lie.
@@ -16,6 +17,7 @@ pub(crate) unsafe fn transfer(
     slot: &Slot,
     files: &OpenFiles,
     emulator: Option<&Emulator>,
+    arrived: impl FnOnce(),
 ) -> Vec<(usize, Cause)> {
     let origin = read.spans[0].at;
     let (start, end) = extent(&read.spans);
@@ -30,6 +32,9 @@ pub(crate) unsafe fn transfer(
         let lead = first % BLOCK;
         let out = &mut blocks[first - lead - start..last.next_multiple_of(BLOCK) - start];
         let from_file = |out: &mut [u8]| {
+            if let Some(image) = emulator.and_then(Emulator::image) {
+                return image.read(&mut out[lead..][..last - first], offset);
+            }
             let file = files.get(&read.from.path)?;
             if offset % BLOCK as u64 == lead as u64 {
                 file.read_blocks(out, offset - lead as u64, lead + last - first)
@@ -45,6 +50,9 @@ pub(crate) unsafe fn transfer(
     };
 
     let mut results = vec![fill(&read.spans).map_err(Cause::from); read.spans.len()];
+    if results[0].is_ok() && read.spans[0].checksum.is_some() {
+        arrived();
+    }
     // One bad sector must not condemn the pieces beside it, which may have no other good copy.
     if results.len() > 1 && results[0].is_err() {
         results = read.spans.chunks(1).map(|span| fill(span).map_err(Cause::from)).collect();

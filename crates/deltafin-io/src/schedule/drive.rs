@@ -132,16 +132,22 @@ impl Drive {
         now + LATE_FACTOR * self.bytes_in_flight as f64 * cost + LATE_SLACK
     }
 
-    /// Counts a read as ended with `good` of its `bytes` sound, and returns the busy time added.
-    pub(super) fn end(&mut self, now: f64, bytes: usize, good: usize, priority: Priority) -> f64 {
+    /// Counts a read as no longer in flight, and returns the busy time added.
+    pub(super) fn end(&mut self, now: f64, bytes: usize, priority: Priority) -> f64 {
         let seconds = (now - self.counted).max(0.0);
         self.counted = now;
         self.reads -= 1;
         self.demand_reads -= usize::from(priority == Priority::Demand);
         self.bytes_in_flight -= bytes;
+        self.stats.busy += Duration::try_from_secs_f64(seconds).unwrap_or_default();
+        self.foresee();
+        seconds
+    }
+
+    /// Learns from a read that ended after `seconds`, with `good` of its `bytes` sound.
+    pub(super) fn judge(&mut self, now: f64, bytes: usize, good: usize, seconds: f64) {
         self.stats.bytes += good as u64;
         self.stats.reads += 1;
-        self.stats.busy += Duration::try_from_secs_f64(seconds).unwrap_or_default();
         if good == bytes {
             self.recent_bytes = self.recent_bytes * MEMORY + bytes as f64;
             self.recent_seconds = self.recent_seconds * MEMORY + seconds;
@@ -151,8 +157,11 @@ impl Drive {
             self.rest = (2.0 * self.rest).clamp(FIRST_REST, LONGEST_REST);
             self.resting_until = now + self.rest;
         }
-        self.due = now + self.bytes_in_flight as f64 * self.cost().unwrap_or(0.0);
-        seconds
+        self.foresee();
+    }
+
+    fn foresee(&mut self) {
+        self.due = self.counted + self.bytes_in_flight as f64 * self.cost().unwrap_or(0.0);
     }
 
     /// Notes that another drive has worked for `seconds`. A drive that once looked slow would

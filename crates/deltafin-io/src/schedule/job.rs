@@ -44,6 +44,8 @@ pub(super) struct Job<T> {
     pub(super) bytes: usize,
     pub(super) pending: usize,
     pub(super) reading: usize,
+    /// Whether any part may have only one holder. Without it, a long queue is slow to plan.
+    pub(super) has_unshared: bool,
     /// Set when no more reads are to start.
     pub(super) stopped: Option<Outcome>,
     failed: Vec<Attempt>,
@@ -68,8 +70,9 @@ impl<T: AsRef<ReadPlan>> Job<T> {
         }
         let readable = !parts.is_empty() && parts.iter().all(|part| !part.holders.is_empty());
         let stopped = (!readable).then(|| Outcome::Failed(ReadError { failures: Vec::new() }));
-        let pending = parts.len();
-        Self { id, serial, tag, parts, bytes, pending, reading: 0, stopped, failed: Vec::new() }
+        let has_unshared = parts.iter().any(|part| part.holders.sole().is_some());
+        let (pending, reading, failed) = (parts.len(), 0, Vec::new());
+        Self { id, serial, tag, parts, bytes, pending, reading, has_unshared, stopped, failed }
     }
 
     /// The parts that wait for a drive, with their indices.
@@ -148,7 +151,7 @@ impl<T: AsRef<ReadPlan>> Job<T> {
         let all = volumes.iter().copied().fold(DriveSet::default(), DriveSet::union);
         let left: DriveSet =
             all.iter().filter(|&d| self.copy(part, d, volumes).is_some()).collect();
-        self.parts[part].holders = left;
+        (self.parts[part].holders, self.has_unshared) = (left, true);
         if !left.is_empty() {
             return Some((volume, failure));
         }

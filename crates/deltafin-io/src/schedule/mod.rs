@@ -10,6 +10,7 @@ mod job;
 #[cfg(test)]
 mod tests;
 
+use std::cell::Cell;
 use std::ops::Range;
 
 pub(crate) use drive::DriveSet;
@@ -19,7 +20,7 @@ use self::drive::Drive;
 use self::job::{Job, Progress};
 use crate::{Cause, CopyFailure, Location, MAX_DRIVES, ReadError, ReadPlan};
 
-/// Reads in flight on each drive. One keeps it busy while the other is checked and replaced; the
+/// Reads in flight on each drive. One keeps it busy while the other is replaced; the
 /// kernel splits each into many commands, and a third only delays the first.
 pub(crate) const DEPTH: usize = 2;
 /// A read cannot be taken back, so a guess goes in this many reads, and demand waits for little.
@@ -79,6 +80,8 @@ pub(crate) struct Read {
     priority: Priority,
     serial: u64,
     first_part: usize,
+    /// The drive's time on it, once it has arrived.
+    seconds: Cell<Option<f64>>,
 }
 
 /// What the end of a read led to.
@@ -199,7 +202,8 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
         job.pending -= spans.len();
         job.reading += spans.len();
         let (job, serial) = (job.id, job.serial);
-        Some(Read { job, drive, from, spans, bytes, priority, serial, first_part })
+        let seconds = Cell::new(None);
+        Some(Read { job, drive, from, spans, bytes, priority, serial, first_part, seconds })
     }
 
     /// Plays the queues forward, until a job has work for drive `me`.
@@ -248,6 +252,22 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
         None
     }
 
+    /// Frees a read's drive for another while its bytes are checked, which at 13 GB/s takes as long
+    /// as reading them. Returns the drive's time on it.
+    pub(crate) fn arrive(&mut self, now: f64, read: &Read) -> f64 {
+        if let Some(seconds) = read.seconds.get() {
+            return seconds;
+        }
+        let seconds = self.drives[read.drive].end(now, read.bytes, read.priority);
+        for (index, drive) in self.drives.iter_mut().enumerate() {
+            if index != read.drive {
+                drive.pass_over(seconds);
+            }
+        }
+        read.seconds.set(Some(seconds));
+        seconds
+    }
+
     /// Takes a read's result: the index and cause of each span that failed.
     pub(crate) fn complete(
         &mut self,
@@ -257,12 +277,8 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
     ) -> Completion<T> {
         let good =
             read.bytes - failures.iter().map(|(span, _)| read.spans[*span].len).sum::<usize>();
-        let seconds = self.drives[read.drive].end(now, read.bytes, good, read.priority);
-        for (index, drive) in self.drives.iter_mut().enumerate() {
-            if index != read.drive {
-                drive.pass_over(seconds);
-            }
-        }
+        let seconds = self.arrive(now, read);
+        self.drives[read.drive].judge(now, read.bytes, good, seconds);
         let Some((queue, index)) = self.find(|job| job.serial == read.serial) else {
             return Completion { ended: None, bypassed: None };
         };
@@ -304,6 +320,7 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
                 late = late.union(DriveSet::of(drive));
                 part.holders = part.holders.without(drive);
                 part.progress = Progress::Pending;
+                job.has_unshared = true;
             }
         }
         late.iter().for_each(|drive| drives[drive].stats.reissued += 1);
@@ -335,7 +352,7 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
 /// Charges each drive with the parts that only it holds, wherever they stand in the queue, so that
 /// shared parts go to the drives that have least else to do.
 fn add_unshared_work<T: AsRef<ReadPlan>>(queue: &[Job<T>], clocks: &mut [f64], costs: &[f64]) {
-    for (_, part) in queue.iter().flat_map(Job::waiting) {
+    for (_, part) in queue.iter().filter(|job| job.has_unshared).flat_map(Job::waiting) {
         if let Some(drive) = part.holders.sole() {
             clocks[drive] += part.len as f64 * costs[drive];
         }

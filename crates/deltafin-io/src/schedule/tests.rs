@@ -72,6 +72,19 @@ fn jobs_end_in_the_order_of_their_submission() {
 }
 
 #[test]
+fn a_drive_reads_on_while_what_has_arrived_is_checked_and_is_not_timed_for_that() {
+    let mut scheduler = scheduler(1);
+    (0..4).for_each(|id| assert!(scheduler.submit(id, Priority::Demand, mirrored(1)).is_none()));
+    let reads: Vec<_> = std::iter::from_fn(|| scheduler.next(0.0)).collect();
+    assert_eq!(reads.len(), DEPTH);
+    scheduler.arrive(1.0, &reads[0]);
+    assert!(scheduler.next(1.0).is_some() && scheduler.next(1.0).is_none());
+    assert!(scheduler.complete(5.0, &reads[0], Vec::new()).ended.is_some());
+    assert!(scheduler.next(5.0).is_none());
+    assert_eq!(scheduler.stats()[0].busy.as_secs(), 1);
+}
+
+#[test]
 fn neighbours_on_one_drive_go_in_one_read() {
     let mut drives = Simulation::new(&RATES[..2]);
     rate(&mut drives, 1, |_| job(|piece| vec![usize::from(piece >= 11)]));
