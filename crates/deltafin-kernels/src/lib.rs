@@ -39,7 +39,7 @@ pub use kv_cache::KvCache;
 pub use math::Activation;
 pub use matrix::Matrix;
 pub use mixture::{Mixture, Mlp};
-pub use routing::{Routes, Scoring};
+pub use routing::{Routes, Routing, Scoring};
 pub use saved::Saved;
 pub use simd::Isa;
 pub use vector::Vector;

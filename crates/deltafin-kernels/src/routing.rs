@@ -2,6 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
+use crate::gpu::Choice;
 use crate::math;
 use crate::op::{self, ensure};
 use crate::{Backend, Vector};
@@ -32,11 +33,47 @@ pub struct Routes {
     pub weights: Vec<f32>,
 }
 
+/// [`Routes`] that a graphics card may still be working out.
+pub struct Routing(Progress);
+
+enum Progress {
+    Known(Routes),
+    Queued(Choice),
+}
+
+impl Routing {
+    /// Whether there is nothing to wait for. If there is, queue other work first.
+    pub fn is_known(&self) -> bool {
+        matches!(self.0, Progress::Known(_))
+    }
+
+    /// Waits for the routes, and not for what has been queued since.
+    pub fn wait(self) -> Result<Routes> {
+        match self.0 {
+            Progress::Known(routes) => Ok(routes),
+            Progress::Queued(choice) => choice.wait(),
+        }
+    }
+}
+
 impl Backend {
+    /// Starts to [`route`](Self::route).
+    pub fn start_routing(
+        &self,
+        logits: &Tensor,
+        scoring: Scoring<'_>,
+        top_k: usize,
+    ) -> Result<Routing> {
+        Ok(Routing(match self.gpu.as_ref().filter(|gpu| !gpu.shares_memory()) {
+            Some(card) => Progress::Queued(card.route(logits, scoring, top_k)?),
+            None => Progress::Known(self.route(logits, scoring, top_k)?),
+        }))
+    }
+
     /// The `top_k` experts of each row of `logits`.
     pub fn route(&self, logits: &Tensor, scoring: Scoring<'_>, top_k: usize) -> Result<Routes> {
         if let Some(gpu) = &self.gpu {
-            return gpu.route(logits, scoring, top_k);
+            return gpu.route(logits, scoring, top_k)?.wait();
         }
         op::borrow(&[logits], |logits| {
             let logits = logits[0];

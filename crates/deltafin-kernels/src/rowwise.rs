@@ -31,10 +31,11 @@ impl Backend {
         })
     }
 
-    /// `x + y`. On the CPU, candle's own sum would start a second pool of threads.
+    /// `x + y`. candle's own sum would start a second pool of threads on the CPU, and keep the next
+    /// kernel from starting early on a GPU.
     pub fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
-        if self.gpu.is_some() {
-            return x + y;
+        if let Some(gpu) = &self.gpu {
+            return gpu.add(x, y);
         }
         ensure!(x.dims() == y.dims());
         op::apply("add", x, x.dim(1)?, |x, out| {

@@ -11,7 +11,9 @@ use deltafin_text::Tokenizer;
 use crate::card_cache::CardCache;
 use crate::catalog::Catalog;
 use crate::config::ConfigFile;
+use crate::conveyor::Card;
 use crate::costs::Costs;
+use crate::experts::expose;
 use crate::graph::Graph;
 use crate::k3::K3;
 use crate::ledger::Ledger;
@@ -198,20 +200,26 @@ impl<'a> Builder<'a> {
 
         let spine =
             SpineMemory::load(catalog, encoding, &plan.homes, gpu.clone(), self.on_progress)?;
-        let card_cache = plan.card.as_ref().zip(source.as_ref()).map(|(card, source)| {
+        let card = gpu.clone().zip(plan.card.as_ref()).zip(source.as_ref());
+        let card = card.map(|((gpu, card), source)| {
             let (layers, experts) = (source.layers(), source.experts());
-            Arc::new(CardCache::new(layers, experts, slot_bytes(&**source), card.expert_cache))
+            let cache = CardCache::new(layers, experts, slot_bytes(&**source), card.expert_cache);
+            Arc::new(Card { gpu, cache })
         });
         let options =
             (self.tune_cache)(CacheOptions::new(plan.expert_cache, plan.read_slots).prefault());
         let cache =
             source.map(|source| ExpertCache::new(source, options)).transpose()?.map(Arc::new);
+        if let Some((card, cache)) = card.as_ref().zip(cache.as_ref()) {
+            // SAFETY: the result is the slot's attachment.
+            cache.attach(|slot| unsafe { expose(&card.gpu, slot) });
+        }
         let in_ram = cache.clone();
         let ram = Ledger::new(plan.of_ram(), move |bytes| {
             in_ram.iter().for_each(|cache| cache.set_limit(bytes));
         });
-        let on_card = card_cache.clone();
-        let limit_card = move |bytes| on_card.iter().for_each(|cache| cache.set_limit(bytes));
+        let on_card = card.clone();
+        let limit_card = move |bytes| on_card.iter().for_each(|card| card.limit_cache(bytes));
         let ledger = match plan.card {
             Some(_) => Ledger::new(plan.clone(), limit_card),
             None => Arc::clone(&ram),
@@ -223,7 +231,7 @@ impl<'a> Builder<'a> {
             ops,
             ledger,
             ram,
-            card_cache,
+            card,
             family,
             graph,
             spine,

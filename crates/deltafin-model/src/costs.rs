@@ -54,6 +54,11 @@ impl Costs {
         costs
     }
 
+    /// A card's allocator leaves gaps between a pass's large tensors, as they come and go.
+    pub(crate) fn with_gaps(self) -> Self {
+        Self { row: self.row + self.row / 8, tile_row: self.tile_row + self.tile_row / 8, ..self }
+    }
+
     pub(crate) fn sequence(&self, positions: usize, staged: usize) -> u64 {
         let positions = positions.next_multiple_of(KvCache::PAGE) as u64;
         self.fixed + positions * self.position + staged as u64 * self.staged_row

@@ -26,6 +26,7 @@ mod card_cache;
 mod catalog;
 mod companion;
 mod config;
+mod conveyor;
 mod costs;
 mod device;
 mod dspark;

@@ -7,7 +7,7 @@ use deltafin_kernels::Backend;
 use deltafin_storage::cache::ExpertCache;
 use deltafin_text::Tokenizer;
 
-use crate::card_cache::CardCache;
+use crate::conveyor::Card;
 use crate::graph::{Common, Graph};
 use crate::ledger::Ledger;
 use crate::spine::SpineMemory;
@@ -37,7 +37,7 @@ pub(crate) struct Parts {
     pub(crate) ops: Backend,
     pub(crate) spine: SpineMemory,
     pub(crate) cache: Option<Arc<ExpertCache>>,
-    pub(crate) card_cache: Option<Arc<CardCache>>,
+    pub(crate) card: Option<Arc<Card>>,
     pub(crate) plan: Plan,
     /// The memory in which it computes.
     pub(crate) ledger: Arc<Ledger>,

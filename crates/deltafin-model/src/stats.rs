@@ -242,6 +242,6 @@ impl Model {
 
 fn cache_stats(model: &Model) -> CacheStats {
     let mut stats = model.0.cache.as_ref().map(|cache| cache.stats()).unwrap_or_default();
-    stats.hits += model.0.card_cache.as_ref().map_or(0, |cache| cache.hits());
+    stats.hits += model.0.card.as_ref().map_or(0, |card| card.cache.hits());
     stats
 }

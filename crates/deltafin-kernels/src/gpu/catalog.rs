@@ -31,6 +31,7 @@ constants! {
     TILE_OUTPUTS = 128;
     /// Padded, so that a column of a tile lies in different banks.
     TILE_PITCH = TILE_OUTPUTS + 4;
+    ITEM_PITCH = TILE_ITEMS + 4;
     SCAN_COLUMNS = NARROW / 32 * 4;
     MOST_EXPERTS = 4096;
 }
@@ -67,6 +68,17 @@ pub(super) struct Kernel {
 }
 
 impl Kernel {
+    /// Whether it is a direct product, which has work to do before it awaits its predecessor.
+    pub(super) fn is_direct(&self) -> bool {
+        self.body.starts_with("direct")
+    }
+
+    /// The groups that each processor must have registers for. Decoding MXFP4 is short of
+    /// arithmetic and not of memory, and a third group hides more of its waits.
+    pub(super) fn resident_groups(&self) -> usize {
+        if self.index == DIRECT_MXFP4.index { 3 } else { 2 }
+    }
+
     /// The role of each buffer, in the order of their indices.
     pub(super) fn buffers(&self) -> impl Iterator<Item = Role> + '_ {
         let count = |role| if role == Role::Bank { BANK_SIZE } else { 1 };
@@ -157,7 +169,7 @@ structs! {
     RmsNorm { runs: u32, width: u32, eps: f32 } groups |p| p.runs;
     MixScores { rows: u32, inputs: u32, width: u32, eps: f32 } groups |p| p.rows * p.inputs;
     MixInputs { len: u32, inputs: u32, width: u32 } groups |p| p.len.div_ceil(EACH);
-    SigmoidGate { len: u32 } groups |p| p.len.div_ceil(EACH);
+    Elementwise { len: u32 } groups |p| p.len.div_ceil(EACH);
     Join { len: u32, gate_cap: f32, up_cap: f32 } groups |p| p.len.div_ceil(EACH);
     Turn { len: u32, width: u32, head: u32, pairs: u32, adjacent: u32 }
         groups |p| p.len.div_ceil(EACH);
@@ -196,7 +208,7 @@ use Role::{Bank, In, Indices, Out};
 
 const PRODUCT: [Role; 4] = [Bank, In, Indices, Out];
 const ROUND: usize = (ROUND_ROWS + 1) * WIDE;
-const TILES: usize = SEGMENT * (TILE_PITCH + TILE_ITEMS) + TILE_OUTPUTS;
+const TILES: usize = SEGMENT * (TILE_PITCH + ITEM_PITCH) + TILE_OUTPUTS;
 /// Two sums over a group.
 const SUMS: usize = 2 * WIDE / 32;
 
@@ -217,7 +229,8 @@ kernels! {
     RMS_NORM = "rms_norm"([In, In, Out], RmsNorm), WIDE, SUMS;
     MIX_SCORES = "mix_scores"([Bank, In, Out], MixScores), WIDE, SUMS;
     MIX_INPUTS = "mix_inputs"([Bank, In, Out], MixInputs), WIDE, 0;
-    SIGMOID_GATE = "sigmoid_gate"([In, In, Out], SigmoidGate), WIDE, 0;
+    ADD = "add"([In, In, Out], Elementwise), WIDE, 0;
+    SIGMOID_GATE = "sigmoid_gate"([In, In, Out], Elementwise), WIDE, 0;
     JOIN = "join"([In, Out], Join), WIDE, 0;
     TURN = "turn"([In, In, Out], Turn), WIDE, 0;
     COPY_RUNS = "copy_runs"([In, Out], CopyRuns), WIDE, 0;

@@ -278,6 +278,7 @@ impl Check {
         let small = self.values(width).into_iter().map(|value| value / (width as f32).sqrt());
         let weight = Vector::from(small.collect::<Vec<_>>());
         self.each("norm", rows, &[2 * width], |ops, x| ops.rms_norm(&x[0], &weight, 0.01))?;
+        self.each("sum", rows, &[width; 2], |ops, x| ops.add(&x[0], &x[1]))?;
         self.each("gate", rows, &[width; 2], |ops, x| ops.sigmoid_gate(&x[0], &x[1]))?;
         self.each("AttnRes", rows, &vec![width; blocks + 1], |ops, x| {
             ops.residual_mix(&x[1..], &x[0], &weight, 0.01)

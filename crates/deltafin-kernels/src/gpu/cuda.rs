@@ -1,7 +1,7 @@
 //! NVIDIA cards, through candle's CUDA device and its stream.
 //!
 //! All memory comes from the driver's stream-ordered pool, so freeing never waits, and what the
-//! expert cache gives up can hold activations. Uploads have a stream of their own.
+//! expert cache gives up can hold activations. Uploads and downloads each have a stream of their own.
 
 use std::any::Any;
 use std::ffi::{CString, c_void};
@@ -21,8 +21,11 @@ use candle_core::op::BackpropOp;
 use candle_core::{Device, Error, Result, Storage, Tensor, bail};
 
 use super::catalog::{KERNELS, Kernel};
-use super::driver::{Arg, Buffer, Driver, Facts, Fence, Memory};
+use super::driver::{Arg, Buffer, Driver, Facts, Fence, Memory, upload_now};
 use super::source;
+
+/// The driver puts a copy of less than this into the queue itself, and does not wait for its turn.
+const INLINE_BYTES: usize = 32 << 10;
 
 pub(super) struct Cuda {
     facts: Facts,
@@ -30,6 +33,7 @@ pub(super) struct Cuda {
     cuda: CudaDevice,
     compute: Arc<CudaStream>,
     copies: Arc<CudaStream>,
+    results: Arc<CudaStream>,
     pool: sys::CUmemoryPool,
     /// By [`Kernel::index`]. Their module is never unloaded.
     functions: Vec<sys::CUfunction>,
@@ -41,6 +45,10 @@ pub(super) struct Cuda {
 unsafe impl Send for Cuda {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Cuda {}
+
+pub(super) fn sees_a_card() -> bool {
+    CudaContext::device_count().is_ok_and(|count| count > 0)
+}
 
 impl Cuda {
     pub(super) fn open(ordinal: usize) -> Result<Self> {
@@ -78,16 +86,48 @@ impl Cuda {
                 name: format!("{} (CUDA)", context.name().w()?),
                 shares_memory: false,
                 alignment: 16,
-                groups: processors * source::RESIDENT_GROUPS,
+                processors,
             },
             device: Device::Cuda(cuda.clone()),
             copies: context.new_stream().w()?,
+            results: context.new_stream().w()?,
             overlaps: major >= 9,
             cuda,
             compute,
             pool,
             functions,
         })
+    }
+
+    /// Hands the pool's unused memory back to the driver.
+    fn trim(&self) -> Result<()> {
+        self.compute.synchronize().w()?;
+        // SAFETY: the pool lives as long as the context, which the line above has bound.
+        unsafe { result::mem_pool::trim_to(self.pool, 0) }.w()
+    }
+
+    /// # Safety
+    /// As for [`Driver::upload`].
+    unsafe fn fill(
+        &self,
+        stream: &CudaStream,
+        len: usize,
+        parts: &[(usize, &[u8])],
+    ) -> Result<Buffer> {
+        let filled = stream.context().new_event(None).w()?;
+        // SAFETY: making the event has bound the context. The caller keeps the parts within `len`,
+        // and unchanged until the event, which follows even a failed copy.
+        unsafe {
+            let address = result::malloc_async(stream.cu_stream(), len).w()?;
+            let ordered = AtomicBool::new(ptr::eq(stream, &*self.compute));
+            let uploaded = Uploaded { address, filled, compute: self.compute.clone(), ordered };
+            let copied = parts.iter().try_for_each(|&(at, bytes)| {
+                result::memcpy_htod_async(address + at as u64, bytes, stream.cu_stream())
+            });
+            uploaded.filled.record(stream).w()?;
+            copied.inspect_err(|_| drop(uploaded.wait())).w()?;
+            Ok(Arc::new(uploaded))
+        }
     }
 
     fn address(&self, arg: &Arg<'_>) -> Result<u64> {
@@ -134,10 +174,23 @@ impl Driver for Cuda {
     }
 
     fn free_memory(&self) -> Result<u64> {
-        self.compute.synchronize().w()?;
-        // SAFETY: the pool lives as long as the context, which the line above has bound.
-        unsafe { result::mem_pool::trim_to(self.pool, 0) }.w()?;
+        self.trim()?;
         Ok(result::mem_get_info().w()?.0 as u64)
+    }
+
+    fn stranded_memory(&self) -> Result<u64> {
+        self.trim()?;
+        let bytes = |attribute| {
+            let mut bytes = 0u64;
+            // SAFETY: the pool lives, and both attributes are 64-bit numbers.
+            unsafe {
+                result::mem_pool::get_attribute(self.pool, attribute, (&raw mut bytes).cast())
+            }
+            .map(|()| bytes)
+            .w()
+        };
+        let reserved = bytes(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
+        Ok(reserved.saturating_sub(bytes(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?))
     }
 
     fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
@@ -148,21 +201,26 @@ impl Driver for Cuda {
     }
 
     unsafe fn upload(&self, len: usize, parts: &[(usize, &[u8])]) -> Result<Buffer> {
-        let stream = self.copies.cu_stream();
-        let filled = self.copies.context().new_event(None).w()?;
-        // SAFETY: making the event has bound the context. The caller keeps the parts within `len`,
-        // and unchanged until the event, which follows even a failed copy.
-        unsafe {
-            let address = result::malloc_async(stream, len).w()?;
-            let (compute, ordered) = (self.compute.clone(), AtomicBool::new(false));
-            let uploaded = Uploaded { address, filled, compute, ordered };
-            let copied = parts.iter().try_for_each(|&(at, bytes)| {
-                result::memcpy_htod_async(address + at as u64, bytes, stream)
-            });
-            uploaded.filled.record(&self.copies).w()?;
-            copied.inspect_err(|_| drop(uploaded.wait())).w()?;
-            Ok(Arc::new(uploaded))
+        // SAFETY: the caller's promise.
+        unsafe { self.fill(&self.copies, len, parts) }
+    }
+
+    fn table(&self, words: &[u32]) -> Result<Buffer> {
+        let bytes = bytemuck::cast_slice(words);
+        if bytes.len() >= INLINE_BYTES {
+            return upload_now(self, bytes);
         }
+        // SAFETY: memory that is not pinned has been read by the time that the copy's call returns.
+        unsafe { self.fill(&self.compute, bytes.len(), &[(0, bytes)]) }
+    }
+
+    fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
+        self.results.context().bind_to_thread().w()?;
+        let (address, mut values) =
+            (self.address(&Arg::Tensor(tensor))?, vec![0.0; tensor.elem_count()]);
+        // SAFETY: our tensors are contiguous, and the copy ends before the values are returned.
+        unsafe { result::memcpy_dtoh_async(&mut values, address, self.results.cu_stream()) }.w()?;
+        self.results.synchronize().w().map(|()| values)
     }
 
     unsafe fn wrap(&self, bytes: &[u8]) -> Result<(Buffer, usize)> {
@@ -242,6 +300,10 @@ impl Uploaded {
 }
 
 impl Memory for Uploaded {
+    fn address(&self) -> u64 {
+        self.address
+    }
+
     fn wait(&self) -> Result<()> {
         self.filled.synchronize().w()
     }

@@ -15,12 +15,17 @@ pub(super) struct Facts {
     pub(super) shares_memory: bool,
     /// What the fast kernels need of the address of weights, in bytes. See `load_words`.
     pub(super) alignment: usize,
-    /// How many groups the direct product should be cut into to keep the GPU busy.
-    pub(super) groups: usize,
+    /// The direct product is cut into this many times its [`Kernel::resident_groups`].
+    pub(super) processors: usize,
 }
 
 /// Bytes that kernels read. Dropping the last handle must not disturb work that is queued.
 pub(super) trait Memory: Any + Send + Sync {
+    /// Where it lies in a card's own memory.
+    fn address(&self) -> u64 {
+        0
+    }
+
     /// Waits until an [upload](Driver::upload) has read its host bytes.
     fn wait(&self) -> Result<()> {
         Ok(())
@@ -55,6 +60,11 @@ pub(super) trait Driver: Send + Sync {
     /// The bytes that can still be allocated or, where memory is shared, kept resident.
     fn free_memory(&self) -> Result<u64>;
 
+    /// See [`Gpu::stranded_memory`](super::Gpu::stranded_memory).
+    fn stranded_memory(&self) -> Result<u64> {
+        Ok(0)
+    }
+
     /// A `[rows, width]` tensor of `f32` whose values are left over.
     fn tensor(&self, rows: usize, width: usize) -> Result<Tensor>;
 
@@ -64,6 +74,18 @@ pub(super) trait Driver: Send + Sync {
     /// # Safety
     /// The parts must lie within `len`, and stay as they are until [`Memory::wait`] returns.
     unsafe fn upload(&self, len: usize, parts: &[(usize, &[u8])]) -> Result<Buffer>;
+
+    /// A buffer of `words`, made without waiting for the work that is queued.
+    fn table(&self, words: &[u32]) -> Result<Buffer> {
+        upload_now(self, bytemuck::cast_slice(words))
+    }
+
+    /// The values of one of its [tensors](Self::tensor) whose work has finished. A card does not
+    /// wait for later work.
+    fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
+        let values = tensor.flatten_all()?.to_vec1()?;
+        self.check().map(|()| values)
+    }
 
     /// Opens host memory to the GPU without a copy, and returns where `bytes` start in the buffer,
     /// which may cover whole pages around them. Where memory is not shared this only pins them,
@@ -100,6 +122,12 @@ pub(super) trait Driver: Send + Sync {
     fn take_turn(&self, work: &mut dyn FnMut()) {
         work();
     }
+}
+
+pub(super) fn upload_now(driver: &(impl Driver + ?Sized), bytes: &[u8]) -> Result<Buffer> {
+    // SAFETY: the one part is the whole, and is borrowed until the wait has ended.
+    let buffer = unsafe { driver.upload(bytes.len(), &[(0, bytes)]) }?;
+    buffer.wait().map(|()| buffer)
 }
 
 /// CUDA's words for it, which candle's own allocations pass on too.

@@ -65,14 +65,14 @@ impl Metal {
         if !raw.hasUnifiedMemory() {
             bail!("{} does not share the machine's memory", raw.name());
         }
-        // Four for each core of the largest GPU of its kind. Metal does not tell their number.
-        let groups = match metal.device_type() {
-            MetalDeviceType::Ultra => 320,
-            MetalDeviceType::Max => 160,
-            _ => 80,
+        // Two for each core of the largest GPU of its kind. Metal does not tell their number.
+        let processors = match metal.device_type() {
+            MetalDeviceType::Ultra => 160,
+            MetalDeviceType::Max => 80,
+            _ => 40,
         };
         let name = format!("{} (Metal)", raw.name());
-        let facts = Facts { name, shares_memory: true, alignment: 4, groups };
+        let facts = Facts { name, shares_memory: true, alignment: 4, processors };
         let pipelines = autoreleasepool(|_| compile(&metal))?;
         let queue = Queue {
             device: metal,

@@ -6,7 +6,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::Gpu;
 use super::catalog::{ADD_EXPERTS, AddExperts, JOIN, Join};
-use super::driver::Arg;
+use super::driver::{Arg, Buffer};
 use crate::op::ensure;
 use crate::{Activation, Mlp, Routes};
 
@@ -17,7 +17,7 @@ const BATCH: usize = 4096;
 /// end, so experts may come in any order and are still added in ascending id.
 pub(crate) struct Pairs {
     /// Each pair's row. Then, row by row in ascending id, the place and the weight of its pairs.
-    table: Tensor,
+    table: Buffer,
     experts: Vec<u32>,
     computed: Vec<bool>,
     outputs: Tensor,
@@ -47,7 +47,7 @@ impl Gpu {
             filled[row] += 1;
         }
         Ok(Pairs {
-            table: Tensor::from_vec(table, 3 * len, self.device())?,
+            table: self.0.table(&table)?,
             experts: order.iter().map(|&entry| routes.ids[entry]).collect(),
             computed: vec![false; len],
             outputs,
@@ -87,7 +87,7 @@ impl Gpu {
             top_k: pairs.top_k as u32,
             terms_at: count as u32,
         };
-        let args = [&pairs.outputs, &pairs.table, &out].map(Arg::Tensor);
+        let args = [Arg::Tensor(&pairs.outputs), Arg::Buffer(&pairs.table), Arg::Tensor(&out)];
         // SAFETY: the table has `top_k` terms for each row of `out`, and each names an output.
         unsafe { self.launch(ADD_EXPERTS, &args, params) }?;
         Ok(out)
@@ -100,7 +100,7 @@ impl Gpu {
     unsafe fn mlps(
         &self,
         x: &Tensor,
-        gather: Option<&Tensor>,
+        gather: Option<&Buffer>,
         jobs: &[(Mlp<'_>, Range<usize>)],
         activation: Activation,
         out: &Tensor,

@@ -34,6 +34,7 @@ pub(crate) use self::attention::Entries;
 use self::catalog::{Kernel, Params};
 use self::driver::{Arg, Driver};
 pub(crate) use self::mixture::Pairs;
+pub(crate) use self::rowwise::Choice;
 pub(crate) use self::weights::Place;
 pub use self::weights::{Exposed, Placed};
 use crate::op::ensure;
@@ -60,8 +61,12 @@ impl Target {
         metal.into_iter().chain(cfg!(feature = "cuda").then_some(Self::Cuda(0))).collect()
     }
 
-    /// What tests run on: the host run if it is built, and otherwise the real GPUs.
+    /// What tests run on: the real GPUs, or the host run if it is built and CUDA sees no card.
     pub fn tested() -> Vec<Self> {
+        #[cfg(feature = "cuda")]
+        if cuda::sees_a_card() {
+            return Self::built();
+        }
         match cfg!(feature = "host-run") {
             true => [false, true].map(|shares_memory| Self::Host { shares_memory }).into(),
             false => Self::built(),
@@ -133,6 +138,12 @@ impl Gpu {
         self.0.free_memory()
     }
 
+    /// Waits for all work, gives back what memory it can, and returns the bytes that are lost in
+    /// gaps between allocations.
+    pub fn stranded_memory(&self) -> Result<u64> {
+        self.0.stranded_memory()
+    }
+
     /// Marks the work that is queued so far.
     pub fn fence(&self) -> Result<Fence> {
         self.0.fence().map(Fence)
@@ -192,7 +203,7 @@ impl Gpu {
 const MOST_ELEMENTS: usize = 1 << 31;
 
 /// A full bank, whose unused places repeat the first, and then `rest`.
-fn with_bank<'a>(bank: &[Arg<'a>], rest: &[&'a Tensor]) -> Vec<Arg<'a>> {
+fn with_bank<'a>(bank: &[Arg<'a>], rest: &[Arg<'a>]) -> Vec<Arg<'a>> {
     let unused = std::iter::repeat_n(bank[0], catalog::BANK_SIZE - bank.len());
-    bank.iter().copied().chain(unused).chain(rest.iter().copied().map(Arg::Tensor)).collect()
+    bank.iter().copied().chain(unused).chain(rest.iter().copied()).collect()
 }

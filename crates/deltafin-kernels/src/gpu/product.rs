@@ -9,7 +9,7 @@ use super::catalog::{
     self, BANK_SIZE, BF16, INT8, JOBS, Job, Kernel, MXFP4, NARROW, Product, ROUND_ROWS, SEGMENT,
     TILE_ITEMS, TILE_OUTPUTS, WIDE,
 };
-use super::driver::Arg;
+use super::driver::{Arg, Buffer};
 use super::{Gpu, Place, with_bank};
 use crate::Matrix;
 use crate::op::ensure;
@@ -155,7 +155,7 @@ impl Gpu {
         product: Product,
         tasks: &[Task<'_>],
         x: &Tensor,
-        gather: Option<&Tensor>,
+        gather: Option<&Buffer>,
         out: &Tensor,
     ) -> Result<()> {
         let product = Product { gathers: gather.is_some().into(), ..product };
@@ -168,7 +168,8 @@ impl Gpu {
             }) {
                 ensure!(u32::try_from(task.weights.1.max(task.scales.1)).is_ok());
             }
-            let args = with_bank(&bank, &[x, gather.unwrap_or(x), out]);
+            let (x, out) = (Arg::Tensor(x), Arg::Tensor(out));
+            let args = with_bank(&bank, &[x, gather.map_or(x, Arg::Buffer), out]);
             // SAFETY: the caller's promise, and `kernel_for` has checked what the kernel assumes.
             unsafe { self.launch(kernel, &args, self.cut(kernel, product, &jobs)) }?;
         }
@@ -202,7 +203,7 @@ impl Gpu {
     /// Shares `jobs` out between groups.
     fn cut(&self, kernel: &Kernel, mut p: Product, jobs: &[Job]) -> Product {
         let (batches, spans) = (p.batches as usize, p.depth.div_ceil(p.span) as usize);
-        let direct = kernel.threads == WIDE;
+        let direct = kernel.is_direct();
         if direct {
             let segments = p.depth as usize / SEGMENT;
             let lanes = segments.div_ceil(segments.div_ceil(WIDE));
@@ -210,15 +211,14 @@ impl Gpu {
             // All groups run at once and end together, and each loads x only once.
             let step = teams
                 * match p.format as usize {
-                    MXFP4 => 8,
-                    INT8 => 4,
+                    MXFP4 | INT8 => 4,
                     BF16 => 2,
                     _ => 1,
                 };
             let sizes =
                 || jobs.iter().map(|job| (job.count as usize * batches, job.outputs as usize));
             let groups = |share| sizes().map(|(n, rows)| n * rows.div_ceil(share)).sum::<usize>();
-            let (room, all) = (self.0.facts().groups, groups(1));
+            let (room, all) = (self.0.facts().processors * kernel.resident_groups(), groups(1));
             let least = all.div_ceil(room).next_multiple_of(step);
             let share = (least..=least + least / 4).step_by(step).find(|&n| groups(n) <= room);
             let most = sizes().map(|(_, rows)| rows).max().unwrap_or(1);

@@ -3,13 +3,34 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::catalog::{
-    BANK_SIZE, COPY_RUNS, CopyRuns, MIX_INPUTS, MIX_SCORES, MOST_EXPERTS, MixInputs, MixScores,
-    RMS_NORM, ROUTE, RmsNorm, Route, SIGMOID_GATE, SigmoidGate, TURN, Turn, WIDE,
+    ADD, BANK_SIZE, COPY_RUNS, CopyRuns, Elementwise, Kernel, MIX_INPUTS, MIX_SCORES, MOST_EXPERTS,
+    MixInputs, MixScores, RMS_NORM, ROUTE, RmsNorm, Route, SIGMOID_GATE, TURN, Turn, WIDE,
 };
 use super::driver::Arg;
-use super::{Gpu, with_bank};
+use super::{Fence, Gpu, with_bank};
 use crate::op::ensure;
 use crate::{Routes, Scoring, Vector};
+
+/// Routes that a GPU may still be working out: for each row, ids as floats and then weights.
+pub(crate) struct Choice {
+    gpu: Gpu,
+    out: Tensor,
+    done: Option<Fence>,
+}
+
+impl Choice {
+    /// The one wait for the GPU within a layer, since the host must fetch the experts.
+    pub(crate) fn wait(&self) -> Result<Routes> {
+        self.done.iter().try_for_each(Fence::wait)?;
+        let top_k = self.out.dim(1)? / 2;
+        let mut routes = Routes { top_k, ..Routes::default() };
+        for row in self.gpu.0.download(&self.out)?.chunks(2 * top_k) {
+            routes.ids.extend(row[..top_k].iter().map(|&id| id as u32));
+            routes.weights.extend(&row[top_k..]);
+        }
+        Ok(routes)
+    }
+}
 
 impl Gpu {
     fn like(&self, x: &Tensor) -> Result<Tensor> {
@@ -26,13 +47,19 @@ impl Gpu {
         Ok(out)
     }
 
+    pub(crate) fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        self.elementwise(ADD, a, b)
+    }
+
     pub(crate) fn sigmoid_gate(&self, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
-        ensure!(x.dims() == gate.dims());
-        let (out, len) = (self.like(x)?, x.elem_count() as u32);
+        self.elementwise(SIGMOID_GATE, x, gate)
+    }
+
+    fn elementwise(&self, kernel: &Kernel, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        ensure!(a.dims() == b.dims());
+        let (out, len) = (self.like(a)?, a.elem_count() as u32);
         // SAFETY: all three have `len` values.
-        unsafe {
-            self.launch(SIGMOID_GATE, &[x, gate, &out].map(Arg::Tensor), SigmoidGate { len })
-        }?;
+        unsafe { self.launch(kernel, &[a, b, &out].map(Arg::Tensor), Elementwise { len }) }?;
         Ok(out)
     }
 
@@ -53,9 +80,9 @@ impl Gpu {
         let (rows, inputs, width) = (rows as u32, bank.len() as u32, width as u32);
         // SAFETY: the inputs and `out` have one shape, and there is a score for each row of each.
         unsafe {
-            let args = with_bank(&bank, &[query.on(self)?, &scores]);
+            let args = with_bank(&bank, &[query.on(self)?, &scores].map(Arg::Tensor));
             self.launch(MIX_SCORES, &args, MixScores { rows, inputs, width, eps })?;
-            let args = with_bank(&bank, &[&scores, &out]);
+            let args = with_bank(&bank, &[&scores, &out].map(Arg::Tensor));
             self.launch(MIX_INPUTS, &args, MixInputs { len: rows * width, inputs, width })?;
         }
         Ok(out)
@@ -85,13 +112,12 @@ impl Gpu {
         Ok(out)
     }
 
-    /// The one operation that waits for the GPU, since the host must fetch the experts.
     pub(crate) fn route(
         &self,
         logits: &Tensor,
         scoring: Scoring<'_>,
         top_k: usize,
-    ) -> Result<Routes> {
+    ) -> Result<Choice> {
         let (rows, experts) = logits.dims2()?;
         if experts > MOST_EXPERTS || top_k > WIDE {
             bail!("a GPU chooses up to {WIDE} of {MOST_EXPERTS} experts; use `--device cpu`");
@@ -111,12 +137,9 @@ impl Gpu {
         };
         // SAFETY: the shapes agree, and the kernel's threadgroup memory holds this many experts.
         unsafe { self.launch(ROUTE, &[logits, bias, &out].map(Arg::Tensor), params) }?;
-        let mut routes = Routes { top_k, ..Routes::default() };
-        for row in self.read(&out)? {
-            routes.ids.extend(row[..top_k].iter().map(|&id| id as u32));
-            routes.weights.extend(&row[top_k..]);
-        }
-        Ok(routes)
+        // Where memory is shared, reading waits for the whole queue anyway.
+        let done = (!self.shares_memory()).then(|| self.fence()).transpose()?;
+        Ok(Choice { gpu: self.clone(), out, done })
     }
 
     /// Copies `runs` runs of `width`. Each side is a tensor, its first run's start and its stride.

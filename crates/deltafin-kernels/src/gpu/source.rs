@@ -10,16 +10,15 @@ const BODIES: [&str; 4] = [
     include_str!("kernels/kda.h"),
 ];
 
-/// Groups of one kernel that each processor must have registers for.
-pub(super) const RESIDENT_GROUPS: usize = 2;
-
 /// CUDA C++, to be compiled without fused contractions.
 pub(super) fn cuda() -> String {
     whole(|kernel| {
         let Kernel { name, params, threads, .. } = kernel;
+        let resident = kernel.resident_groups();
+        let wait = if kernel.is_direct() { "" } else { "    await_predecessor();\n" };
         format!(
-            "extern \"C\" __global__ void __launch_bounds__({threads}, {RESIDENT_GROUPS}) {name}(\
-             {}const __grid_constant__ {params} p) {{\n    await_predecessor();\n{}}}\n",
+            "extern \"C\" __global__ void __launch_bounds__({threads}, {resident}) {name}(\
+             {}const __grid_constant__ {params} p) {{\n{wait}{}}}\n",
             each_buffer(kernel, |index, kind| format!("{kind} a{index}, ")),
             call(kernel, "__shared__", "blockIdx.x, threadIdx.x"),
         )

@@ -52,6 +52,11 @@ impl Placed {
         Matrix { rows: place.rows, cols: place.cols, bytes: &[], encoding, place: Some(place) }
     }
 
+    /// Where they lie in a card's own memory. Freeing neighbours leaves room for something larger.
+    pub fn address(&self) -> u64 {
+        self.copy.as_ref().map_or(0, |copy| copy.address())
+    }
+
     /// Waits until the GPU has let go of the host's bytes: it has copied them, or has finished all
     /// the work that is queued.
     pub fn wait(&self) -> Result<()> {

@@ -170,7 +170,7 @@ impl Graph for K3 {
     fn guess(&self, cx: &Context<'_>, index: usize, stream: &Stream) -> Result<Option<Routes>> {
         let layer = &self.layers[index];
         let Ffn::Moe(moe) = &layer.ffn else { return Ok(None) };
-        moe.route(cx, &layer.ffn_input.read(cx, stream)?).map(Some)
+        Ok(Some(moe.route(cx, &layer.ffn_input.read(cx, stream)?)?.wait()?))
     }
 
     fn layer(

@@ -1,7 +1,7 @@
 //! The latent mixture of experts: routed experts work on a narrower copy of their input.
 
 use candle_core::Tensor;
-use deltafin_kernels::{Routes, Scoring, Vector};
+use deltafin_kernels::{Routing, Scoring, Vector};
 
 use super::config::{Config, MoeConfig};
 use crate::Result;
@@ -39,9 +39,9 @@ impl Moe {
     }
 
     /// The `top_k` largest of `σ(router·x) + bias`, weighted by `σ(router·x)` over their sum.
-    pub(super) fn route(&self, cx: &Context<'_>, x: &Tensor) -> Result<Routes> {
+    pub(super) fn route(&self, cx: &Context<'_>, x: &Tensor) -> Result<Routing> {
         let scoring = Scoring::Sigmoid { bias: &self.bias, total: self.config.total_weight };
-        Ok(cx.ops.route(&cx.linear(x, self.router)?, scoring, self.config.top_k)?)
+        Ok(cx.ops.start_routing(&cx.linear(x, self.router)?, scoring, self.config.top_k)?)
     }
 
     /// `up · norm(Σₑ weightₑ · expertₑ(down·x)) + shared(x)`

@@ -11,9 +11,8 @@ const COMFORTS: [Comfort; 3] = [(2.0, 4096, 4096), (2.0, 1024, 512), (2.0, 64, 4
 /// The context and the rows in a pass up to which the card's expert cache keeps its size.
 const AT_REST: (usize, usize) = (2048, 64);
 
-/// Left to the driver and to the gaps in its pool: one byte in this many. With one in 128, K3 ran
-/// out of memory on an H100 once its experts had filled the card.
-const MARGIN_ONE_IN: u64 = 16;
+/// Bytes left to the driver and to small gaps in its pool. The cache pays for large ones.
+const MARGIN: u64 = 512 << 20;
 
 /// How a graphics card's own memory was divided.
 #[derive(Clone, Debug)]
@@ -36,14 +35,14 @@ impl Demand<'_> {
         vectors: u64,
         layer_experts: u64,
     ) -> Result<Plan> {
-        let overhead = vectors + budget / MARGIN_ONE_IN;
-        let card = Demand { overhead, loading: 0, budget, cache_limit: u64::MAX, ..*self };
+        let (overhead, costs) = (vectors + MARGIN, self.costs.with_gaps());
+        let card = Demand { overhead, costs, loading: 0, budget, cache_limit: u64::MAX, ..*self };
         let card = card.plan_among(&COMFORTS).map_err(|error| match error {
             Error::Memory { needed, allowed } => Error::CardMemory { needed, allowed },
             other => other,
         })?;
         let context = AT_REST.0.min(self.max_positions);
-        let resting = self.costs.sequence(context, 0) + self.costs.pass(AT_REST.1, 1);
+        let resting = costs.sequence(context, 0) + costs.pass(AT_REST.1, 1);
         let experts = self.experts;
         let expert_cache = (card.spare.saturating_sub(resting.saturating_add(self.set_aside)))
             .max(card.expert_cache)

@@ -11,7 +11,7 @@
 mod config;
 
 use candle_core::Tensor;
-use deltafin_kernels::{Activation, KvCache, Routes, Scoring};
+use deltafin_kernels::{Activation, KvCache, Routes, Routing, Scoring};
 use deltafin_storage::{ExpertSpec, Table};
 
 use self::config::Config;
@@ -124,8 +124,8 @@ impl Transformer {
     }
 
     /// The `top_k` largest logits, weighted by their own softmax.
-    fn route(&self, cx: &Context<'_>, router: Linear, x: &Tensor) -> Result<Routes> {
-        Ok(cx.ops.route(&cx.linear(x, router)?, Scoring::Softmax, self.config.top_k)?)
+    fn route(&self, cx: &Context<'_>, router: Linear, x: &Tensor) -> Result<Routing> {
+        Ok(cx.ops.start_routing(&cx.linear(x, router)?, Scoring::Softmax, self.config.top_k)?)
     }
 }
 
@@ -154,7 +154,7 @@ impl Graph for Transformer {
     fn guess(&self, cx: &Context<'_>, index: usize, stream: &Stream) -> Result<Option<Routes>> {
         let layer = &self.layers[index];
         let Ffn::Routed(router) = layer.ffn else { return Ok(None) };
-        self.route(cx, router, &layer.ffn_norm.forward(cx, &stream.sum)?).map(Some)
+        Ok(Some(self.route(cx, router, &layer.ffn_norm.forward(cx, &stream.sum)?)?.wait()?))
     }
 
     fn layer(
@@ -166,10 +166,8 @@ impl Graph for Transformer {
     ) -> Result<()> {
         let (layer, scale) = (&self.layers[index], f64::from(self.config.residual_scale));
         let x = layer.attention_norm.forward(cx, &stream.sum)?;
-        stream.add(
-            cx,
-            (batch.by_tile(index, x, |x, tile| self.attention(cx, layer, x, tile))? * scale)?,
-        )?;
+        let attended = batch.by_tile(index, x, |x, tile| self.attention(cx, layer, x, tile))?;
+        stream.add(cx, (attended * scale)?)?;
         let x = layer.ffn_norm.forward(cx, &stream.sum)?;
         let y = match &layer.ffn {
             Ffn::Dense(mlp) => mlp.forward(cx, &x)?,

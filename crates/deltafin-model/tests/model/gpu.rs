@@ -63,6 +63,15 @@ fn cuts_caches_neighbours_and_rejected_drafts_never_change_a_bit() {
 }
 
 #[test]
+fn a_pass_long_enough_to_upload_guessed_experts_early_gives_the_bits_of_short_ones() {
+    let prompt: Vec<u32> = (0..280).map(|index| index * 37 % 500).collect();
+    let model = on(first(), "tiny-granite-moe").expert_cache(100_000).open().unwrap();
+    let found = run(&model, Feed::ids(model.sequence(), &prompt)).1;
+    let start = run(&model, Feed::ids(model.sequence(), &prompt[..140])).0;
+    assert_same_bits(&found, &run(&model, Feed::ids(start, &prompt[140..])).1);
+}
+
+#[test]
 fn the_least_memory_that_errors_name_works_without_changing_a_bit() {
     let dir = crate::shapes::deep_checkpoint();
     let answer = |model: &Model| {
@@ -74,10 +83,10 @@ fn the_least_memory_that_errors_name_works_without_changing_a_bit() {
         let roomy = open(u64::MAX, u64::MAX).unwrap();
         let (expected, mut card) = (answer(&roomy), 1000);
         if let Some(whole) = &roomy.plan().card {
-            // The margin grows with the budget, so the figure settles in a few steps.
-            while let Err(Error::CardMemory { needed, .. }) = open(u64::MAX, card) {
-                card = needed;
-            }
+            let Err(Error::CardMemory { needed, .. }) = open(u64::MAX, card) else {
+                panic!("a kilobyte of the card was enough")
+            };
+            card = needed;
             let small = open(u64::MAX, card).unwrap();
             assert!(small.plan().card.as_ref().unwrap().spine < whole.spine);
             assert!(small.plan().spine_resident > 0 && small.plan().spine_streamed == 0);

@@ -34,7 +34,7 @@ pub(super) struct State {
     /// The most experts that the owner allows in the cache, memory pressure aside.
     pub(super) limit: usize,
     /// Free slots whose pages are in memory. They are used first.
-    warm: Vec<Slot>,
+    pub(super) warm: Vec<Slot>,
     cold: Vec<Slot>,
 }
 

@@ -1,5 +1,6 @@
 //! The cache as its owner sees it.
 
+use std::any::Any;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ pub struct ExpertCache {
     slot_bytes: u64,
     folders: Vec<PathBuf>,
     lookahead: bool,
+    prefaulted: bool,
     _upkeep: Upkeep,
 }
 
@@ -47,7 +49,8 @@ impl ExpertCache {
         let ring = options.read_slots.min(2 * total);
         let count = capacity + ring + topology.spare_slots();
         let mut slots = Slot::arena(slot_bytes as usize, count).map_err(CacheError::resources)?;
-        if options.prefault && capacity < total {
+        let prefaulted = options.prefault && capacity < total;
+        if prefaulted {
             Slot::touch_all(&mut slots);
         }
         let spares = slots.split_off(capacity + ring);
@@ -62,8 +65,17 @@ impl ExpertCache {
             slot_bytes,
             folders: topology.folders().to_vec(),
             lookahead: options.lookahead,
+            prefaulted,
             _upkeep: upkeep.map_err(CacheError::resources)?,
         })
+    }
+
+    /// Makes each free slot's [attachment](super::Expert::attachment) now and not at its first use,
+    /// if the slots' memory [has been taken](CacheOptions::prefault).
+    pub fn attach<T: Any + Send + Sync>(&self, make: impl Fn(&[u8]) -> T) {
+        for slot in self.engine.state.lock().warm.iter().filter(|_| self.prefaulted) {
+            slot.attachment(&make);
+        }
     }
 
     /// Starts reading the experts that are not in memory, each once. Ids must ascend.

@@ -45,7 +45,7 @@ impl Host {
     pub(super) fn open(shares_memory: bool) -> Result<Self> {
         LIBRARY.as_ref().map_err(Error::msg)?;
         let name = "the Metal kernels on the processor".into();
-        let facts = Facts { name, shares_memory, alignment: 4, groups: 6 };
+        let facts = Facts { name, shares_memory, alignment: 4, processors: 3 };
         Ok(Self { facts, used: Arc::default(), skipped: None })
     }
 }

@@ -20,6 +20,13 @@ typedef unsigned long long ulong;
 FUNC float from_bits(uint bits) { return __uint_as_float(bits); }
 FUNC uint to_bits(float value) { return __float_as_uint(value); }
 
+// The bits of `a` where `mask` has ones, and elsewhere those of `b`, in one instruction.
+FUNC uint blend(uint mask, uint a, uint b) {
+    uint bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(bits) : "r"(a), "r"(mask), "r"(b));
+    return bits;
+}
+
 // Needs 16-byte alignment.
 FUNC uint4 load_words(const uchar* at) { return *(const uint4*)at; }
 
@@ -36,10 +43,18 @@ FUNC float half_of(uint pair, bool high) {
 }
 
 // From Hopper on, a kernel is set up while the one before it runs, and waits here for its results.
+// Every thread must call this before it touches a buffer.
 FUNC void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// A hint to bring bytes into the cache. It may be given while they are still being written.
+FUNC void prefetch(const uchar* at, uint len) {
+#if __CUDA_ARCH__ >= 900
+    if (len >= 16) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((ulong)at & ~15ull), "r"(len & ~15u));
 #endif
 }
 
@@ -64,6 +79,8 @@ using namespace metal;
 FUNC float from_bits(uint bits) { return as_type<float>(bits); }
 FUNC uint to_bits(float value) { return as_type<uint>(value); }
 
+FUNC uint blend(uint mask, uint a, uint b) { return (a & mask) | (b & ~mask); }
+
 // Needs only 4-byte alignment, which experts have as they lie in a checkpoint.
 FUNC uint4 load_words(device const uchar* at) { return uint4(*(device const packed_uint4*)at); }
 
@@ -73,6 +90,9 @@ FUNC float half_of(uint pair, bool high) {
     half2 both = as_type<half2>(pair);
     return float(high ? both.y : both.x);
 }
+
+FUNC void await_predecessor() {}
+FUNC void prefetch(device const uchar*, uint) {}
 
 #endif
 

@@ -15,9 +15,8 @@ FUNC float weight_in(uint format, uint word, uint index) {
     if (format == BF16) return from_bits(index == 1 ? word & 0xffff0000u : word << 16);
     if (format == INT8) return signed_byte(word, index);
     if (format == F32) return from_bits(word);
-    uint nibble = index % 4;
-    uint sizes = nibble == 3 ? word >> 3 : word << (9 - 4 * nibble);
-    return half_of((sizes & 0x0e000e00u) | ((word << (12 - 4 * nibble)) & 0x80008000u), index >= 4);
+    uint bytes = index % 2 == 1 ? blend(0x80808080u, word, word >> 3) : blend(0x80808080u, word << 4, word << 1);
+    return half_of((index % 4 < 2 ? bytes << 8 : bytes) & 0x8e008e00u, index >= 4);
 }
 
 // What an MXFP4 segment is multiplied by. Weights beyond 2^113 come out as infinite.
@@ -54,7 +53,7 @@ FUNC uint job_of(CONSTANT Product& p, uint group) {
 // share of the matrix. `lanes` neighbours form a team that reads whole matrix rows. After each
 // round, a thread for each of its rows adds up the segments.
 template <uint FORMAT> FUNC void direct(PRODUCT_PARAMS) {
-    const uint AT_ONCE = 32 / WORDS(FORMAT);
+    const uint AT_ONCE = FORMAT == MXFP4 ? 4 : 32 / WORDS(FORMAT);
     CONSTANT Job& job = p.jobs[job_of(p, group)];
     uint place = group - job.first_group, shares = parts(job.outputs, p.share);
     uint item = place % job.count, batch = place / job.count / shares;
@@ -62,6 +61,16 @@ template <uint FORMAT> FUNC void direct(PRODUCT_PARAMS) {
     uint segments = p.depth / SEGMENT, team = tid / p.lanes, lane = tid % p.lanes, pitch = p.lanes | 1;
     BYTES weights = WEIGHTS;
     BYTES scales = SCALES;
+#define PREFETCH_ROWS(from, count)                                                   \
+    if ((from) < end) {                                                              \
+        uint rows = least(count, end - (from));                                      \
+        prefetch(weights + (from) * p.row_bytes, rows * p.row_bytes);                \
+        if (FORMAT == MXFP4) prefetch(scales + (from) * segments, rows * segments);  \
+    }
+
+    // Weights do not depend on the kernel before, so memory can be busy while that ends.
+    if (tid == 0 && item == 0) PREFETCH_ROWS(first, p.teams * AT_ONCE)
+    await_predecessor();
     GLOBAL const float4* row_of_x = (GLOBAL const float4*)X_ROW(item);
 
     float xs[SEGMENT];
@@ -74,13 +83,17 @@ template <uint FORMAT> FUNC void direct(PRODUCT_PARAMS) {
                 if (top == first || segments > p.lanes) {
                     UNROLL for (uint i = 0; i < SEGMENT / 4; i++) spread(row_of_x[segment * (SEGMENT / 4) + i], xs + 4 * i);
                 }
+                BYTES my_weights = weights + segment * (4 * WORDS(FORMAT));
+                BYTES my_scales = scales + segment;
                 for (uint row = team * AT_ONCE; row < height; row += p.teams * AT_ONCE) {
                     uint words[AT_ONCE][WORDS(FORMAT)], exponents[AT_ONCE];
                     UNROLL for (uint r = 0; r < AT_ONCE; r++) {
                         uint at = least(top + row + r, end - 1);
-                        load_segment<FORMAT>(weights + (at * p.row_bytes + segment * (4 * WORDS(FORMAT))), words[r]);
-                        exponents[r] = FORMAT == MXFP4 ? scales[at * segments + segment] : 0;
+                        load_segment<FORMAT>(my_weights + (ulong)at * p.row_bytes, words[r]);
+                        exponents[r] = FORMAT == MXFP4 ? my_scales[(ulong)at * segments] : 0;
                     }
+                    // Only if a team spans the row: longer ones would crowd the cache.
+                    if (lane + 1 == segments && item == 0) PREFETCH_ROWS(top + row + p.teams * AT_ONCE, AT_ONCE)
                     UNROLL for (uint r = 0; r < AT_ONCE; r++) {
                         float sum = 0.0f;
                         UNROLL for (uint i = 0; i < SEGMENT; i++) sum = fma(weight_at<FORMAT>(words[r], i), xs[i], sum);
@@ -97,6 +110,35 @@ template <uint FORMAT> FUNC void direct(PRODUCT_PARAMS) {
         }
         if (tid < height) OUT_ROW(item)[top + tid] = FORMAT == INT8 ? total * ((IN)scales)[top + tid] : total;
     }
+#undef PREFETCH_ROWS
+}
+
+// Where a tile of x keeps column `4 * four + k`. Eight lanes that store one `k` hit eight banks.
+#define ITEM_ROW(four, k) ((8 * (k) + (four)) * ITEM_PITCH)
+
+// Adds one segment to the first ITEMS of a thread's 8 by 8 `totals`. Its items lie in two fours, 32
+// apart, and its outputs in two that are 16 apart.
+template <uint FORMAT, uint ITEMS>
+FUNC void add_segment(SHARED float* items, SHARED float* outputs, SHARED float* scales, PRIVATE float* totals) {
+    float sums[ITEMS * 8], a[8], w[8];
+    UNROLL for (uint i = 0; i < ITEMS * 8; i++) sums[i] = 0.0f;
+    // Unrolled further, the loop outgrows the instruction cache.
+    _Pragma("unroll 4") for (uint four = 0; four < SEGMENT / 4; four++) {
+        UNROLL for (uint k = 0; k < 4; k++) {
+            UNROLL for (uint side = 0; side < 2; side++) {
+                if (4 * side < ITEMS) spread(*(SHARED float4*)(items + ITEM_ROW(four, k) + 32 * side), a + 4 * side);
+                spread(*(SHARED float4*)(outputs + (4 * four + k) * TILE_PITCH + 16 * side), w + 4 * side);
+            }
+            UNROLL for (uint n = 0; n < ITEMS * 8; n++) {
+                uint i = n / 8 % 2 == 1 ? n ^ 7 : n;  // To and fro, so that each step keeps an operand.
+                sums[i] = fma(w[i % 8], a[i / 8], sums[i]);
+            }
+        }
+    }
+    if (FORMAT == MXFP4) {
+        UNROLL for (uint side = 0; side < 2; side++) spread(*(SHARED float4*)(scales + 16 * side), w + 4 * side);
+    }
+    UNROLL for (uint i = 0; i < ITEMS * 8; i++) totals[i] += FORMAT == MXFP4 ? sums[i] * w[i % 8] : sums[i];
 }
 
 // For many rows of x. A group computes TILE_ITEMS by TILE_OUTPUTS, and a thread 8 by 8 of them. One
@@ -105,7 +147,7 @@ template <uint FORMAT> FUNC void direct(PRODUCT_PARAMS) {
 template <uint FORMAT, bool TRANSPOSED> FUNC void tiled(PRODUCT_PARAMS) {
     SHARED float* tile_w = scratch;
     SHARED float* tile_x = tile_w + SEGMENT * TILE_PITCH;
-    SHARED float* tile_scales = tile_x + SEGMENT * TILE_ITEMS;
+    SHARED float* tile_scales = tile_x + SEGMENT * ITEM_PITCH;
 
     CONSTANT Job& job = p.jobs[job_of(p, group)];
     uint place = group - job.first_group, down = parts(job.count, TILE_ITEMS), across = parts(job.outputs, TILE_OUTPUTS);
@@ -118,7 +160,11 @@ template <uint FORMAT, bool TRANSPOSED> FUNC void tiled(PRODUCT_PARAMS) {
                              : least(first_output + tid, job.outputs - 1);
     BYTES weights = WEIGHTS + (TRANSPOSED ? output / SEGMENT * (4 * WORDS(FORMAT)) : output * p.row_bytes);
     BYTES scales = SCALES;
-    IN row_of_x = X_ROW(least(first_item + tid % TILE_ITEMS, job.count - 1)) + tid / TILE_ITEMS * 16;
+    // A thread's items are every eighth, so that a tile with few is less work for all threads alike.
+    IN rows_of_x[4];
+    UNROLL for (uint i = 0; i < 4; i++) {
+        rows_of_x[i] = X_ROW(least(first_item + tid / 8 % 8 + 8 * i + tid / 64 * 32, job.count - 1)) + tid % 8 * 4;
+    }
     uint words[WORDS(FORMAT)], scale = 0;
     float xs[16];
 #define FETCH(column)                                                                                   \
@@ -127,13 +173,15 @@ template <uint FORMAT, bool TRANSPOSED> FUNC void tiled(PRODUCT_PARAMS) {
         load_segment<FORMAT>(weights + (TRANSPOSED ? row * p.row_bytes : (column) / 8 * WORDS(FORMAT)), words); \
         if (FORMAT == MXFP4) scale = scales[(output * p.depth + (column)) / SEGMENT];                   \
         if (FORMAT == INT8 && TRANSPOSED) scale = ((INDICES)scales)[row];                               \
-        UNROLL for (uint i = 0; i < 4; i++) spread(((GLOBAL const float4*)(row_of_x + (column)))[i], xs + 4 * i); \
+        UNROLL for (uint i = 0; i < 4; i++) spread(*(GLOBAL const float4*)(rows_of_x[i] + (column)), xs + 4 * i); \
     }
 
-    // What it computes: 8 items, and 4 outputs in each half of the tile.
-    uint item = tid / 32 * 16 + tid % 2 * 8, left = tid % 32 / 2 * 4;
-    float totals[8][8];
-    UNROLL for (uint i = 0; i < 64; i++) totals[i / 8][i % 8] = 0.0f;
+    // What it computes. Neighbouring lanes share either their items or their outputs, which halves
+    // the time of their reads from `scratch`.
+    uint item = tid / 2 % 2 + tid % 32 / 8 * 2, left = tid / 32 * 32 + (tid % 2 + tid / 4 % 2 * 2) * 4;
+    uint items = job.count - first_item;
+    float totals[64];
+    UNROLL for (uint i = 0; i < 64; i++) totals[i] = 0.0f;
 
     FETCH(begin)
     for (uint column = begin; column < end; column += SEGMENT) {
@@ -150,35 +198,27 @@ template <uint FORMAT, bool TRANSPOSED> FUNC void tiled(PRODUCT_PARAMS) {
         } else {
             UNROLL for (uint i = 0; i < SEGMENT; i++) tile_w[i * TILE_PITCH + tid] = weight_at<FORMAT>(words, i);
         }
-        UNROLL for (uint i = 0; i < 16; i++) tile_x[(tid / TILE_ITEMS * 16 + i) * TILE_ITEMS + tid % TILE_ITEMS] = xs[i];
+        UNROLL for (uint k = 0; k < 4; k++) {
+            *(SHARED float4*)(tile_x + ITEM_ROW(tid % 8, k) + tid / 8 * 4) = FLOAT4(xs[k], xs[4 + k], xs[8 + k], xs[12 + k]);
+        }
         if (FORMAT == MXFP4) tile_scales[tid] = segment_scale(scale);
         BARRIER();
         if (column + SEGMENT < end) FETCH(column + SEGMENT)
 
-        if (first_item + tid / 32 * 16 < job.count) {
-            float sums[8][8], a[8], w[8];
-            UNROLL for (uint k = 0; k < SEGMENT; k++) {
-                UNROLL for (uint side = 0; side < 2; side++) {
-                    spread(*(SHARED float4*)(tile_x + k * TILE_ITEMS + item + 4 * side), a + 4 * side);
-                    spread(*(SHARED float4*)(tile_w + k * TILE_PITCH + left + 64 * side), w + 4 * side);
-                }
-                UNROLL for (uint i = 0; i < 64; i++) sums[i / 8][i % 8] = fma(w[i % 8], a[i / 8], k == 0 ? 0.0f : sums[i / 8][i % 8]);
-            }
-            if (FORMAT == MXFP4) {
-                UNROLL for (uint side = 0; side < 2; side++) spread(*(SHARED float4*)(tile_scales + left + 64 * side), w + 4 * side);
-            }
-            UNROLL for (uint i = 0; i < 64; i++) totals[i / 8][i % 8] += FORMAT == MXFP4 ? sums[i / 8][i % 8] * w[i % 8] : sums[i / 8][i % 8];
-        }
+        if (items > 48) add_segment<FORMAT, 8>(tile_x + 4 * item, tile_w + left, tile_scales + left, totals);
+        else if (items > 32) add_segment<FORMAT, 6>(tile_x + 4 * item, tile_w + left, tile_scales + left, totals);
+        else if (items > 16) add_segment<FORMAT, 4>(tile_x + 4 * item, tile_w + left, tile_scales + left, totals);
+        else add_segment<FORMAT, 2>(tile_x + 4 * item, tile_w + left, tile_scales + left, totals);
         BARRIER();
     }
 #undef FETCH
 
     UNROLL for (uint j = 0; j < 8; j++) {
-        uint at = first_output + left + j / 4 * 64 + j % 4;
+        uint at = first_output + left + j / 4 * 16 + j % 4;
         if (at >= job.outputs) continue;
         float factor = FORMAT == INT8 && !TRANSPOSED ? ((IN)scales)[at] : 1.0f;
         UNROLL for (uint i = 0; i < 8; i++) {
-            if (first_item + item + i < job.count) (OUT_ROW(first_item + item + i) + (ulong)span * p.out_span)[at] = totals[i][j] * factor;
+            if (item + 8 * i < items) (OUT_ROW(first_item + item + 8 * i) + (ulong)span * p.out_span)[at] = totals[8 * i + j] * factor;
         }
     }
 }

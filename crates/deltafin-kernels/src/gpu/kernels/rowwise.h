@@ -60,7 +60,12 @@ FUNC void mix_inputs(BANK_PARAMS, IN scores, OUT out, CONTEXT(MixInputs)) {
     out[index] = sum / total;
 }
 
-FUNC void sigmoid_gate(IN x, IN gate, OUT out, CONTEXT(SigmoidGate)) {
+FUNC void add(IN a, IN b, OUT out, CONTEXT(Elementwise)) {
+    uint index = group * WIDE + tid;
+    if (index < p.len) out[index] = a[index] + b[index];
+}
+
+FUNC void sigmoid_gate(IN x, IN gate, OUT out, CONTEXT(Elementwise)) {
     uint index = group * WIDE + tid;
     if (index < p.len) out[index] = x[index] * logistic(gate[index]);
 }
