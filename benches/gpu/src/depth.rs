@@ -1,33 +1,38 @@
 //! Whole tokens and prompts of the [synthetic] K3.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use candle_core::{DType, Tensor};
+use deltafin_kernels::{Backend, Gpu, Target};
 use deltafin_model::{Device, Feed, Model, Settings, Spine, Stats};
-use deltafin_storage::cache::Emulation;
-use deltafin_tests::full_size::LAYERS;
+use deltafin_storage::cache::{CacheOptions, EmulatedDrive, Emulation, ExpertCache, Order, Wanted};
+use deltafin_tests::full_size::{EXPERTS, LAYERS};
 use serde_json::{Value, json};
 
-use crate::synthetic::{self, EXPERT_BYTES};
+use crate::synthetic::{self, EXPERT_BYTES, Pool};
 use crate::{Random, spread};
 
 const GIB: u64 = 1 << 30;
+const SHORT_PROMPT: usize = 2;
 
 #[derive(serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
-    /// A folder in memory with 16 GB free.
+    /// A folder in memory with 4 GB free.
     dir: PathBuf,
     /// The emulated drives, in GB/s. Each holds every expert.
     drives: Vec<f64>,
-    /// The different experts, onto which all are mapped.
+    /// The different experts, onto which all are mapped. With more than one, the emulation must
+    /// copy the bytes of each read, which takes a machine with memory bandwidth to spare.
     pool: u8,
     /// Fewer make a quick trial.
     layers: u8,
     /// GiB of RAM to plan for.
     ram: u16,
-    /// GiB of the card to plan for, if not all.
+    /// GiB of the card to leave free, as if it were a smaller one. The rest is filled.
     vram: Option<u16>,
     /// Computes on the CPU, for comparison.
     cpu: bool,
@@ -47,7 +52,7 @@ impl Default for Options {
             dir,
             drives,
             layers: LAYERS as u8,
-            pool: 251,
+            pool: 1,
             ram: 40,
             vram,
             cpu,
@@ -61,16 +66,19 @@ impl Default for Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     anyhow::ensure!((2..=LAYERS).contains(&options.layers.into()), "give 2 to {LAYERS} layers");
     let dir = tempfile::tempdir_in(&options.dir)?;
-    let weights =
-        synthetic::weights(dir.path(), options.layers.into(), options.pool.max(1).into())?;
-    let rates: Vec<_> = options.drives.iter().map(f64::to_string).collect();
-    let (drives, start) = (rates.join(",").parse::<Emulation>()?, Instant::now());
+    let pool = Arc::new(Pool::new(options.layers.into(), options.pool.max(1).into())?);
+    let drive = |gb_s: &f64| EmulatedDrive::new().paced(gb_s * 1e9).holding(pool.bytes.clone());
+    let drives = Emulation::new(options.drives.iter().map(drive))?;
+    println!("{}", drives_alone(pool.clone(), drives.clone())?);
+
+    let weights = synthetic::weights(dir.path(), pool)?;
+    let _filling = options.vram.map(fill_card).transpose()?;
+    let start = Instant::now();
     let model = Model::builder(&dir)
         .weights(weights)
         .device(if options.cpu { Device::Cpu } else { Device::Auto })
         .spine(Spine::Int8)
         .ram(u64::from(options.ram) * GIB)
-        .card_memory(options.vram.map_or(u64::MAX, |size| u64::from(size) * GIB))
         .tune_cache(|cache| cache.emulate(drives))
         .open()?;
     let opened = json!({
@@ -88,15 +96,36 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut random = Random(7);
     let mut ids = |len| (0..len).map(|_| (random.next() % 160_000) as u32).collect::<Vec<_>>();
     if options.resident {
-        println!("{}", resident(&model, &ids(8))?);
+        println!("{}", resident(&model, &ids(SHORT_PROMPT))?);
+    }
+    if options.tokens > 0 {
+        println!("{}", streaming(&model, &ids(SHORT_PROMPT), options.tokens, read_s)?);
     }
     for &len in &options.prompts {
         println!("{}", prompt(&model, &ids(len), read_s)?);
     }
-    if options.tokens > 0 {
-        println!("{}", streaming(&model, &ids(8), options.tokens, read_s)?);
-    }
     Ok(())
+}
+
+/// Takes all of the card's memory but `left` GiB.
+fn fill_card(left: u16) -> Result<Tensor> {
+    let gpu = Gpu::open(Target::Cuda(0))?;
+    let bytes = gpu.free_memory()?.saturating_sub(u64::from(left) * GIB);
+    Ok(Tensor::zeros(bytes as usize, DType::U8, Backend::on(gpu)?.device())?)
+}
+
+/// Whether this machine can emulate the drives: their rate when nothing else is going on.
+fn drives_alone(pool: Arc<Pool>, drives: Emulation) -> Result<Value> {
+    let cache = ExpertCache::new(pool, CacheOptions::new(0, 64).prefault().emulate(drives))?;
+    let wanted: Vec<_> = (0..EXPERTS).map(|expert| Wanted { expert, rows: 1 }).collect();
+    let mut gb_s = 0.0;
+    // The first round fills the slots and times the drives.
+    for wanted in [&wanted[..128], &wanted] {
+        let (start, mut fetch) = (Instant::now(), cache.request(1, wanted)?);
+        while !fetch.next(Order::Arrival)?.is_empty() {}
+        gb_s = (wanted.len() * EXPERT_BYTES) as f64 / 1e9 / start.elapsed().as_secs_f64();
+    }
+    Ok(json!({ "name": "one layer's experts from the drives alone", "gb_s": gb_s }))
 }
 
 /// Computes the same token again and again, until the cache holds its experts, and then times it.
@@ -105,13 +134,13 @@ fn resident(model: &Model, prompt: &[u32]) -> Result<Value> {
         model.pass([Feed::ids(model.sequence(), prompt)]).finish()?.remove(0).sequence;
     sequence.mark();
     let mut times = Vec::new();
-    for _ in 0..60 {
+    for _ in 0..40 {
         let start = Instant::now();
         sequence = model.pass([Feed::ids(sequence, &[5])]).finish()?.remove(0).sequence;
         times.push(start.elapsed().as_secs_f64() * 1e3);
         sequence.rewind(prompt.len());
     }
-    Ok(json!({ "name": "token with its experts resident", "ms": spread(times.split_off(30)) }))
+    Ok(json!({ "name": "token with its experts resident", "ms": spread(times.split_off(10)) }))
 }
 
 /// `read_s` is the time that the drives together need for one expert.
@@ -132,11 +161,12 @@ fn prompt(model: &Model, ids: &[u32], read_s: f64) -> Result<Value> {
         "read_gb": stats.prefill_expert_bytes as f64 / 1e9,
         "guesses": [stats.guesses_used, stats.guesses],
         "time": stats.time,
+        "drives_busy_s": stats.drives.iter().map(|drive| drive.busy_s).collect::<Vec<_>>(),
     }))
 }
 
-/// Samples, since a random model soon repeats itself when it is greedy. The first half of the
-/// tokens warm the caches and are not counted.
+/// Samples, since a random model soon repeats itself when it is greedy. The first quarter of the
+/// tokens are not counted.
 fn streaming(model: &Model, prompt: &[u32], tokens: usize, read_s: f64) -> Result<Value> {
     let (mut session, settings) = (model.session(), Settings::default().temperature(1.0).seed(1));
     let mut generation = session.generate(prompt, &settings.max_new(tokens + 1))?;
@@ -144,7 +174,7 @@ fn streaming(model: &Model, prompt: &[u32], tokens: usize, read_s: f64) -> Resul
     while generation.next().transpose()?.is_some() {
         after.push(generation.stats());
     }
-    let after = &after[(after.len() - 1) / 2..];
+    let after = &after[(after.len() - 1) / 4..];
     let each = |of: fn(&Stats) -> f64| -> Vec<f64> {
         after.windows(2).map(|pair| of(&pair[1]) - of(&pair[0])).collect()
     };
@@ -159,6 +189,7 @@ fn streaming(model: &Model, prompt: &[u32], tokens: usize, read_s: f64) -> Resul
         "read_over_missed": total(|s| s.decode_expert_bytes as f64) / (misses * EXPERT_BYTES as f64),
         "guesses": [total(|s| s.guesses_used as f64), total(|s| s.guesses as f64)],
         "share_waiting_for_drives": total(|s| s.time.expert_wait_s) / seconds,
+        "share_with_first_drive_busy": total(|s| s.drives[0].busy_s) / seconds,
         "share_in_experts": total(|s| s.time.experts_s) / seconds,
     }))
 }

@@ -153,7 +153,7 @@ impl Bench {
         let name = |what: &str| format!("{what}, {rows} rows");
         let (x, weight) = (self.tensor(rows, HIDDEN)?, Vector::from(self.values(HIDDEN)));
         self.time(name("norm"), (0, 0), |_| self.ops.rms_norm(&x, &weight, 1e-5))?;
-        self.time(name("sum"), (0, 0), |_| &x + &x)?;
+        self.time(name("sum"), (0, 0), |_| self.ops.add(&x, &x))?;
         let blocks = vec![x.clone(); 4];
         self.time(name("AttnRes"), (0, 0), |_| self.ops.residual_mix(&blocks, &x, &weight, 1e-5))?;
         let logits = self.tensor(rows, 896)?;

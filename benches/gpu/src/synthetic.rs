@@ -1,17 +1,18 @@
 //! K3 at its real width and depth, from seeded random weights that fit in memory.
 //!
 //! Layers of one kind share the files of their large matrices, though each is loaded to a place of
-//! its own. All experts map onto a pool, which the production readers read and check piece by piece.
+//! its own. All experts map onto a pool. Emulated drives hold it, and the production readers ask them
+//! for it and check it piece by piece.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use deltafin_io::{Location, ReadError, ReadPlan, checksum};
+use deltafin_io::{AlignedBuf, Location, ReadError, ReadPlan, checksum};
 use deltafin_storage::cache::{ExpertRead, ExpertSource, MatrixPlace, SourceError};
 use deltafin_storage::{OpenOptions, Weights};
 use deltafin_tests::full_size::{self, EXPERTS, INNER, LATENT, LAYERS, Shard, Tensor};
@@ -26,8 +27,9 @@ const PIECES: usize = 17;
 /// Larger tensors are shared between layers. Routers are not.
 const LARGEST_OWN: u64 = 13 << 20;
 
-/// Writes the first `layers` of the model into `dir`, which should be in memory, and opens it.
-pub(crate) fn weights(dir: &Path, layers: usize, pool: usize) -> Result<Weights> {
+/// Writes the spine into `dir`, which should be in memory, and opens it.
+pub(crate) fn weights(dir: &Path, pool: Arc<Pool>) -> Result<Weights> {
+    let layers = pool.layers;
     let mut config = full_size::config();
     let text = &mut config["text_config"];
     text["num_hidden_layers"] = layers.into();
@@ -61,7 +63,6 @@ pub(crate) fn weights(dir: &Path, layers: usize, pool: usize) -> Result<Weights>
         let bytes = fill(tensor, tensor.offset + at, CHUNK.min(tensor.bytes - at) as usize);
         Ok(file.write_all_at(&bytes, tensor.offset + at)?)
     })?;
-    let pool = Arc::new(Pool::write(dir, layers, pool)?);
     Ok(Weights::open(dir, &OpenOptions::default())?.lend(aliases, pool))
 }
 
@@ -97,26 +98,28 @@ fn in_parallel<T>(
     })
 }
 
-struct Pool {
-    dir: PathBuf,
+/// The experts of the first `layers`.
+pub(crate) struct Pool {
+    pub(crate) bytes: Arc<AlignedBuf>,
     path: Arc<Path>,
     layers: usize,
     checksums: Vec<[u32; PIECES]>,
 }
 
 impl Pool {
-    fn write(dir: &Path, layers: usize, experts: usize) -> Result<Self> {
-        let (path, mut checksums) = (dir.join("experts.pool"), vec![[0; PIECES]; experts]);
-        let file = File::create(&path)?;
-        in_parallel(checksums.iter_mut().enumerate(), |(index, sums)| {
-            let mut bytes = Random(Random(index as u64).next()).bytes(EXPERT_BYTES);
+    pub(crate) fn new(layers: usize, experts: usize) -> Result<Self> {
+        let (mut all, mut checksums) =
+            (AlignedBuf::new(experts * EXPERT_BYTES)?, vec![[0; PIECES]; experts]);
+        let each = all.chunks_mut(EXPERT_BYTES).zip(&mut checksums).enumerate();
+        in_parallel(each, |(index, (bytes, sums))| {
+            bytes.copy_from_slice(&Random(Random(index as u64).next()).bytes(EXPERT_BYTES));
             let scales = bytes.chunks_mut(MATRIX).flat_map(|matrix| &mut matrix[PACKED..]);
             scales.for_each(|scale| *scale = 119 + *scale % 2);
             let pieces = bytes.chunks(EXPERT_BYTES / PIECES);
             sums.iter_mut().zip(pieces).for_each(|(sum, piece)| *sum = checksum(piece));
-            Ok(file.write_all_at(&bytes, (index * EXPERT_BYTES) as u64)?)
+            Ok(())
         })?;
-        Ok(Self { dir: dir.to_owned(), path: path.into(), layers, checksums })
+        Ok(Self { bytes: Arc::new(all), path: Path::new("pool").into(), layers, checksums })
     }
 }
 
@@ -138,7 +141,7 @@ impl ExpertSource for Pool {
     }
 
     fn volumes(&self) -> Vec<PathBuf> {
-        vec![self.dir.clone()]
+        vec![self.path.to_path_buf()]
     }
 
     fn locate(&self, layer: usize, expert: usize) -> Result<Option<ExpertRead>, SourceError> {
