@@ -1,19 +1,19 @@
 #!/bin/bash
 # Tests and measures the CUDA back end on a real card. The two halves may run on two machines.
 #
-#   check.sh build DIR                 needs Rust and the CUDA toolkit; puts three programs in DIR
+#   check.sh build DIR                 needs Rust and the CUDA toolkit; puts the programs in DIR
 #   check.sh run DIR OUT [STEP]...     needs the card, compute-sanitizer and PyTorch
 #
 # Steps: tests sanitizer products depth small-card cpu. All of them take an 80 GB card, 128 GB of RAM
-# and a quarter of an hour. Each benchmark writes lines of JSON to OUT/STEP.jsonl.
+# and about ten minutes. Each benchmark writes lines of JSON to OUT/STEP.jsonl.
 set -euo pipefail
 here=$(dirname "$0")
 
 build() {
     mkdir -p "$1"
     ${CARGO:-cargo} build --bins --tests --message-format json-render-diagnostics \
-        -p deltafin-kernels -p deltafin-model -p deltafin-gpu-bench --features deltafin-model/cuda |
-        sed -En 's/.*"executable":"([^"]*\/(deltafin_kernels|model|gpu-bench)[-0-9a-f]*)".*/\1 \2/p' |
+        --workspace --features deltafin-model/cuda |
+        sed -En 's/.*"executable":"([^"]*\/(deltafin_kernels|deltafin_model|model|engine|gpu-bench)(-[0-9a-f]+)?)".*/\1 \2/p' |
         while read -r path name; do strip -o "$1/$name" "$path"; done
 }
 
@@ -22,12 +22,14 @@ step() {
     tests)
         "$bin/deltafin_kernels" gpu::
         "$bin/model" gpu:: same_bits::threads same_bits::other same_bits::staged goldens::
+        "$bin/deltafin_model" dspark
+        "$bin/engine" snapshots:: prefixes::
         "$bin/model" --ignored gpu::
         ;;
     sanitizer)
         local check=(compute-sanitizer --error-exitcode 1 --tool)
         "${check[@]}" memcheck "$bin/deltafin_kernels" gpu::tests
-        "${check[@]}" memcheck "$bin/model" gpu::cuts gpu::the_least
+        "${check[@]}" memcheck "$bin/model" gpu::cuts gpu::a_pass gpu::the_least
         # Opening the card launches every kernel, so one small test covers them all. Copies to the
         # host take along the padding between a launch's outputs, which nothing writes or uses.
         for tool in racecheck synccheck "initcheck --check-api-memory-access no"; do
@@ -35,9 +37,9 @@ step() {
         done
         ;;
     products) { python3 "$here/baseline.py" && "$bin/gpu-bench" products; } | tee "$out/$1.jsonl" ;;
-    depth) "$bin/gpu-bench" depth '{"resident": true, "prompts": [512, 512, 8192]}' | tee "$out/$1.jsonl" ;;
-    small-card) "$bin/gpu-bench" depth '{"vram": 23, "ram": 90, "prompts": [512], "tokens": 12}' | tee "$out/$1.jsonl" ;;
-    cpu) "$bin/gpu-bench" depth '{"cpu": true, "ram": 90, "prompts": [64], "tokens": 12}' | tee "$out/$1.jsonl" ;;
+    depth) "$bin/gpu-bench" depth '{"resident": true, "tokens": 12, "prompts": [512, 8192]}' | tee "$out/$1.jsonl" ;;
+    small-card) "$bin/gpu-bench" depth '{"vram": 23, "ram": 64, "tokens": 4}' | tee "$out/$1.jsonl" ;;
+    cpu) "$bin/gpu-bench" depth '{"cpu": true, "ram": 64, "tokens": 4}' | tee "$out/$1.jsonl" ;;
     *) echo "there is no step $1" >&2 && exit 2 ;;
     esac
 }

@@ -24,7 +24,7 @@ use crate::{Cause, CopyFailure, Location, MAX_DRIVES, ReadError, ReadPlan};
 /// kernel splits each into many commands, and a third only delays the first.
 pub(crate) const DEPTH: usize = 2;
 /// A read cannot be taken back, so a guess goes in this many reads, and demand waits for little.
-const READS_A_GUESS: usize = 8;
+const READS_A_GUESS: usize = 4;
 /// For the same reason, a drive is given no more guesses than it reads in this time, or one part.
 const GUESS_SECONDS: f64 = 1e-3;
 /// Seconds a byte, until some drive has been timed.
