@@ -87,8 +87,10 @@ fn tiny_dspark_gives_the_golden_drafts_logits_and_confidences() {
         assert_eq!(Value::from(ids), round["proposed_ids"]);
         let expected: Vec<f32> = serde_json::from_value(round["confidences"].clone()).unwrap();
         assert_close(&confidences, &expected, 1e-3);
-        let page = cache.save_page(0).unwrap();
-        let mut restored = cache.dspark().restore(cache.positions(), &[&page]).unwrap();
+        let pages = 0..cache.positions().div_ceil(KvCache::PAGE);
+        let pages: Vec<_> = pages.map(|page| cache.save_page(page).unwrap()).collect();
+        let pages: Vec<_> = pages.iter().map(Vec::as_slice).collect();
+        let mut restored = cache.dspark().restore(cache.positions(), &pages).unwrap();
         assert_eq!(restored.propose(anchor, 3).unwrap(), draft[..3]);
     }
 }
