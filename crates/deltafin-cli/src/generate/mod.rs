@@ -173,7 +173,8 @@ impl Driver {
     ) -> Result<(Outcome, Option<Reply>)> {
         let request =
             Request::chat(prompt).settings(self.settings.clone()).stop(self.stop_strings.clone());
-        let (mut watch, (sender, events)) = (self.watch(engine.model()), mpsc::channel());
+        // No other request can suffer, so the engine waits for the screen and the trace.
+        let (mut watch, (sender, events)) = (self.watch(engine.model()), mpsc::sync_channel(0));
         let request = request.watch_layers(watch.wants_layers());
         let ticket = engine.submit(request, move |event| _ = sender.send(event))?;
         let outcome = loop {
