@@ -142,8 +142,8 @@ fn a_paste_is_one_turn_and_the_history_is_private() {
 #[test]
 fn ctrl_c_stops_the_prefill_and_keeps_the_conversation() {
     let sandbox = sandbox();
-    let flags = ["--max-new", "2", "--stats", "--router-trace", "trace"];
-    let expected = sandbox.pipe(&on("tiny-k3", "chat", &flags[..3]), "Hi\nMore\n").success().stderr;
+    let flags = ["--max-new", "2", "--stats", "--prefix-cache-disk=0", "--router-trace", "trace"];
+    let expected = sandbox.pipe(&on("tiny-k3", "chat", &flags[..4]), "Hi\nMore\n").success().stderr;
     let expected = expected.rsplit("[prefill] tokens=").next().unwrap().split(' ').next().unwrap();
 
     // A trace that nobody reads holds the second prefill up for as long as we need.
