@@ -31,29 +31,30 @@ pub(super) fn second_turn(workshop: &Workshop) -> Result<Report> {
 }
 
 pub(super) fn streams(workshop: &Workshop) -> Result<Report> {
-    const MAX_NEW: usize = 24;
-    let (starter, rates) = (workshop.starter()?, ["1.5", "3"]);
+    const MAX_NEW: usize = 16;
+    const DRIVE_GB_S: &str = "1";
+    let starter = workshop.starter()?;
     let mut report = Report::new(
-        "Starter on an emulated drive with a quarter of its experts cached: eight requests",
-        json!({ "drives_gb_s": rates, "expert_cache": CACHE, "max_new": MAX_NEW }),
+        "Starter on an emulated drive: eight requests",
+        json!({ "drive_gb_s": DRIVE_GB_S, "expert_caches": [0, CACHE], "max_new": MAX_NEW }),
     );
-    for rate in rates {
+    for (row, cache) in [("No expert cache", 0), ("A quarter cached", CACHE)] {
         let mut arms = [1, 8].map(|at_once| {
             let mut probe = workshop.program("probe");
-            probe.arg("streams").arg(&starter).args(["--drives", rate]);
+            probe.arg("streams").arg(&starter).args(["--drives", DRIVE_GB_S]);
             probe.args([format!("--at-once={at_once}"), format!("--max-new={MAX_NEW}")]);
-            probe.arg(format!("--expert-cache={CACHE}"));
-            Arm::new(format!("{at_once} at once, {rate} GB/s"), probe)
+            probe.arg(format!("--expert-cache={cache}"));
+            Arm::new(format!("{at_once} at once, {row}"), probe)
         });
         alternate(workshop, &mut arms)?;
-        let ([one, eight], row) = (&arms, format!("A drive of {rate} GB/s"));
+        let [one, eight] = &arms;
         ensure!(eight.has_the_tokens_of(one), "batching changed the tokens");
         let speeds = [one.stat("tok_s")?, eight.stat("tok_s")?];
-        report.add("Eight ÷ one", &row, &paired(&speeds[1], &speeds[0], |a, b| a / b));
-        report.add("One at a time, tokens/s", &row, &speeds[0]);
-        report.add("Eight at once", &row, &speeds[1]);
+        report.add("Eight ÷ one", row, &paired(&speeds[1], &speeds[0], |a, b| a / b));
+        report.add("One at a time, tokens/s", row, &speeds[0]);
+        report.add("Eight at once", row, &speeds[1]);
         let read = [one.stat("mb_per_token")?, eight.stat("mb_per_token")?];
-        report.add("Bytes read, eight ÷ one", &row, &paired(&read[1], &read[0], |a, b| a / b));
+        report.add("Bytes read, eight ÷ one", row, &paired(&read[1], &read[0], |a, b| a / b));
     }
     Ok(report)
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Product;
-use super::format::{Format, Row, STEP};
+use super::format::{Format, Mxfp4, Row, STEP};
 use crate::math::LANES;
 use crate::simd::{Simd, Vector};
 
@@ -22,6 +22,10 @@ pub(super) unsafe fn run<S: Simd, F: Format>(product: &Product<'_>, range: Range
     // SAFETY: the caller's promise, and `X` is the number of packed rows.
     unsafe {
         match (product.x.rows, S::WIDE) {
+            // Decoding MXFP4 leaves 16 registers no room for the sums of four streams.
+            (1, _) if S::REGISTERS == 16 && F::BYTES == Mxfp4::BYTES => {
+                streams::<S, F, 2, 1>(product, range)
+            }
             (1, _) => streams::<S, F, 4, 1>(product, range),
             (2, true) => streams::<S, F, 4, 2>(product, range),
             (3, true) => streams::<S, F, 4, 3>(product, range),

@@ -6,6 +6,18 @@ use super::{Kernel, Simd, Vector, e2m1, forward};
 
 pub(super) struct Avx2;
 
+/// Bytes i and i + 8 side by side, so that they end up as the two words of lane i. Each half holds
+/// its eight bytes twice: for the low nibbles, then for the high.
+// SAFETY: any 32 bytes are a valid vector.
+static NIBBLE_ORDER: __m256i = unsafe {
+    std::mem::transmute::<[[u8; 8]; 4], __m256i>([
+        [0, 8, 1, 9, 2, 10, 3, 11],
+        [0, 8, 1, 9, 2, 10, 3, 11],
+        [4, 12, 5, 13, 6, 14, 7, 15],
+        [4, 12, 5, 13, 6, 14, 7, 15],
+    ])
+};
+
 pub(super) fn detected() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
 }
@@ -78,12 +90,8 @@ impl Simd for Avx2 {
             [[Self::low_words(a), Self::low_words(b)], [Self::high_words(a), Self::high_words(b)]]
         }
         fn mxfp4(from: *const u8, scale: u8) -> [Self::Lanes; 2] {
-            // Bytes i and i + 8 side by side, so that they end up as the two words of lane i. Each
-            // half holds its eight bytes twice: for the low nibbles, then for the high.
-            let order = _mm256_setr_epi8(
-                0, 8, 1, 9, 2, 10, 3, 11, 0, 8, 1, 9, 2, 10, 3, 11,
-                4, 12, 5, 13, 6, 14, 7, 15, 4, 12, 5, 13, 6, 14, 7, 15,
-            );
+            // If the compiler saw the order, it would use a shuffle across halves, which is slow on AMD.
+            let order = (&raw const NIBBLE_ORDER).read_volatile();
             let bytes = _mm256_shuffle_epi8(Self::twice(from), order);
             let shifted = _mm256_srlv_epi64(bytes, _mm256_setr_epi64x(0, 4, 0, 4));
             let codes = _mm256_and_si256(shifted, _mm256_set1_epi8(15));
