@@ -52,7 +52,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 }
 
 fn fill(folder: &Path, program: &Path) -> Result<()> {
-    for name in ["completions", "docs", "bench-results"] {
+    for name in ["completions", "docs", "fuzz", "bench-results/gpu"] {
         let dir = folder.join(name);
         fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
     }
@@ -60,9 +60,10 @@ fn fill(folder: &Path, program: &Path) -> Result<()> {
         fs::copy(from, folder.join(to)).with_context(|| format!("cannot copy {}", from.display()))
     };
     copy(program, Path::new("deltafin"))?;
-    let mut texts = vec![PathBuf::from("README.md"), PathBuf::from("LICENSE")];
-    // The pages and charts that the README links to.
-    for (dir, extension) in [("docs", "md"), ("bench-results", "svg")] {
+    let mut texts = ["README.md", "LICENSE", "fuzz/README.md"].map(PathBuf::from).to_vec();
+    // What the README and its pages link to.
+    let linked = [("docs", "md"), ("bench-results", "svg"), ("bench-results/gpu", "json")];
+    for (dir, extension) in linked {
         for entry in shell::root().join(dir).read_dir()? {
             let path = Path::new(dir).join(entry?.file_name());
             if path.extension().is_some_and(|found| found == extension) {

@@ -57,11 +57,6 @@ impl Engine {
         Ok(ticket)
     }
 
-    /// Whether a request would now be refused for lack of room.
-    pub fn is_full(&self) -> bool {
-        matches!(self.check_room(&self.0.desk.state.lock()), Err(Error::QueueFull { .. }))
-    }
-
     /// What it is doing. This never waits for a layer.
     pub fn status(&self) -> Status {
         let totals = self.0.model.totals();

@@ -5,7 +5,7 @@
 //! runs it on real or [emulated](Emulation) drives, and [`Simulation`] runs it in virtual time.
 //! [`DirectFile`] is the plain blocking read.
 //!
-//! This crate knows nothing of experts.
+//! This crate knows nothing of experts. It is an internal part of `deltafin-storage`.
 
 mod buffer;
 mod emulate;

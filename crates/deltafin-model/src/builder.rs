@@ -163,6 +163,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Adjusts the expert cache's options, after the plan has sized it.
+    #[doc(hidden)]
     pub fn tune_cache(self, tune: impl FnOnce(CacheOptions) -> CacheOptions + 'a) -> Self {
         Self { tune_cache: Box::new(tune), ..self }
     }

@@ -16,11 +16,19 @@ pub struct Guess {
 
 /// The seconds that a drafter expects to need.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Effort {
     /// Once, to read the tokens that it has not seen.
     pub backlog: f64,
     /// For the shortest draft, in each round.
     pub draft: f64,
+}
+
+impl Effort {
+    /// From its [`backlog`](Self::backlog) and its [`draft`](Self::draft).
+    pub fn new(backlog: f64, draft: f64) -> Self {
+        Self { backlog, draft }
+    }
 }
 
 /// A call for a draft.

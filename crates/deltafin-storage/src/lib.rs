@@ -2,6 +2,8 @@
 //!
 //! [`Weights`] opens a model in any layout. The *spine*, which every token needs, is loaded by
 //! name. The routed experts are read on demand, through the [`cache`].
+//!
+//! Apart from the types that `deltafin-model` names, this crate is internal and may change.
 
 mod blob;
 mod borrowed;

@@ -15,6 +15,7 @@ use crate::{
 
 /// What becomes of a control token's spelling, such as `<|open|>`, in a raw text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Controls {
     /// It is text like any other.
     AsText,

@@ -122,7 +122,7 @@ fn varied(workshop: &Workshop, what: &str, temperature: f32) -> Result<Report> {
 pub(super) fn widths(workshop: &Workshop) -> Result<Report> {
     const ACCEPTANCES: [f64; 3] = [0.5, 0.8, 0.95];
     const WIDTHS: [usize; 4] = [1, 3, 7, 15];
-    const MAX_NEW: usize = 33;
+    const MAX_NEW: usize = 97;
     let (slice, mut probe) = (workshop.slice()?, workshop.program("probe"));
     probe.arg("known").arg(&slice).arg(format!("--max-new={MAX_NEW}"));
     probe.args(ACCEPTANCES.map(|acceptance| format!("--acceptances={acceptance}")));

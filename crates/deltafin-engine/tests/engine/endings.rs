@@ -42,12 +42,10 @@ fn a_full_queue_refuses_until_a_request_ends_or_is_given_up() {
     let (first, held) = ask_and_hold(&engine, request(), is_token);
     let second = ask(&engine, request());
     assert!(matches!(engine.submit(request(), drop), Err(Error::QueueFull { limit: 1 })));
-    assert!(engine.is_full());
     drop(second);
     let third = ask(&engine, request());
     drop(held);
     assert_same(&first.wait(), &third.wait());
-    assert!(!engine.is_full());
 }
 
 #[test]

@@ -106,7 +106,7 @@ impl Answer {
     }
 
     /// Gives up the sequence, with every token that has been chosen but the last.
-    pub fn take_sequence(&mut self) -> Option<Sequence> {
+    pub(crate) fn take_sequence(&mut self) -> Option<Sequence> {
         self.settle();
         self.sequence.take()
     }

@@ -89,6 +89,7 @@ impl Plan {
     }
 
     /// The memory that a pass over `rows` prompt tokens takes while it runs, in bytes.
+    #[doc(hidden)]
     pub fn pass_bytes(&self, rows: usize) -> u64 {
         self.costs.pass(rows, 1)
     }

@@ -86,7 +86,7 @@ impl<D: Drafter> Drafter for Costly<D> {
     }
 
     fn effort(&self, _tokens: &[u32]) -> Effort {
-        Effort { backlog: 0.0, draft: 0.2 }
+        Effort::new(0.0, 0.2)
     }
 }
 
