@@ -1,9 +1,9 @@
 //! An upstream install, and upstream's commands and variables.
 
-use std::{fs, os::unix::process::CommandExt, process::Command};
+use std::{fs, process::Command};
 
 use deltafin_tests::{
-    Sandbox, assert_contains, fixture,
+    Sandbox, assert_contains, fixture, limit_descriptors,
     upstream::{add_int8, files, fingerprint, install},
 };
 
@@ -26,17 +26,6 @@ fn in_root(sandbox: &Sandbox, args: &[&str]) -> Command {
     command
 }
 
-fn limit_descriptors(command: &mut Command, limit: u64) {
-    let limit = libc::rlimit { rlim_cur: limit, rlim_max: limit };
-    // SAFETY: between fork and exec this makes one system call, on a value that it owns.
-    unsafe {
-        command.pre_exec(move || match libc::setrlimit(libc::RLIMIT_NOFILE, &limit) {
-            0 => Ok(()),
-            _ => Err(std::io::Error::last_os_error()),
-        });
-    }
-}
-
 #[test]
 fn the_forks_install_runs_and_packs_with_fewer_descriptors_than_files_and_is_not_touched() {
     let sandbox = installed();
@@ -54,7 +43,7 @@ fn the_forks_install_runs_and_packs_with_fewer_descriptors_than_files_and_is_not
         let mut command = in_root(&sandbox, args);
         command.env("K3_EXPERT_DIR_B", &second).env("K3_EXPERT_HOT_DIR", &hot);
         command.envs([("K3_EXPERT_READ_THREADS", "64"), ("K3_SPLIT_READ", "1"), ("K3_DEV", "cpu")]);
-        limit_descriptors(&mut command, 256);
+        limit_descriptors(&mut command, 256, 256);
         command
     };
     finish(&mut forked(&["pack", "root", "--out", "store"])).success();

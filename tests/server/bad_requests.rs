@@ -14,12 +14,17 @@ use crate::{Local, chat, endless, message, plus, sandbox, streamed};
 fn a_field_that_is_wrong_or_cannot_be_honoured_is_named() {
     let server = Local::plain();
     let image = json!([{ "type": "image_url", "image_url": { "url": "data:," } }]);
+    let calls = json!([{ "id": "a", "function": { "name": "f".repeat(257) } }]);
     for (param, fields) in [
         ("messages", json!({ "messages": [] })),
         ("messages", json!({ "messages": null })),
         ("messages", json!({ "messages": vec![0; 70_000] })),
         ("messages[0].role", json!({ "messages": [{ "role": "king" }] })),
         ("messages[0].content[0]", json!({ "messages": [{ "role": "user", "content": image }] })),
+        (
+            "messages[0].tool_calls[0].function.name",
+            json!({ "messages": [{ "role": "assistant", "tool_calls": calls }] }),
+        ),
         ("tools[0].type", json!({ "tools": [{ "type": "custom" }] })),
         ("tool_choice", json!({ "tool_choice": "required" })),
         ("reasoning_effort", json!({ "reasoning_effort": "some" })),
@@ -103,6 +108,14 @@ fn a_prompt_beyond_the_context_gets_both_counts_and_a_huge_limit_is_clamped() {
     };
     too_long(json!({ "prompt": vec![5; 333] }), ["333", "100"]);
     too_long(chat(&"mill ".repeat(4_000_000)), ["more than", "100"]);
+    let digits = format!(
+        r#"{{"messages": [{{"role": "user"}}], "tools": [{{"x": {}}}]}}"#,
+        "1".repeat(20 << 20)
+    );
+    assert_contains(
+        message(&server.send("POST", CHAT, digits.as_bytes()).error(400)),
+        "more than the 100",
+    );
     assert_eq!(server.metric("passes_total"), 0.0);
 
     let reply = server.complete(&plus(&endless(), json!({ "max_tokens": 1e30 })));

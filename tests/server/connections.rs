@@ -10,11 +10,12 @@ use std::{
 use deltafin_server::Options;
 use deltafin_tests::{
     assert_contains,
-    client::{CHAT, Client, PATIENCE, TEXT, eventually},
+    client::{CHAT, Client, PATIENCE, Served, TEXT, eventually},
+    fixture, limit_descriptors,
 };
 use serde_json::json;
 
-use crate::{Local, chat, endless, plus, streamed};
+use crate::{Local, chat, endless, plus, sandbox, streamed};
 
 fn open(server: &Client, start: &str) -> TcpStream {
     let mut socket = TcpStream::connect(server.address).unwrap();
@@ -124,4 +125,18 @@ fn connections_beyond_the_limit_are_turned_away_until_one_closes() {
         let _ = open(&server, "GET /health HTTP/1.1\r\n\r\n").read_exact(&mut status);
         &status == b"HTTP/1.1 200"
     });
+}
+
+#[test]
+fn connections_go_beyond_the_soft_limit_on_files_and_stop_short_of_the_hard_one() {
+    let (sandbox, model) = (sandbox(), fixture("tiny-k3"));
+    let mut command = sandbox.command(&["serve", "--port=0", "--threads=1", "--model", &model]);
+    limit_descriptors(&mut command, 48, 128 + 50);
+    let served = Served::start(&mut command);
+    let mut held: Vec<_> = (0..49).map(|_| open(&served.client, "")).collect();
+    held.push(open(&served.client, "GET /health HTTP/1.1\r\n\r\n"));
+    let mut status = [0; 12];
+    held[49].read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 200");
+    assert_contains(&rest(open(&served.client, "")), "too_many_connections");
 }

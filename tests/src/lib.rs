@@ -6,4 +6,6 @@ pub mod hub;
 mod program;
 pub mod upstream;
 
-pub use program::{Outcome, Sandbox, assert_contains, commas, fixture, fixture_json};
+pub use program::{
+    Outcome, Sandbox, assert_contains, commas, fixture, fixture_json, limit_descriptors,
+};

@@ -4,6 +4,7 @@ use std::{
     ffi::OsStr,
     fs,
     io::Write,
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Command, Output, Stdio},
     thread,
@@ -137,5 +138,17 @@ impl Outcome {
         assert_eq!(errors, [self.stderr.lines().last().unwrap_or_default()], "{}", self.stderr);
         assert_contains(errors[0], "; ");
         errors[0].to_owned()
+    }
+}
+
+/// Gives `command` a soft and a hard limit on open files.
+pub fn limit_descriptors(command: &mut Command, soft: u64, hard: u64) {
+    let limit = libc::rlimit { rlim_cur: soft, rlim_max: hard };
+    // SAFETY: between fork and exec this makes one system call, on a value that it owns.
+    unsafe {
+        command.pre_exec(move || match libc::setrlimit(libc::RLIMIT_NOFILE, &limit) {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()),
+        });
     }
 }

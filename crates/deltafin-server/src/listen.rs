@@ -8,6 +8,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpStream},
     signal::unix::{SignalKind, signal},
@@ -19,6 +20,8 @@ use tokio::{
 use crate::{Error, Server, refusal::Refusal, socket::Socket};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
+/// Open files that connections must leave for the weights and snapshots.
+const RESERVED_FILES: u64 = 128;
 /// How long the last error events get to reach their clients.
 const FAREWELL: Duration = Duration::from_secs(2);
 /// What shells expect of a program that SIGINT stopped.
@@ -26,8 +29,10 @@ const INTERRUPTED: i32 = 130;
 
 impl Server {
     /// Serves on threads of its own until SIGINT or SIGTERM, and then shuts down as
-    /// [`serve`](Self::serve) does. A second signal ends the process at once.
+    /// [`serve`](Self::serve) does. A second signal ends the process at once. It raises the
+    /// process's limit on open files as far as its connections need.
     pub fn run(self, listener: net::TcpListener) -> Result<(), Error> {
+        raise_file_limit(self.0.options.max_connections);
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(2).enable_all().build().map_err(Error::System)?;
         let result = runtime.block_on(async {
@@ -63,6 +68,10 @@ impl Server {
         tracing::info!("Serving {} at http://{address}/v1", self.0.model_id);
         tracing::info!("Chat and charts are at http://{address}/");
 
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let room = usize::try_from(files.saturating_sub(RESERVED_FILES)).unwrap_or(usize::MAX);
+        let most = options.max_connections.min(room.max(1));
+
         // Each connection holds a receiver for as long as it may have something to send.
         let (closing, _) = watch::channel(());
         let (router, mut connections, mut shutdown) =
@@ -74,9 +83,7 @@ impl Server {
             };
             while connections.try_join_next().is_some() {}
             match accepted {
-                Ok((stream, _)) if connections.len() >= options.max_connections => {
-                    turn_away(stream)
-                }
+                Ok((stream, _)) if connections.len() >= most => turn_away(stream),
                 Ok((stream, _)) => {
                     let (router, closing) = (router.clone(), closing.subscribe());
                     connections.spawn(converse(stream, router, options.patience, closing));
@@ -95,6 +102,15 @@ impl Server {
         let _ = tokio::task::spawn_blocking(move || engine.shutdown()).await;
         let _ = timeout(FAREWELL, closing.closed()).await;
         Ok(())
+    }
+}
+
+/// macOS starts a program with 256, and Linux with 1,024. If this fails, fewer are accepted.
+fn raise_file_limit(connections: usize) {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = RESERVED_FILES.saturating_add(connections as u64).min(maximum.unwrap_or(u64::MAX));
+    if current.is_some_and(|current| current < wanted) {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
     }
 }
 

@@ -45,12 +45,15 @@ fn main() -> ExitCode {
 }
 
 fn run(args: Args) -> Result<()> {
-    let options = match args.api_key {
-        Some(key) => Options::default().api_key(key).allow_host("*"),
+    let mut options = match &args.api_key {
+        Some(key) => Options::default().api_key(key),
         None if args.no_api_key => Options::default().waive_api_key(),
         None => Options::default(),
     };
     let listener = options.bind(&args.host, args.port)?;
+    if args.api_key.is_some() && !listener.local_addr()?.ip().is_loopback() {
+        options = options.allow_host("*");
+    }
     let model = Model::builder(&args.model).on_plan(|plan| eprintln!("{plan}")).open()?;
     Ok(Server::new(Engine::builder(&model).start()?, options)?.run(listener)?)
 }

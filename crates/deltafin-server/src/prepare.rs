@@ -1,18 +1,15 @@
 //! Turns a body into a request for the engine. This tokenises, so it runs off the async threads.
 
 use deltafin_engine::Request;
-use deltafin_model::text::{Controls, Tokenizer};
+use deltafin_model::text::{self, Controls};
 
 use crate::{
     memo::Key,
     refusal::Refusal,
-    request::{Fields, Input, Parsed, Route, Shape, scan},
+    request::{Input, Parsed, Route, Shape},
     server::Shared,
 };
 
-/// Up to this size a prompt is tokenised whole, however far beyond the context it is.
-const ALWAYS_COUNTED_BYTES: usize = 1 << 20;
-const SLICE_BYTES: usize = 32 << 10;
 /// A prediction only speeds an answer up, so the rest of a longer one can be left out.
 const PREDICTION_BYTES: usize = 1 << 20;
 
@@ -27,9 +24,17 @@ pub(crate) struct Prepared {
 
 pub(crate) fn prepare(server: &Shared, route: Route, body: &[u8]) -> Result<Prepared, Refusal> {
     let Parsed { fields, input, sampling, prediction, shape } = Parsed::read(route, body)?;
-    let (model, tokenizer) = (server.engine.model(), &server.tokenizer);
+    let model = server.engine.model();
     check_ids("logit_bias", sampling.largest_biased, model.vocab_size())?;
-    refuse_enormous(route, &fields, tokenizer, model.max_context())?;
+    let context = model.max_context();
+    let tokenizer = server.tokenizer.clone().give_up_beyond(context);
+    let refusal = |error| match error {
+        text::Error::TooLong(_) => Refusal::too_long(format!(
+            "the prompt is too long: it has more than the {context} tokens that fit; shorten it"
+        ))
+        .about(route.input()),
+        error => error.into(),
+    };
 
     let summarise = |ids: &[u32]| {
         if ids.is_empty() {
@@ -41,10 +46,10 @@ pub(crate) fn prepare(server: &Shared, route: Route, body: &[u8]) -> Result<Prep
     let raw = |ids: Vec<u32>| summarise(&ids).map(|summary| (summary, Request::raw(ids)));
     let ((prompt_tokens, key), mut request) = match input {
         Input::Ids(ids) => raw(ids)?,
-        Input::Text(text) => raw(tokenizer.encode(&text)?)?,
+        Input::Text(text) => raw(tokenizer.encode(&text).map_err(refusal)?)?,
         Input::Chat(chat) => {
             let chat = chat.default_reasoning_effort(server.options.effort);
-            let prompt = tokenizer.encode_chat(&chat)?;
+            let prompt = tokenizer.encode_chat(&chat).map_err(refusal)?;
             let (summary, constraint) =
                 (summarise(&prompt.ids)?, tokenizer.constraint(&chat, &prompt)?);
             (summary, constraint.into_iter().fold(Request::chat(prompt), Request::constraint))
@@ -70,40 +75,4 @@ fn check_ids(field: &str, largest: Option<u32>, vocab: usize) -> Result<(), Refu
         Some(id) => Err(Refusal::field(field, format!("has the id {id}; use ids below {vocab}"))),
         None => Ok(()),
     }
-}
-
-/// Tokenising a hundred megabytes takes minutes and gigabytes. This counts a slice at a time, and
-/// stops once the prompt is so far beyond `limit` that the cuts cannot matter.
-fn refuse_enormous(
-    route: Route,
-    fields: &Fields,
-    tokenizer: &Tokenizer,
-    limit: usize,
-) -> Result<(), Refusal> {
-    let sources = || {
-        [route.input(), "tools", "response_format"]
-            .into_iter()
-            .filter_map(|name| fields.source(name))
-    };
-    let (size, enough) = (sources().map(str::len).sum::<usize>(), limit + limit / 4);
-    if size <= ALWAYS_COUNTED_BYTES.max(enough) {
-        return Ok(());
-    }
-    let mut tokens = 0;
-    for text in sources().flat_map(scan::strings) {
-        let mut rest = text.as_str();
-        while !rest.is_empty() {
-            let slice;
-            (slice, rest) = rest.split_at(rest.floor_char_boundary(SLICE_BYTES));
-            tokens += tokenizer.encode(slice)?.len();
-            if tokens > enough {
-                let message = format!(
-                    "the prompt is too long: it has more than {enough} tokens, and {limit} fit; \
-                     shorten it"
-                );
-                return Err(Refusal::too_long(message).about(route.input()));
-            }
-        }
-    }
-    Ok(())
 }

@@ -61,6 +61,10 @@ pub enum Error {
     #[error("{0}")]
     Request(String),
 
+    /// A text has more ids than [`Tokenizer::give_up_beyond`](crate::Tokenizer::give_up_beyond) allows.
+    #[error("the text has more than {0} tokens; shorten it")]
+    TooLong(usize),
+
     /// Constrained decoding could not go on.
     #[error(
         "constrained decoding failed: {0}; simplify the schema, or send the request without it"

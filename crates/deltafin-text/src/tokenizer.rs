@@ -60,7 +60,10 @@ struct Inner {
 
 /// A model's tokenizer and chat format. Clones are cheap, and share one vocabulary.
 #[derive(Clone)]
-pub struct Tokenizer(Arc<Inner>);
+pub struct Tokenizer {
+    inner: Arc<Inner>,
+    limit: usize,
+}
 
 impl Tokenizer {
     /// Reads `tiktoken.model`, or else `tokenizer.json`, and the configuration beside it.
@@ -76,13 +79,21 @@ impl Tokenizer {
         } else {
             return Err(Error::NoTokenizer(dir.to_owned()));
         };
-        Ok(Self(Arc::new(Inner {
+        let inner = Arc::new(Inner {
             vocabulary,
             encoder,
             format,
             #[cfg(feature = "constraints")]
             compiler: Compiler::default(),
-        })))
+        });
+        Ok(Self { inner, limit: usize::MAX })
+    }
+
+    /// Tokenising a hundred megabytes takes minutes. With this, a text or conversation of over 1 MiB
+    /// fails with [`Error::TooLong`] as soon as it has made more than `tokens` ids.
+    #[must_use]
+    pub fn give_up_beyond(self, tokens: usize) -> Self {
+        Self { limit: tokens, ..self }
     }
 
     /// Whether `dir` holds a tokenizer, sound or not.
@@ -97,7 +108,7 @@ impl Tokenizer {
     /// For K3 the spellings of control tokens are [text](Controls::AsText). For a `tokenizer.json`
     /// they are [recognised](Controls::Recognised), as every other user of that file does.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        match self.0.format {
+        match self.inner.format {
             Format::K3(_) => self.encode_with(text, Controls::AsText),
             Format::Template(_) => self.encode_with(text, Controls::Recognised),
         }
@@ -105,14 +116,15 @@ impl Tokenizer {
 
     /// Like [`encode`](Self::encode), with the caller's choice about control tokens.
     pub fn encode_with(&self, text: &str, controls: Controls) -> Result<Vec<u32>> {
-        let split = |text| self.0.vocabulary.split_at_controls(text);
-        self.0.encoder.encode(&match (controls, &self.0.format) {
+        let split = |text| self.inner.vocabulary.split_at_controls(text);
+        let segments = match (controls, &self.inner.format) {
             (Controls::AsText, _) => vec![Segment::Text(text.into())],
             (Controls::Recognised, Format::K3(_)) => {
                 k3::cut(text).into_iter().flat_map(split).collect()
             }
             (Controls::Recognised, Format::Template(_)) => split(text),
-        })
+        };
+        self.inner.encoder.encode_within(&segments, self.limit)
     }
 
     /// Encodes a conversation and opens the model's next turn. Nothing in the request can produce
@@ -124,18 +136,19 @@ impl Tokenizer {
         if request.messages.is_empty() {
             return Err(Error::request("the conversation is empty; send at least one message"));
         }
-        let segments = match &self.0.format {
+        let segments = match &self.inner.format {
             Format::K3(format) => format.render(request)?,
-            Format::Template(format) => format.render(&self.0.vocabulary, request)?,
+            Format::Template(format) => format.render(&self.inner.vocabulary, request)?,
         };
         let offers_tools = request.tools.is_some() && request.tool_choice != ToolChoice::None;
-        Ok(Prompt { offers_tools, ..self.prompt(self.0.encoder.encode(&segments)?) })
+        let ids = self.inner.encoder.encode_within(&segments, self.limit)?;
+        Ok(Prompt { offers_tools, ..self.prompt(ids) })
     }
 
     /// A prompt from ids that were encoded elsewhere. It is thinking if it ends by opening a thought.
     pub fn prompt(&self, ids: Vec<u32>) -> Prompt {
         let thinking =
-            matches!(&self.0.format, Format::K3(k3) if ids.ends_with(&k3.start_thinking));
+            matches!(&self.inner.format, Format::K3(k3) if ids.ends_with(&k3.start_thinking));
         // Every format ends a message with a stop id, and no text can produce one.
         let stop_ids = self.stop_ids();
         let ends = (1..).zip(&ids).filter(|(_, id)| stop_ids.contains(id));
@@ -155,22 +168,22 @@ impl Tokenizer {
 
     /// A token's bytes, which may be part of a character, or a control token's spelling.
     pub fn token_bytes(&self, id: u32) -> Option<&[u8]> {
-        self.0.vocabulary.bytes(id)
+        self.inner.vocabulary.bytes(id)
     }
 
     /// The bytes of a token that stands for text: `None` for a control token or an unused id.
     pub fn text_bytes(&self, id: u32) -> Option<&[u8]> {
-        self.0.vocabulary.ordinary(id)
+        self.inner.vocabulary.ordinary(id)
     }
 
     /// One more than the largest id. A model's embedding may be padded beyond this.
     pub fn vocab_size(&self) -> usize {
-        self.0.vocabulary.size()
+        self.inner.vocabulary.size()
     }
 
     /// The ids that end generation. They are not part of the text.
     pub fn stop_ids(&self) -> &[u32] {
-        match &self.0.format {
+        match &self.inner.format {
             Format::K3(format) => &format.stop_ids,
             Format::Template(format) => &format.stop_ids,
         }
@@ -178,7 +191,7 @@ impl Tokenizer {
 
     /// The ids that close a thought and open the answer. Empty for a model that does not think.
     pub fn end_thinking_ids(&self) -> &[u32] {
-        match &self.0.format {
+        match &self.inner.format {
             Format::K3(format) => &format.end_thinking,
             Format::Template(_) => &[],
         }
@@ -191,7 +204,7 @@ impl Tokenizer {
 
     /// A streaming parser for the turn that `prompt` opens.
     pub fn parser(&self, prompt: &Prompt) -> Parser {
-        let grammar = match &self.0.format {
+        let grammar = match &self.inner.format {
             Format::K3(format) => {
                 Grammar::K3(k3::Turn::new(format.markers, prompt.thinking).into())
             }
@@ -203,17 +216,17 @@ impl Tokenizer {
     }
 
     pub(crate) fn vocabulary(&self) -> &Vocabulary {
-        &self.0.vocabulary
+        &self.inner.vocabulary
     }
 
     #[cfg(feature = "constraints")]
     pub(crate) fn format(&self) -> &Format {
-        &self.0.format
+        &self.inner.format
     }
 
     #[cfg(feature = "constraints")]
     pub(crate) fn compiler(&self) -> &Compiler {
-        &self.0.compiler
+        &self.inner.compiler
     }
 }
 

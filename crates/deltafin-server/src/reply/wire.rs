@@ -137,7 +137,11 @@ impl Wire {
                 ("text", part.content.into(), logprobs)
             }
         };
-        json!({ "index": index, name: body, "logprobs": logprobs, "finish_reason": finish })
+        // `json!` would copy them, and log-probabilities can be large.
+        let mut choice =
+            json!({ "index": index, name: null, "logprobs": null, "finish_reason": finish });
+        (choice[name], choice["logprobs"]) = (body, logprobs.into());
+        choice
     }
 
     fn message(&mut self, index: usize, part: Part) -> Value {
@@ -183,7 +187,10 @@ impl Wire {
             scored["top_logprobs"] = token.top.iter().map(entry).collect();
             scored
         };
-        json!({ "content": Value::from_iter(tokens.iter().map(scored)), "refusal": null })
+        Value::from_iter([
+            ("content", tokens.iter().map(scored).collect()),
+            ("refusal", Value::Null),
+        ])
     }
 
     fn text_logprobs(&mut self, index: usize, tokens: &[Token]) -> Value {

@@ -2,7 +2,7 @@
 
 mod fields;
 mod sampling;
-pub(crate) mod scan;
+mod scan;
 mod unsupported;
 
 use deltafin_engine::{MAX_CHOICES, MAX_TOP_LOGPROBS};

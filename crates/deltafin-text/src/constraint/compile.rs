@@ -101,7 +101,8 @@ fn compile(factory: &ParserFactory, grammar: &Grammar) -> Result<Matcher> {
 fn part(place: usize, schema: &Schema) -> GrammarWithLexer {
     let mut value = schema.value.clone();
     // This replaces the client's own options, some of which would waive the guarantee.
-    value["x-guidance"] = json!({"whitespace_pattern": WHITESPACE});
+    value["x-guidance"] =
+        json!({"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": true});
     GrammarWithLexer {
         name: Some(format!("schema_{place}")),
         ..GrammarWithLexer::from_json_schema(value)

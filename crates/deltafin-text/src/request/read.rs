@@ -6,6 +6,9 @@ use super::{
 };
 use crate::{Error, Result, json::Json};
 
+/// K3's format repeats a call's name in each of its results.
+const MAX_NAME_BYTES: usize = 256;
+
 /// A value, and where it stands in the request.
 struct Field<'a> {
     path: String,
@@ -162,8 +165,11 @@ fn call(field: Field) -> Result<PastCall> {
             _ => return Err(arguments.expected("a string or an object")),
         },
     };
-    let name = function.require("name")?.text()?.to_owned();
-    Ok(PastCall { id: field.first_text(&["id"])?, name, arguments })
+    let name = function.require("name")?;
+    if name.text()?.len() > MAX_NAME_BYTES {
+        return Err(name.error(format!("is longer than {MAX_NAME_BYTES} bytes; shorten it")));
+    }
+    Ok(PastCall { id: field.first_text(&["id"])?, name: name.text()?.to_owned(), arguments })
 }
 
 fn tools(owner: &Field) -> Result<Option<Json>> {

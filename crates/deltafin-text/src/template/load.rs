@@ -139,15 +139,19 @@ fn build(file: File) -> tokenizers::Result<(Vocabulary, Encoder)> {
 }
 
 /// Cuts a long text before a lone space between two letters or digits. GPT-2's pattern and its
-/// descendants start a new piece there in any case, so the ids do not change.
+/// descendants start a new piece there in any case, so the ids do not change. Where `at_least` more
+/// bytes have no such space, it is cut regardless, which may change the ids beside the cut.
 fn cut_between_words(mut text: &str, at_least: usize) -> Vec<&str> {
     let is_gap =
         |w: &[u8]| w[0].is_ascii_alphanumeric() && w[1] == b' ' && w[2].is_ascii_alphabetic();
     let mut slices = Vec::new();
-    while let Some(tail) = text.as_bytes().get(at_least..)
-        && let Some(at) = tail.windows(3).position(is_gap)
-    {
-        let (slice, rest) = text.split_at(at_least + at + 1);
+    while let Some(tail) = text.as_bytes().get(at_least..) {
+        let end = match tail.windows(3).take(at_least).position(is_gap) {
+            Some(at) => at_least + at + 1,
+            None if tail.len() > at_least => text.ceil_char_boundary(2 * at_least),
+            None => break,
+        };
+        let (slice, rest) = text.split_at(end);
         slices.push(slice);
         text = rest;
     }

@@ -159,6 +159,13 @@ fn a_request_that_demands_nothing_has_no_constraint() {
 }
 
 #[test]
+fn any_character_may_be_written_as_an_escape() {
+    let fields = with_schema(json!({"type": "string", "maxLength": 5}));
+    assert!(allows(&GRANITE, &fields, r#""caf\u00e9\ud83d\ude00""#));
+    assert!(!allows(&GRANITE, &fields, r#""caf\u00e9\u00e9\u00e9""#));
+}
+
+#[test]
 fn json_object_gives_an_object() {
     for tokenizer in both() {
         for reply in replies(tokenizer, &json!({"response_format": {"type": "json_object"}})) {

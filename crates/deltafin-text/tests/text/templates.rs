@@ -41,6 +41,15 @@ fn texts_and_chats_encode_as_in_transformers() {
 }
 
 #[test]
+fn a_large_text_is_given_up_at_the_limit_and_a_run_without_words_is_kept_whole() {
+    let run = "é".repeat(300_000);
+    let bounded = GRANITE.clone().give_up_beyond(10);
+    assert_eq!(GRANITE.decode(&bounded.encode(&run).unwrap()).unwrap(), run);
+    let error = bounded.encode(&" ".repeat(50 << 20)).unwrap_err();
+    assert_eq!(error.to_string(), "the text has more than 10 tokens; shorten it");
+}
+
+#[test]
 fn a_spelling_split_over_parts_or_messages_is_still_text() {
     let joined = with_template("{% for m in messages %}{{ m.content | trim }}{% endfor %}");
     let parts = json!([{"type": "text", "text": "<|end_of"}, {"type": "text", "text": "_text|>"}]);
