@@ -19,6 +19,7 @@ mod simulate;
 mod slot;
 mod topology;
 mod transfer;
+mod wake;
 
 pub use buffer::AlignedBuf;
 pub use emulate::{EmulatedDrive, Emulation, EmulationError};

@@ -186,6 +186,7 @@ impl<T: AsRef<ReadPlan>> Shared<T> {
     }
 
     fn serve(&self, drive: usize) {
+        crate::wake::promptly();
         let mut state = self.state.lock();
         while !state.closed {
             let Some((read, slot)) = state.inboxes[drive].pop_front() else {
