@@ -19,6 +19,8 @@ const KEPT_AFTER_HIT: f64 = 0.992;
 const KEPT_AFTER_MISS: f64 = 0.93;
 /// The same for the other classes, so that what has not been seen for long is given a new chance.
 const KEPT_ELSEWHERE: f64 = 0.996;
+/// A class with this many observations no longer rests on the drafter's word.
+const PROVEN_TRIES: f64 = 8.0;
 const SUREST: f64 = 0.995;
 
 #[derive(Clone, Copy, Default)]
@@ -55,6 +57,12 @@ impl Acceptance {
 
     pub(crate) fn chances(&self, guesses: &[Guess]) -> Vec<f64> {
         guesses.iter().map(|guess| self.chance(guess.confidence)).collect()
+    }
+
+    /// How many of `guesses`, from the first on, have chances that were measured.
+    pub(crate) fn proven(&self, guesses: &[Guess]) -> usize {
+        let tries = |guess: &Guess| self.classes[class(sane(guess.confidence))].tries;
+        guesses.iter().take_while(|guess| tries(guess) >= PROVEN_TRIES).count()
     }
 
     /// Remembers a draft for the tokens from `position` on, in place of the last one.

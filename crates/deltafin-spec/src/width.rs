@@ -5,7 +5,7 @@ use crate::{MAX_DRAFT, PassCosts};
 /// A draft must promise this much more than a plain step, since the estimates that look best tend
 /// to be the ones that are too good.
 const MARGIN: f64 = 1.05;
-/// What it must promise if its failure could not be afforded.
+/// What it must promise if its chances are unproven and its failure could not be afforded.
 const BOLD_MARGIN: f64 = 1.3;
 /// Rejected rows cost their pass, and about as much again by what they push out of the cache.
 const FAILURE_FACTOR: f64 = 2.0;
@@ -71,9 +71,9 @@ impl Market {
         Self { credit, ..self }
     }
 
-    fn is_worthwhile(&self, offer: &Offer) -> bool {
+    fn is_worthwhile(&self, offer: &Offer, proven: usize) -> bool {
         let is_covered = FAILURE_FACTOR * (offer.time - 1.0) <= self.credit;
-        let margin = if is_covered { MARGIN } else { BOLD_MARGIN };
+        let margin = if is_covered || offer.width <= proven { MARGIN } else { BOLD_MARGIN };
         let teaches = self.is_in_doubt && offer.width == 1 && self.credit >= CURIOSITY_CREDIT;
         self.width != Width::Auto || teaches || offer.speed >= 1.0 + (margin - 1.0) / self.sure
     }
@@ -94,7 +94,8 @@ impl Market {
         })
     }
 
-    pub(crate) fn best(&self, chances: &[f64]) -> Offer {
+    /// The first `proven` of `chances` have been measured.
+    pub(crate) fn best(&self, chances: &[f64], proven: usize) -> Offer {
         let offers: Vec<_> = self.offers(chances.iter().copied(), |_| 0.0).collect();
         let least = match self.width {
             Width::Auto => 1,
@@ -104,7 +105,7 @@ impl Market {
             }
         };
         let offers = offers.into_iter().map(|(offer, _)| offer).skip(least.saturating_sub(1));
-        let worthwhile = offers.filter(|offer| self.is_worthwhile(offer));
+        let worthwhile = offers.filter(|offer| self.is_worthwhile(offer, proven));
         worthwhile.max_by(|a, b| a.speed.total_cmp(&b.speed)).unwrap_or(Offer::PLAIN)
     }
 
@@ -148,25 +149,26 @@ mod tests {
     #[test]
     fn a_drafter_that_is_right_half_the_time_is_not_used_and_a_sure_one_goes_wide() {
         let auto = k3(Width::Auto);
-        assert_eq!(auto.best(&[0.5; 63]).width, 0);
-        assert!((2..=8).contains(&auto.best(&[0.9; 63]).width));
-        assert_eq!(auto.best(&[0.995; 63]).width, 63);
-        assert_eq!(auto.best(&[0.99, 0.99, 0.99, 0.1, 0.99]).width, 3);
+        assert_eq!(auto.best(&[0.5; 63], 0).width, 0);
+        assert!((2..=8).contains(&auto.best(&[0.9; 63], 0).width));
+        assert_eq!(auto.best(&[0.995; 63], 0).width, 63);
+        assert_eq!(auto.best(&[0.99, 0.99, 0.99, 0.1, 0.99], 0).width, 3);
     }
 
     #[test]
-    fn without_credit_only_a_strong_draft_is_risked() {
-        assert!(k3(Width::Auto).best(&[0.85; 9]).width > 0);
-        assert_eq!(k3(Width::Auto).credit(0.0).best(&[0.85; 9]).width, 0);
-        assert_eq!(k3(Width::Auto).credit(0.0).best(&[0.99; 9]).width, 9);
+    fn without_credit_only_a_strong_or_proven_draft_is_risked() {
+        assert!(k3(Width::Auto).best(&[0.85; 9], 0).width > 0);
+        assert_eq!(k3(Width::Auto).credit(0.0).best(&[0.85; 9], 0).width, 0);
+        assert_eq!(k3(Width::Auto).credit(-5.0).best(&[0.85; 9], 1).width, 1);
+        assert_eq!(k3(Width::Auto).credit(0.0).best(&[0.99; 9], 0).width, 9);
     }
 
     #[test]
     fn a_forced_width_is_used_where_it_loses() {
-        assert_eq!(k3(Width::Eager).best(&[0.1; 9]).width, 1);
-        assert_eq!(k3(Width::Fixed(5)).best(&[0.1; 9]).width, 5);
-        assert_eq!(k3(Width::Fixed(5)).best(&[0.1; 2]).width, 2);
-        assert_eq!(k3(Width::Fixed(0)).best(&[0.9; 2]).width, 0);
+        assert_eq!(k3(Width::Eager).best(&[0.1; 9], 0).width, 1);
+        assert_eq!(k3(Width::Fixed(5)).best(&[0.1; 9], 0).width, 5);
+        assert_eq!(k3(Width::Fixed(5)).best(&[0.1; 2], 0).width, 2);
+        assert_eq!(k3(Width::Fixed(0)).best(&[0.9; 2], 0).width, 0);
     }
 
     #[test]

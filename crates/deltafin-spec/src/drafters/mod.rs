@@ -245,7 +245,8 @@ impl Drafters {
             entry.acceptance.expect(tokens.len(), &guesses);
             guesses.truncate(guesses.iter().take_while(|guess| is_usable(guess.id)).count());
 
-            let offer = market.best(&entry.acceptance.chances(&guesses));
+            let proven = entry.acceptance.proven(&guesses);
+            let offer = market.best(&entry.acceptance.chances(&guesses), proven);
             let is_better = offer.width > 0 && (best.width == 0 || offer.speed > best.speed);
             let gained = if is_better { (offer.saving - best.saving).max(0.0) } else { 0.0 };
             let overrun = in_passes((took - price).max(0.0));

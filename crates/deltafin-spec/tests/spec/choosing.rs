@@ -65,6 +65,17 @@ fn auto_is_near_the_best_fixed_width_and_never_much_below_plain() {
 }
 
 #[test]
+fn a_bad_first_draft_does_not_keep_a_good_drafter_out_of_a_short_answer() {
+    let with = |width| {
+        let unlucky = Oracle(|at| Guess { id: (at % 6 != 2).into(), confidence: 0.85 });
+        speed(Drafters::default().with(unlucky).width(width), MACHINES[1], 96)
+    };
+    let best = [1, 3, 7, 15].map(|width| with(Width::Fixed(width))).into_iter().fold(0.0, f64::max);
+    let auto = with(Width::Auto);
+    assert!(auto >= 0.9 * best, "{auto} of {best}");
+}
+
+#[test]
 fn drafting_comes_back_after_a_bad_stretch_and_the_better_drafter_is_used() {
     let late = || right_at(|at| if at < 200 { 0.0 } else { 1.0 });
     assert!(speed(Drafters::default().with(late()), MACHINES[0], 1000) > 1.7);
