@@ -17,12 +17,15 @@ const FIRST_SLOPE: f64 = 0.62;
 /// Standard deviations, in `log₂`.
 const SLOPE_DOUBT: f64 = 0.2;
 const PASS_NOISE: f64 = 0.18;
+/// The first pass fills buffers and the cache, and is often a third slower. If it had a draft and
+/// were believed, rows would look so dear that no later pass had enough of them to correct it.
+const FIRST_PASS_NOISE: f64 = 2.0 * PASS_NOISE;
 const LEVEL_DRIFT: f64 = 0.05;
 const SLOPE_DRIFT: f64 = 0.005;
 /// How alike neighbouring slopes are.
 const SLOPE_KINSHIP: f64 = 0.7;
 /// A width whose cost is in doubt gets this many standard deviations of credit, so it gets tried.
-const OPTIMISM: f64 = 0.4;
+const OPTIMISM: f64 = 0.25;
 /// A pass that is further off than this many standard deviations was probably disturbed.
 const OUTLIER: f64 = 3.0;
 
@@ -58,7 +61,8 @@ impl PassCosts {
         }
         let terms = terms(rows);
         let pull = self.covariance.map(|row| dot(&row, &terms));
-        let variance = dot(&pull, &terms) + PASS_NOISE.powi(2);
+        let noise = if self.measured { PASS_NOISE } else { FIRST_PASS_NOISE };
+        let variance = dot(&pull, &terms) + noise.powi(2);
         let bound = OUTLIER * variance.sqrt();
         let seen = took.as_secs_f64().max(1e-9).log2();
         let surprise = (seen - dot(&self.mean, &terms)).clamp(-bound, bound);

@@ -26,16 +26,22 @@ fn right_at(chance: impl Fn(usize) -> f64 + Send) -> impl Drafter {
 }
 
 /// The speed over plain decoding's, with passes that vary by a tenth.
-fn speed(mut drafters: Drafters, machine: fn(f64) -> f64, count: usize) -> f64 {
+fn speed(drafters: Drafters, machine: fn(f64) -> f64, count: usize) -> f64 {
+    speed_after(1.0, drafters, machine, count)
+}
+
+/// The same where the first pass takes `first` times as long.
+fn speed_after(first: f64, mut drafters: Drafters, machine: fn(f64) -> f64, count: usize) -> f64 {
     let (mut costs, mut tokens, mut seconds) = (PassCosts::default(), vec![1], 0.0);
     drafters.begin(&tokens, &[]);
     while tokens.len() <= count {
         let draft = drafters.draft(&tokens, count - tokens.len(), |_| true, (&costs, 1));
         let (rows, noise) = (1 + draft.ids.len(), 0.9 + 0.2 * luck(tokens.len() << 20));
-        let took = Duration::from_secs_f64(machine(rows as f64) * noise);
+        let usual = machine(rows as f64) * if tokens.len() == 1 { first } else { 1.0 };
+        let took = Duration::from_secs_f64(usual * noise);
         costs.record(rows, took);
         drafters.target_worked(took);
-        seconds += machine(rows as f64);
+        seconds += usual;
         let accepted = draft.ids.iter().take_while(|&&id| id == 1).count();
         drafters.record(&draft, draft.ids.len(), accepted);
         tokens.resize(tokens.len() + accepted + 1, 1);
@@ -73,6 +79,22 @@ fn a_bad_first_draft_does_not_keep_a_good_drafter_out_of_a_short_answer() {
     let best = [1, 3, 7, 15].map(|width| with(Width::Fixed(width))).into_iter().fold(0.0, f64::max);
     let auto = with(Width::Auto);
     assert!(auto >= 0.9 * best, "{auto} of {best}");
+}
+
+#[test]
+fn a_slow_first_pass_does_not_keep_the_drafts_narrow() {
+    // As measured on the K3 slice.
+    let slice = |rows: f64| (0.75 + 0.425 * rows).max(0.4 + 0.5125 * rows).min(rows);
+    let with = |width| {
+        let steady = Oracle(|at| {
+            let is_right = ((at + 2) as f64 * 0.618_034).fract() < 0.8;
+            Guess { id: is_right.into(), confidence: 0.8 }
+        });
+        speed_after(1.35, Drafters::default().with(steady).width(width), slice, 96)
+    };
+    let best = [1, 3, 7, 15].map(|width| with(Width::Fixed(width))).into_iter().fold(0.0, f64::max);
+    let auto = with(Width::Auto);
+    assert!(auto >= 0.93 * best, "{auto} of {best}");
 }
 
 #[test]
