@@ -62,7 +62,13 @@ fn a_setup_through_every_fault_gives_the_checkpoints_logits_and_keeps_the_token_
     const TOKEN: &str = "hf_made_up_for_this_test";
     let (sandbox, mock) = (sandbox(), mock(ID));
     mock.require_token(TOKEN);
-    let setup = || online(&sandbox, &mock, &[&SETUP, &["--full", "--drive", "b", "--copies", "2"]]);
+    let setup = || {
+        online(
+            &sandbox,
+            &mock,
+            &[&SETUP, &["--full", "--drive", "b", "--copies=2", "--allow-same-disk"]],
+        )
+    };
     assert_contains(&finish(&mut setup()).error(), "HF_TOKEN");
 
     let passing = Fault::PASSING.into_iter().chain([Fault::Unauthorized, Fault::RateLimited(1)]);

@@ -12,6 +12,8 @@ use deltafin_tests::{Outcome, Sandbox, assert_contains, fixture, upstream};
 
 use crate::sandbox;
 
+const SAME_DISK: &str = "--allow-same-disk";
+
 /// The file of weights on the drive `dir`.
 fn weights(dir: &Path) -> PathBuf {
     upstream::files(dir).into_iter().find(|file| file.ends_with("weights.bin")).unwrap()
@@ -53,6 +55,7 @@ fn a_bad_request_is_one_line_with_the_remedy() {
     let (sandbox, k3) = (sandbox(), fixture("tiny-k3"));
     let pack = |more: &[&str]| sandbox.run(&[&["pack", &k3, "--out", "a"], more].concat()).error();
     assert_contains(&pack(&["--copies", "2"]), "add a drive");
+    assert_contains(&pack(&["--copies", "2", "--drive", "unmounted"]), SAME_DISK);
     assert_contains(&pack(&["--drive", "a=1M"]), "not enough space");
     assert_contains(&pack(&["--drive", "b=lots"]), "write a size");
     assert_contains(&pack(&["--usage", "absent"]), "does not exist");
@@ -83,7 +86,7 @@ fn a_rebalance_that_is_killed_again_and_again_loses_nothing() {
     sandbox.run(&["drives", "--model", "calm", "add", "b"]).success();
     kill_until_done(&sandbox, &["drives", "add", "c", "--model", "killed"], || {
         let report = sandbox.run(&["verify", "--model", "killed"]).stdout;
-        assert!(report.contains("Checked") && !report.contains("No sound copy"), "{report}");
+        assert_contains(&report, "the store is sound");
     });
     let bytes = |dir| fs::read(weights(&sandbox.path(dir))).unwrap();
     assert!(bytes("killed") == bytes("calm") && bytes("c") == bytes("b"));
@@ -100,7 +103,7 @@ fn drives_are_listed_pointed_to_and_removed() {
     assert_contains(&drives(&["list"]).success().stdout, "b (missing)");
     assert_contains(&drives(&["remove", "b"]).error(), "only copy");
     drives(&["relocate", "remounted"]).success();
-    assert_contains(&drives(&["rebalance", "--copies", "2"]).success().stdout, "2 copies");
+    assert_contains(&drives(&["rebalance", "--copies=2", SAME_DISK]).success().stdout, "2 copies");
     assert_contains(&drives(&["remove", "remounted"]).error(), "--copies");
     drives(&["remove", "remounted", "--copies", "1"]).success();
     assert_sound(&sandbox, "a");
@@ -109,7 +112,7 @@ fn drives_are_listed_pointed_to_and_removed() {
 #[test]
 fn verify_fails_on_damage_until_it_is_repaired() {
     let (sandbox, k3) = (sandbox(), fixture("tiny-k3"));
-    sandbox.run(&["pack", &k3, "--out", "a", "--drive", "b", "--copies", "2"]).success();
+    sandbox.run(&["pack", &k3, "--out", "a", "--drive", "b", "--copies=2", SAME_DISK]).success();
     let verify = |more: &[&str]| sandbox.run(&[&["verify", "--model", "a"], more].concat());
     fs::write(weights(&sandbox.path("b")), "").unwrap();
     assert_contains(&verify(&[]).error(), "deltafin verify --repair");
@@ -120,6 +123,21 @@ fn verify_fails_on_damage_until_it_is_repaired() {
     assert_contains(&verify(&["--repair"]).error(), "--from");
     verify(&["--repair", "--from", &k3]).success();
     assert_sound(&sandbox, "a");
+}
+
+#[test]
+fn the_commands_that_a_repair_names_replace_a_dead_drive() {
+    let (sandbox, k3) = (sandbox(), fixture("tiny-k3"));
+    sandbox.run(&["pack", &k3, "--out", "a", "--drive", "b", "--copies=2", SAME_DISK]).success();
+    fs::remove_dir_all(sandbox.path("b")).unwrap();
+    let advice = sandbox.run(&["verify", "--repair", "--model", "a"]).error();
+    let (if_failed, _) = advice.split_once("otherwise").unwrap();
+    for command in if_failed.split('`').skip(1).step_by(2) {
+        let command = command.replace("FOLDER", "c");
+        sandbox.run(&command.split(' ').skip(1).collect::<Vec<_>>()).success();
+    }
+    assert_sound(&sandbox, "a");
+    assert_contains(&sandbox.run(&["drives", "--model", "a"]).success().stdout, "2 copies");
 }
 
 #[test]
@@ -165,7 +183,7 @@ fn logits_from_a_store_equal_those_from_its_checkpoint_bit_for_bit() {
 #[test]
 fn a_bad_copy_gives_one_warning_and_the_same_bits_and_no_copy_gives_the_repair() {
     let (sandbox, k3) = (sandbox(), fixture("tiny-k3"));
-    sandbox.run(&["pack", &k3, "--out", "a", "--drive", "b", "--copies", "2"]).success();
+    sandbox.run(&["pack", &k3, "--out", "a", "--drive", "b", "--copies=2", SAME_DISK]).success();
     let (_, expected) = generate(&sandbox, &k3, "int8");
     let file = weights(&sandbox.path("a"));
     let sound = fs::read(&file).unwrap();

@@ -92,12 +92,18 @@ pub(crate) fn run(args: Args) -> Result<()> {
     };
     if let Some((mut changes, copies)) = request {
         changes = copies.copies.into_iter().fold(changes, Changes::copies);
+        changes = changes.allow_same_disk(copies.allow_same_disk);
         changes = copies.spare.into_iter().fold(changes, Changes::spare);
         changes = copies.usage(&dir)?.into_iter().fold(changes, Changes::usage);
         care::stay_awake();
-        let bar = Bar::long("Moving");
-        let moved = store::rebalance(&dir, &changes, &|done, total| bar.set(done, total))?;
-        drop(bar);
+        let (checking, moving) = (Bar::long("Checking"), Bar::long("Moving"));
+        let moved = store::rebalance(
+            &dir,
+            &changes,
+            &|done, total| checking.set(done, total),
+            &|done, total| moving.set(done, total),
+        )?;
+        drop((checking, moving));
         store::status(&dir)?.drives.iter().for_each(|drive| care::shield(&drive.folder));
         say!("Moved {}.", size::human(moved));
     }

@@ -46,6 +46,10 @@ pub(super) struct CopyArgs {
     #[arg(long, value_name = "N")]
     pub(super) copies: Option<usize>,
 
+    /// Let copies share a disk, whose failure then takes both. The store remembers this
+    #[arg(long)]
+    pub(super) allow_same_disk: bool,
+
     /// Room, over all drives, for further copies of the most used experts
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(super) spare: Option<u64>,
@@ -82,6 +86,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut options =
         args.drives.into_iter().fold(StoreOptions::new(&args.out), StoreOptions::drive);
     options = args.copies.copies.into_iter().fold(options, StoreOptions::copies);
+    options = options.allow_same_disk(args.copies.allow_same_disk);
     options = args.copies.spare.into_iter().fold(options, StoreOptions::spare);
     options = args.copies.usage(&args.source)?.into_iter().fold(options, StoreOptions::usage);
     let drafters = Drafter::installed(&args.source);

@@ -116,6 +116,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut job = Job::new(&dir, args.workers.into());
     job.store = args.drives.into_iter().fold(job.store, StoreOptions::drive);
     job.store = args.copies.copies.into_iter().fold(job.store, StoreOptions::copies);
+    job.store = job.store.allow_same_disk(args.copies.allow_same_disk);
     job.store = args.copies.spare.into_iter().fold(job.store, StoreOptions::spare);
     job.store = args.copies.usage(&dir)?.into_iter().fold(job.store, StoreOptions::usage);
     let streams = args.stream || args.disk_budget.is_some();

@@ -8,13 +8,17 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use deltafin_io::AlignedBuf;
+
 use super::drive::{Found, resolve};
 use super::geometry::Geometry;
 use super::index::{self, Index, Record};
 use super::manifest::{self, Manifest, Seal, placement_file};
+use super::pieces::each_run;
 use super::placement::{MAX_DRIVES, Place, Placement};
+use super::unusable::Unusable;
 use super::{BACKUP_FOLDER, DRAFT_FILE, Fetch, command, disk, has_manifest, scale4};
-use crate::blob::{Blob, CHECKED_BLOCK, Checks, Warned};
+use crate::blob::{Blob, CHECKED_BLOCK, CHUNK, Checks, Warned};
 use crate::{Contents, Error, Result, ShardRange};
 
 /// A store's manifest, and the means of finding its other small files.
@@ -23,13 +27,15 @@ pub(super) struct Shelf {
     pub(super) dir: PathBuf,
     pub(super) manifest: Manifest,
     pub(super) drives: BTreeMap<usize, Found>,
+    /// The drives that a writer leaves alone.
+    pub(super) unusable: Unusable,
     pub(super) warned: Arc<Warned>,
 }
 
 impl Shelf {
     pub(super) fn new(dir: PathBuf, manifest: Manifest) -> Self {
         let drives = manifest.drives.iter().map(|drive| (drive.id, drive.find(&dir))).collect();
-        Self { dir, manifest, drives, warned: Arc::default() }
+        Self { dir, manifest, drives, unusable: Unusable::new(), warned: Arc::default() }
     }
 
     pub(super) fn load(dir: &Path) -> Result<Self> {
@@ -68,17 +74,36 @@ impl Shelf {
     }
 
     pub(super) fn warn(&self, path: &Path) {
-        self.warned.once(path, "is missing or damaged", &self.remedy());
+        self.warned.once(path, "is missing, damaged or edited", &self.remedy());
     }
 
-    /// The folders that should hold the small files, the store's own first.
+    /// The backup folder of each drive that stays and is connected.
+    pub(super) fn backups(&self) -> Vec<(usize, PathBuf)> {
+        let mut backups = Vec::new();
+        for drive in self.manifest.drives.iter().filter(|drive| !drive.leaving) {
+            let found = &self.drives[&drive.id];
+            if found.connected {
+                backups.push((drive.id, found.folder.join(BACKUP_FOLDER)));
+            }
+        }
+        backups
+    }
+
+    /// The folders from which a small file can be read, the store's own first. A drive that is
+    /// being removed comes last, and may have the only sound copy.
     pub(super) fn folders(&self) -> Vec<PathBuf> {
-        let staying = self.manifest.drives.iter().filter(|drive| !drive.leaving);
-        let backups = staying.map(|drive| &self.drives[&drive.id]).filter(|found| found.connected);
-        [self.dir.clone()]
-            .into_iter()
-            .chain(backups.map(|f| f.folder.join(BACKUP_FOLDER)))
-            .collect()
+        let mut folders = vec![self.dir.clone()];
+        folders.extend(self.backups().into_iter().map(|(_, backup)| backup));
+        for drive in self.manifest.drives.iter().filter(|drive| drive.leaving) {
+            folders.push(self.drives[&drive.id].folder.join(BACKUP_FOLDER));
+        }
+        folders
+    }
+
+    /// The folders to which the small files are written, the store's own first.
+    pub(super) fn writable_folders(&self) -> Vec<PathBuf> {
+        let all = [(0, self.dir.clone())].into_iter().chain(self.backups());
+        all.filter(|(id, _)| !self.unusable.contains_key(id)).map(|(_, folder)| folder).collect()
     }
 
     /// A listed file's bytes, if it is sound in `folder`.
@@ -104,14 +129,16 @@ impl Shelf {
     }
 
     pub(super) fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.folders().iter().try_for_each(|folder| disk::replace(&folder.join(name), bytes))
+        self.writable_folders()
+            .iter()
+            .try_for_each(|folder| disk::replace(&folder.join(name), bytes))
     }
 
     /// Writes the manifest, which is the moment at which a change takes effect, and then deletes
     /// what it no longer lists.
     pub(super) fn save(&self) -> Result<()> {
         self.write(manifest::FILE, &self.manifest.to_bytes()?)?;
-        for folder in self.folders() {
+        for folder in self.writable_folders() {
             for entry in folder.read_dir().map_err(Error::io("list", &folder))?.flatten() {
                 let name = entry.file_name().to_string_lossy().into_owned();
                 let number = name.strip_prefix("placement-").and_then(|n| n.strip_suffix(".bin"));
@@ -258,6 +285,17 @@ impl Catalog {
         };
         let copies = places.iter().map(|p| (self.drives[&p.drive()].weights(), p.offset()));
         Blob::checked(copies, stored.len, checks)
+    }
+
+    /// Whether the copies at `places`, taken together, have every block of a piece.
+    pub(super) fn is_sound(&self, stored: &Stored, places: &[Place], scratch: &mut [u8]) -> bool {
+        each_run(&self.blob_at(stored, places), stored, scratch, |_, _| Ok(())).is_ok()
+    }
+
+    /// Memory for reading pieces.
+    pub(super) fn scratch(&self) -> Result<AlignedBuf> {
+        AlignedBuf::new(CHUNK.max(self.geometry.piece_bytes))
+            .map_err(Error::io("find memory for", &self.dir))
     }
 
     /// A spine entry as read from any of its copies.

@@ -10,35 +10,30 @@ use super::StoreWriter;
 use super::catalog::Catalog;
 use super::disk::{self, Writable};
 use super::index::{self, Record, State};
-use super::pieces::each_run;
 use super::placement::Place;
-use crate::Result;
+use crate::{Error, Result};
 
 const FLUSH_EVERY: u64 = 1 << 30;
 
 impl StoreWriter {
+    /// Mends the entries that were not flushed, and forgets those that no copy has.
     pub(super) fn check_unflushed(&self) -> Result<()> {
         let catalog = &self.catalog;
-        let mut scratch = self.scratch()?;
-        for entry in
-            catalog.geometry.entries().filter(|&e| catalog.index.state(e) == State::Written)
-        {
-            let sound = catalog.pieces(entry).iter().all(|stored| {
-                let places = catalog.placement.of(stored.piece).iter();
-                places.filter(|place| self.weights.contains_key(&place.drive())).all(|&place| {
-                    each_run(
-                        &catalog.blob_at(stored, &[place]),
-                        stored,
-                        &mut scratch,
-                        |_, _| Ok(()),
-                    )
-                    .is_ok()
-                })
+        let mut scratch = catalog.scratch()?;
+        let is_open = |place: &Place| self.weights.contains_key(&place.drive());
+        for entry in catalog.geometry.entries() {
+            let mut places = catalog.geometry.pieces(entry).flat_map(|p| catalog.placement.of(p));
+            // An entry with a copy on a drive that is not open waits for a writer that has it.
+            if catalog.index.state(entry) != State::Written || !places.all(is_open) {
+                continue;
+            }
+            let mended = catalog.pieces(entry).iter().try_for_each(|stored| {
+                self.mend(stored, catalog.placement.of(stored.piece), &mut scratch)
             });
-            if sound {
-                self.unflushed.lock().0.push(entry);
-            } else {
-                self.record(entry, State::Absent, None)?;
+            match mended {
+                Ok(()) => self.unflushed.lock().0.push(entry),
+                Err(Error::Damaged { .. }) => self.record(entry, State::Absent, None)?,
+                Err(error) => return Err(error),
             }
         }
         Ok(())
@@ -67,14 +62,14 @@ impl StoreWriter {
 
     fn record_in(
         &self,
-        file: &Writable,
+        file: &Option<Writable>,
         entry: usize,
         state: State,
         record: Option<&Record>,
     ) -> Result<()> {
         self.catalog.index.set(entry, state, record);
         let (bytes, offset) = self.catalog.index.record_bytes(entry);
-        file.write_at(&bytes, offset)
+        file.iter().try_for_each(|file| file.write_at(&bytes, offset))
     }
 
     pub(super) fn sync(&self) -> Result<()> {
@@ -86,7 +81,7 @@ impl StoreWriter {
                 self.record_in(&file, entry, State::Durable, Some(&record))?;
             }
         }
-        file.sync()
+        file.iter().try_for_each(Writable::sync)
     }
 
     /// Makes everything so far safe from a power cut, and backs up the index. Dropping the writer
@@ -95,14 +90,15 @@ impl StoreWriter {
         self.sync()?;
         let _unchanging = self.index.lock();
         let index = self.catalog.index.to_bytes();
-        let backups = self.catalog.folders().into_iter().skip(1);
-        backups.into_iter().try_for_each(|folder| disk::replace(&folder.join(index::FILE), &index))
+        let folders = self.catalog.writable_folders();
+        let mut backups = folders.iter().filter(|&folder| *folder != self.catalog.dir);
+        backups.try_for_each(|folder| disk::replace(&folder.join(index::FILE), &index))
     }
 
     pub(super) fn forget_entries(&self, entries: &[usize]) -> Result<()> {
         let Catalog { geometry, placement, .. } = &self.catalog;
         entries.iter().try_for_each(|&entry| self.record(entry, State::Absent, None))?;
-        self.index.lock().sync()?;
+        self.index.lock().iter().try_for_each(Writable::sync)?;
         for piece in entries.iter().flat_map(|&entry| geometry.pieces(entry)) {
             placement.of(piece).iter().try_for_each(|&place| self.release(piece, place))?;
         }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use deltafin_hub::disk::flush;
 use deltafin_io::set_direct;
-use rustix::fs::OFlags;
+use rustix::fs::{Access, OFlags};
 use rustix::io::Errno;
 
 #[cfg(test)]
@@ -30,9 +30,21 @@ pub(super) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 /// Opens a file for writing, creating it if need be. A link could lead out of the store, so it is
 /// refused.
 pub(super) fn open(path: &Path) -> Result<File> {
+    #[cfg(test)]
+    faults::check_writable(path).map_err(Error::io("write", path))?;
     let mut options = File::options();
     options.read(true).write(true).create(true).custom_flags(OFlags::NOFOLLOW.bits() as i32);
     options.open(path).map_err(Error::io("write", path))
+}
+
+/// Fails if a file or folder exists and may not be written.
+pub(super) fn check_writable(path: &Path) -> io::Result<()> {
+    #[cfg(test)]
+    faults::check_writable(path)?;
+    match rustix::fs::access(path, Access::WRITE_OK) {
+        Err(Errno::NOENT) => Ok(()),
+        result => Ok(result?),
+    }
 }
 
 /// Creates a folder of the store's own, in a parent that exists.
@@ -60,6 +72,19 @@ pub(super) fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
         sync_parent(path)
     };
     write().map_err(Error::io("write", path))
+}
+
+/// Renames a file to `NAME.changed-N`, with the first N that is free, and returns that path.
+pub(super) fn move_aside(path: &Path) -> Result<PathBuf> {
+    let mut number = 1;
+    loop {
+        let aside = path.with_added_extension(format!("changed-{number}"));
+        if aside.symlink_metadata().is_err() {
+            fs::rename(path, &aside).map_err(Error::io("rename", path))?;
+            return Ok(aside);
+        }
+        number += 1;
+    }
 }
 
 /// Deletes a file, if it exists.
@@ -179,6 +204,23 @@ impl Volume {
         }
         let device = folder.metadata().map_err(Error::io("examine", folder))?.dev();
         Ok(Self { folder: folder.to_owned(), device, free: free_space(folder)? })
+    }
+
+    /// The device of the whole disk, where Linux says that this is a partition. Otherwise its own.
+    pub(super) fn disk(&self) -> u64 {
+        #[cfg(target_os = "linux")]
+        {
+            use rustix::fs::{major, makedev, minor};
+            let node = format!("/sys/dev/block/{}:{}", major(self.device), minor(self.device));
+            if Path::new(&node).join("partition").exists()
+                && let Ok(whole) = fs::read_to_string(format!("{node}/../dev"))
+                && let Some((major, minor)) = whole.trim().split_once(':')
+                && let (Ok(major), Ok(minor)) = (major.parse(), minor.parse())
+            {
+                return makedev(major, minor);
+            }
+        }
+        self.device
     }
 
     /// The free bytes that a plan may count on. File systems need some for their own tables.

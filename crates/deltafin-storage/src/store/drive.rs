@@ -103,6 +103,12 @@ impl Found {
     pub(super) fn weights(&self) -> PathBuf {
         self.folder.join(super::WEIGHTS_FILE)
     }
+
+    /// Whether `path` is one of the store's files on this drive.
+    pub(super) fn holds(&self, path: &Path) -> bool {
+        let parent = path.parent().unwrap_or(path);
+        parent == self.folder || parent == self.folder.join(super::BACKUP_FOLDER)
+    }
 }
 
 impl Drive {
@@ -122,6 +128,11 @@ impl Drive {
             folder.is_dir() || dir.is_dir() && (!site.mount_point || is_mount_point(&dir));
         Found { dir, folder, connected }
     }
+
+    /// Whether its folder was a mount point, and has nothing mounted on it now.
+    pub(super) fn is_unmounted(&self, store: &Path) -> bool {
+        self.site.as_ref().is_some_and(|site| site.mount_point) && !self.find(store).connected
+    }
 }
 
 /// The one spelling of a path, which need not exist yet.
@@ -137,13 +148,19 @@ pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
     Ok(resolved)
 }
 
-/// Adds a drive to the list. One that is listed already takes on the limit and speed given.
-pub(super) fn enlist(drives: &mut Vec<Drive>, store: &Path, options: &DriveOptions) -> Result<()> {
+/// Adds a drive to the list. One that is listed in that folder already takes on the limit and speed
+/// given, unless it `is_replaced`.
+pub(super) fn enlist(
+    drives: &mut Vec<Drive>,
+    store: &Path,
+    options: &DriveOptions,
+    is_replaced: impl Fn(&Drive) -> bool,
+) -> Result<()> {
     let dir = resolve(&options.dir)?;
     if dir.exists() && !dir.is_dir() {
         return Err(Error::Invalid(format!("{} is a file; name a folder", dir.display())));
     }
-    if let Some(drive) = drives.iter_mut().find(|drive| drive.find(store).dir == dir) {
+    if let Some(drive) = drives.iter_mut().find(|d| d.find(store).dir == dir && !is_replaced(d)) {
         drive.limit = options.limit.or(drive.limit);
         drive.speed = options.speed.or(drive.speed);
         drive.leaving = false;

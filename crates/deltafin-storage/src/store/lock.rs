@@ -17,7 +17,11 @@ impl Lock {
     /// The right to write to one of a store's folders, which one process has at a time.
     pub(super) fn write(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
-        let file = disk::open(&path)?;
+        // A repair goes on without a folder that has become read-only, and must still be alone.
+        let file = match disk::check_writable(&path) {
+            Ok(()) => disk::open(&path)?,
+            Err(_) => File::open(&path).map_err(Error::io("lock", &path))?,
+        };
         match file.try_lock() {
             Ok(()) => Ok(Self(file)),
             Err(TryLockError::WouldBlock) => Err(busy(folder, "is writing to it")),

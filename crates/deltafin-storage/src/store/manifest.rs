@@ -80,6 +80,9 @@ pub(super) struct Manifest {
     pub(super) experts: ExpertSpec,
     pub(super) piece_bytes: usize,
     pub(super) copies: usize,
+    /// The user has said that copies may share a disk.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) allow_same_disk: bool,
     /// Bytes that further copies may take.
     pub(super) spare: u64,
     /// Bytes that the experts of a sparse store may take.

@@ -34,14 +34,17 @@ mod read;
 mod rebalance;
 mod recency;
 mod salvage;
+mod same_disk;
 pub(crate) mod scale4;
 mod sketch;
+mod small_files;
 mod sparse;
 mod speed;
 mod status;
 mod tensor_writer;
 #[cfg(test)]
 pub(crate) mod tests;
+mod unusable;
 mod verify;
 mod writer;
 
@@ -112,10 +115,15 @@ fn size(bytes: u64) -> String {
 
 /// A `deltafin` command for the store in `dir`, ready to be pasted into a shell.
 fn command(words: &str, dir: &Path) -> String {
-    let dir = dir.to_string_lossy();
-    if dir.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {
-        format!("`deltafin {words} --model {dir}`")
+    format!("`deltafin {words} --model {}`", quoted(dir))
+}
+
+/// A path as one word of a shell command.
+fn quoted(path: &Path) -> String {
+    let path = path.to_string_lossy();
+    if path.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {
+        path.into_owned()
     } else {
-        format!("`deltafin {words} --model '{}'`", dir.replace('\'', r"'\''"))
+        format!("'{}'", path.replace('\'', r"'\''"))
     }
 }

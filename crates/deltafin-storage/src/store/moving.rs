@@ -1,6 +1,7 @@
 //! Moving a store's pieces to a placement that has been saved.
 //!
-//! Pieces are copied in batches, and after each batch the manifest records how far the move has
+//! Pieces are copied in batches. Where a piece gives up a copy, every copy that it keeps or gains is
+//! first read, and mended if need be. After each batch the manifest records how far the move has
 //! come. Only then are the old places freed, so at every moment the store opens and has all its bytes.
 
 use std::fs;
@@ -13,8 +14,8 @@ use super::headroom::Headroom;
 use super::lock::{self, Lock};
 use super::manifest::placement_file;
 use super::parallel::{self, Meter, Progress};
-use super::placement::Placement;
-use super::{BACKUP_FOLDER, DRAFT_FILE, StoreWriter, WEIGHTS_FILE, disk, owner};
+use super::placement::{Place, Placement};
+use super::{BACKUP_FOLDER, DRAFT_FILE, StoreWriter, WEIGHTS_FILE, command, disk, owner, quoted};
 use crate::{Error, Result};
 
 /// The most that an interruption makes us copy again, and that a drive holds twice.
@@ -35,10 +36,16 @@ pub(super) fn carry_out(
     for (&drive, file) in &writer.weights {
         file.set_len(file.len()?.max(lens[drive]))?;
     }
-    let bytes = |entry: usize| -> u64 {
-        let pieces = geometry.pieces(entry).filter(|_| index.has(entry));
-        pieces.map(|piece| old.gained(target, piece).len() as u64 * geometry.room(piece)).sum()
+    // The bytes that are written for an entry, and those that are checked.
+    let work = |entry: usize| -> [u64; 2] {
+        let mut work = [0; 2];
+        for piece in geometry.pieces(entry).filter(|_| index.has(entry)) {
+            work[0] += old.gained(target, piece).len() as u64 * geometry.room(piece);
+            work[1] += to_check(&old, target, piece).len() as u64 * geometry.room(piece);
+        }
+        work
     };
+    let bytes = |entry: usize| work(entry).iter().sum::<u64>();
     let total = geometry.entries().map(bytes).sum();
     let meter = Meter::new(total, progress);
     let mut entries = geometry.entries();
@@ -78,7 +85,12 @@ pub(super) fn carry_out(
         shelf.manifest.placement = moving.to;
     }
     shelf.save()?;
-    Ok(total)
+    Ok(geometry.entries().map(|entry| work(entry)[0]).sum())
+}
+
+/// The copies that must be sound before a piece gives up any: all that it will have.
+fn to_check<'a>(old: &Placement, target: &'a Placement, piece: usize) -> &'a [Place] {
+    if target.gained(old, piece).is_empty() { &[] } else { target.of(piece) }
 }
 
 fn copy(
@@ -92,20 +104,43 @@ fn copy(
     parallel::for_each(
         catalog,
         entries,
-        || writer.scratch(),
+        || catalog.scratch(),
         |scratch, entry| {
             for stored in catalog.pieces(entry) {
-                let places = catalog.placement.gained(target, stored.piece);
-                match places.first().map(|_| writer.copy(&stored, &places, scratch)) {
+                let gained = catalog.placement.gained(target, stored.piece);
+                let checked = to_check(&catalog.placement, target, stored.piece);
+                let copied = match gained.is_empty() {
+                    true => Ok(()),
+                    false => writer.copy(&stored, &gained, scratch),
+                };
+                match copied.and_then(|()| writer.mend(&stored, checked, scratch)) {
                     // The checksums stay, so the gap is damage like any other, which a repair fills.
-                    Some(Err(Error::Damaged { .. })) if force => {}
-                    Some(Err(error)) => return Err(error),
-                    _ => {}
+                    Err(Error::Damaged { .. }) if force => {
+                        writer.copy_sound_blocks(&stored, target.of(stored.piece), scratch)?;
+                    }
+                    Err(Error::Damaged { what, causes, .. }) => {
+                        return Err(Error::Damaged { what, causes, repair: way_on(catalog) });
+                    }
+                    result => result?,
                 }
             }
             done(entry);
             Ok(())
         },
+    )
+}
+
+/// How the user goes on with a move that has met a piece without a sound copy.
+fn way_on(catalog: &Catalog) -> String {
+    let repair = command("verify --repair", &catalog.dir);
+    let Some(leaving) = catalog.manifest.drives.iter().find(|drive| drive.leaving) else {
+        return format!("run {repair}, and then this command again");
+    };
+    let remove = format!("drives remove --force {}", quoted(&catalog.drives[&leaving.id].dir));
+    format!(
+        "reconnect any drive that is missing and run this command again, or else run {} and then \
+         {repair}",
+        command(&remove, &catalog.dir)
     )
 }
 

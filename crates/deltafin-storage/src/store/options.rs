@@ -31,6 +31,7 @@ pub struct StoreOptions {
     pub(super) dir: PathBuf,
     pub(super) drives: Vec<DriveOptions>,
     pub(super) copies: Option<usize>,
+    pub(super) allow_same_disk: bool,
     pub(super) spare: Option<u64>,
     pub(super) usage: Option<Usage>,
     pub(super) origin: Option<Origin>,
@@ -49,6 +50,7 @@ impl StoreOptions {
             dir: dir.into(),
             drives: Vec::new(),
             copies: None,
+            allow_same_disk: false,
             spare: None,
             usage: None,
             origin: None,
@@ -71,6 +73,12 @@ impl StoreOptions {
     /// Keeps everything on this many different drives.
     pub fn copies(mut self, copies: usize) -> Self {
         self.copies = Some(copies);
+        self
+    }
+
+    /// Lets copies share a disk, now and in later changes.
+    pub fn allow_same_disk(mut self, allow: bool) -> Self {
+        self.allow_same_disk = allow;
         self
     }
 

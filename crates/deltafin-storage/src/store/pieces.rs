@@ -8,8 +8,8 @@ use super::StoreWriter;
 use super::catalog::{Catalog, Stored};
 use super::geometry::ALIGN;
 use super::placement::Place;
+use crate::Result;
 use crate::blob::{Blob, CHUNK};
-use crate::{Error, Result};
 
 impl StoreWriter {
     /// Writes an expert to all its places, neighbouring pieces in one request.
@@ -38,10 +38,11 @@ impl StoreWriter {
     /// Those of `places` whose drives are open, which must be at least one.
     fn writable(&self, places: &[Place]) -> Result<Vec<Place>> {
         let open = places.iter().filter(|place| self.weights.contains_key(&place.drive()));
-        Some(open.copied().collect::<Vec<_>>()).filter(|open| !open.is_empty()).ok_or_else(|| {
-            let path = self.catalog.drives[&places[0].drive()].weights();
-            Error::Unplugged { path, remedy: self.catalog.remedy() }
-        })
+        let open: Vec<_> = open.copied().collect();
+        if open.is_empty() {
+            return Err(self.catalog.unusable_error(&self.catalog.unusable));
+        }
+        Ok(open)
     }
 
     /// Fails unless each piece of `entries` has a place that can be written.
@@ -67,9 +68,52 @@ impl StoreWriter {
         each_run(&blob, stored, scratch, |offset, bytes| self.write_at(targets, offset, bytes))
     }
 
-    /// Memory for [`each_run`].
-    pub(super) fn scratch(&self) -> Result<AlignedBuf> {
-        self.allocate(CHUNK.max(self.catalog.geometry.piece_bytes))
+    /// Copies those blocks of a piece that some copy still has, for a piece that is not whole.
+    pub(super) fn copy_sound_blocks(
+        &self,
+        stored: &Stored,
+        targets: &[Place],
+        scratch: &mut AlignedBuf,
+    ) -> Result<()> {
+        let blob = self.catalog.blob(stored);
+        for offset in (0..stored.len).step_by(stored.block) {
+            let len = stored.block.min((stored.len - offset) as usize);
+            if blob.read_blocks(&mut scratch[..len], offset).is_ok() {
+                self.write_at(targets, offset, padded(scratch, len))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the copy at `place` again from the piece's sound blocks, and reads it back.
+    pub(super) fn rewrite(
+        &self,
+        stored: &Stored,
+        place: Place,
+        scratch: &mut AlignedBuf,
+    ) -> Result<()> {
+        self.copy(stored, &[place], scratch)?;
+        if self.catalog.is_sound(stored, &[place], scratch) {
+            return Ok(());
+        }
+        let file = self.catalog.drives[&place.drive()].weights();
+        let cause = format!("{} does not give back what was written to it", file.display());
+        Err(self.catalog.unusable_error(&[(place.drive(), cause)].into()))
+    }
+
+    /// Reads the copy at each of `places`, and rewrites those that are not sound.
+    pub(super) fn mend(
+        &self,
+        stored: &Stored,
+        places: &[Place],
+        scratch: &mut AlignedBuf,
+    ) -> Result<()> {
+        for &place in places {
+            if !self.catalog.is_sound(stored, &[place], scratch) {
+                self.rewrite(stored, place, scratch)?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -13,7 +13,9 @@ use super::manifest::{self, Manifest, Seal, Stage, placement_file};
 use super::place::{Room, Wish, place};
 use super::placement::{MAX_DRIVES, Placement};
 use super::writer::Need;
-use super::{DRAFT_FILE, Status, StoreOptions, StoreWriter, command, has_manifest, index, size};
+use super::{
+    DRAFT_FILE, Status, StoreOptions, StoreWriter, command, has_manifest, index, same_disk, size,
+};
 use crate::cache::Usage;
 use crate::{Contents, Error, Result};
 
@@ -63,6 +65,7 @@ impl StorePlan {
             experts: contents.spec.clone(),
             piece_bytes,
             copies: options.copies.unwrap_or(1),
+            allow_same_disk: options.allow_same_disk,
             spare: options.spare.unwrap_or(0),
             budget: options.budget,
             drives: vec![Drive::HOME],
@@ -72,7 +75,10 @@ impl StorePlan {
             shards: contents.shards.clone(),
             spine: contents.spine.clone(),
         };
-        options.drives.iter().try_for_each(|d| drive::enlist(&mut manifest.drives, &dir, d))?;
+        options
+            .drives
+            .iter()
+            .try_for_each(|d| drive::enlist(&mut manifest.drives, &dir, d, |_| false))?;
         let nothing = Placement::default();
         let usage = options.usage.as_ref();
         let space = Space { held: [0; MAX_DRIVES], reserve: options.reserve };
@@ -99,7 +105,10 @@ impl StorePlan {
             return Err(Error::OtherModel { path: dir.clone() });
         }
         let mut drives = manifest.drives.clone();
-        options.drives.iter().try_for_each(|drive| drive::enlist(&mut drives, dir, drive))?;
+        options
+            .drives
+            .iter()
+            .try_for_each(|drive| drive::enlist(&mut drives, dir, drive, |_| false))?;
         if drives != manifest.drives
             || options.copies.is_some_and(|copies| copies != manifest.copies)
             || options.spare.is_some_and(|spare| spare != manifest.spare)
@@ -128,7 +137,7 @@ impl StorePlan {
         for drive in catalog.manifest.drives.iter().filter(|drive| needed[drive.id] > 0) {
             let (id, found) = (drive.id, &catalog.drives[&drive.id]);
             if new_files.is_none() && !found.connected {
-                return Err(Error::Unplugged { path: found.weights(), remedy: catalog.remedy() });
+                return Err(catalog.unusable_error(&catalog.find_unusable()));
             }
             let volume = Volume::of(&found.dir)?;
             let on_volume = volumes.entry(volume.device).or_default();
@@ -242,11 +251,14 @@ pub(super) fn arrange(
 ) -> Result<Placement> {
     let (copies, count) = (manifest.copies, manifest.drives.iter().filter(|d| !d.leaving).count());
     if !(1..=count).contains(&copies) {
+        let how =
+            if has_manifest(dir) { command("drives add FOLDER", dir) } else { "--drive".into() };
         return Err(Error::Invalid(format!(
             "each copy needs a drive of its own, so --copies can be 1 to {count} here, not \
-             {copies}; add a drive or ask for fewer"
+             {copies}; add a drive with {how}, or ask for fewer"
         )));
     }
+    same_disk::check(manifest, dir, |_| true)?;
     let overhead = overhead(manifest, geometry);
     let mut rooms =
         drive::survey(&mut manifest.drives, dir, &space.held, overhead, geometry.total_room())?;

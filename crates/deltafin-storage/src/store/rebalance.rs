@@ -1,28 +1,28 @@
 //! Changing a store's drives.
 //!
 //! The new placement is saved before anything [moves](super::moving), and the copies that it makes
-//! needless are freed. Where a drive has no [room](super::headroom) yet for what it is to take, the
+//! needless are freed once the others have been checked. Where a drive has no [room](super::headroom) yet for what it is to take, the
 //! change goes in rounds, each planned from where the last one ended.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, iter};
 
-use deltafin_io::AlignedBuf;
+use parking_lot::Mutex;
 
 use super::catalog::{Catalog, Shelf};
-use super::drive::{self, resolve};
+use super::drive::{self, Drive, resolve};
 use super::headroom::within_reach;
 use super::lock::Lock;
 use super::manifest::{Manifest, Move, Seal, Stage, placement_file};
 use super::moving::{carry_out, clean_up};
-use super::parallel::Progress;
-use super::pieces::each_run;
+use super::parallel::{self, Meter, Progress};
 use super::placement::{Place, Placement};
 use super::plan::{Space, arrange};
+use super::unusable::Unusable;
 use super::writer::Need;
-use super::{DriveOptions, StoreWriter, command, disk};
-use crate::blob::CHUNK;
+use super::{DriveOptions, StoreWriter, command, disk, same_disk};
 use crate::cache::Usage;
 use crate::{Error, Result};
 
@@ -37,6 +37,7 @@ pub struct Changes {
     add: Vec<DriveOptions>,
     remove: Vec<PathBuf>,
     copies: Option<usize>,
+    allow_same_disk: bool,
     spare: Option<u64>,
     usage: Option<Usage>,
     measure: bool,
@@ -59,6 +60,12 @@ impl Changes {
     /// Keeps everything on this many different drives.
     pub fn copies(mut self, copies: usize) -> Self {
         self.copies = Some(copies);
+        self
+    }
+
+    /// Lets copies share a disk, now and in later changes.
+    pub fn allow_same_disk(mut self, allow: bool) -> Self {
+        self.allow_same_disk = allow;
         self
     }
 
@@ -86,15 +93,29 @@ impl Changes {
         self
     }
 
-    fn apply(&self, manifest: &mut Manifest, dir: &Path) -> Result<()> {
+    /// The manifest as it is to be.
+    fn apply(&self, catalog: &Catalog) -> Result<Manifest> {
+        let (dir, mut manifest) = (&catalog.dir, catalog.manifest.clone());
+        // A store whose copies share a disk already may go on like that.
+        manifest.allow_same_disk |=
+            self.allow_same_disk || same_disk::find_in_use(&manifest, dir).is_some();
         if self.measure {
             manifest.drives.iter_mut().for_each(|drive| drive.speed = None);
         }
-        self.add.iter().try_for_each(|drive| drive::enlist(&mut manifest.drives, dir, drive))?;
+        let held = catalog.room(catalog.present(catalog.geometry.entries()));
+        let is_gone = |drive: &Drive| held[drive.id] > 0 && !drive.find(dir).folder.is_dir();
+        for added in &self.add {
+            // A new disk may be mounted where a dead one was, and is then a drive of its own.
+            let is_replaced = |drive: &Drive| is_gone(drive) && !drive.is_unmounted(dir);
+            drive::enlist(&mut manifest.drives, dir, added, is_replaced)?;
+        }
         for path in &self.remove {
             let path = resolve(path)?;
-            let named: Vec<_> =
+            let mut named: Vec<_> =
                 manifest.drives.iter_mut().filter(|drive| drive.find(dir).dir == path).collect();
+            if named.iter().any(|drive| is_gone(drive)) {
+                named.retain(|drive| is_gone(drive));
+            }
             if named.is_empty() {
                 return Err(Error::Invalid(format!(
                     "{} is not a drive of this store; {} lists them",
@@ -111,14 +132,22 @@ impl Changes {
         }
         manifest.copies = self.copies.unwrap_or(manifest.copies);
         manifest.spare = self.spare.unwrap_or(manifest.spare);
-        Ok(())
+        Ok(manifest)
     }
 }
 
 /// Changes the drives of the store in `dir`, moving only what must move. Returns the bytes written.
 ///
-/// Nothing changes if the result would not fit. No model may have the store open.
-pub fn rebalance(dir: impl AsRef<Path>, changes: &Changes, progress: Progress) -> Result<u64> {
+/// Nothing changes if the result would not fit. No model may have the store open. While a drive is
+/// missing or read-only, others can be added, and get their share when it is removed.
+///
+/// `checking` hears of the copies that are read before others are dropped, and `moving` of the rest.
+pub fn rebalance(
+    dir: impl AsRef<Path>,
+    changes: &Changes,
+    checking: Progress,
+    moving: Progress,
+) -> Result<u64> {
     let dir = dir.as_ref();
     let first = StoreWriter::lock(dir)?;
     first.0.check_sure_owner()?;
@@ -129,9 +158,12 @@ pub fn rebalance(dir: impl AsRef<Path>, changes: &Changes, progress: Progress) -
         let mut written = 0;
         for round in iter::once(Ok((first, changes))).chain(later).take(MOST_ROUNDS) {
             let ((catalog, lock), changes) = round?;
-            let Round { mut writer, target, is_last } = prepare(catalog, lock, changes)?;
-            let onward = |done, total| progress(written + done, written + total);
-            written += carry_out(&mut writer, &target, changes.force, &onward)?;
+            let Some(Round { mut writer, target, is_last }) =
+                prepare(catalog, lock, changes, checking)?
+            else {
+                return Ok(written);
+            };
+            written += carry_out(&mut writer, &target, changes.force, moving)?;
             if is_last {
                 return clean_up(&mut writer).map(|()| written);
             }
@@ -157,22 +189,31 @@ struct Round {
 }
 
 /// Decides on the next placement and records it, unless an interrupted one can still be reached.
-fn prepare(mut catalog: Catalog, lock: Lock, changes: &Changes) -> Result<Round> {
+/// `None` if nothing can move yet.
+fn prepare(
+    mut catalog: Catalog,
+    lock: Lock,
+    changes: &Changes,
+    checking: Progress,
+) -> Result<Option<Round>> {
     let (dir, before) = (catalog.dir.clone(), catalog.manifest.clone());
-    let mut manifest = before.clone();
-    changes.apply(&mut manifest, &dir)?;
+    let mut manifest = changes.apply(&catalog)?;
+    let unusable = catalog.find_unusable();
+    if manifest.drives.iter().any(|drive| !drive.leaving && unusable.contains_key(&drive.id)) {
+        return add_replacements(catalog, lock, changes, manifest, &unusable).map(|()| None);
+    }
     if let Some(moving) = before.moving.filter(|_| manifest == before) {
         let target = catalog.read_placement(moving.to)?;
         if within_reach(&catalog, &target)? == target {
             check_sources(&catalog, &target, changes)?;
             create_folders(changes)?;
             let writer = StoreWriter::attach(catalog, lock, Need::Staying)?;
-            return Ok(Round { writer, target, is_last: false });
+            return Ok(Some(Round { writer, target, is_last: false }));
         }
     }
     let goal = plan(&catalog, &mut manifest, changes)?;
     check_sources(&catalog, &goal, changes)?;
-    let start = without_surplus(&catalog, &manifest, &goal)?;
+    let start = without_surplus(&catalog, &manifest, &goal, checking)?;
     // An abandoned move leaves the pieces where neither of its placements says.
     let is_saved = before.moving.is_none() && start == *catalog.placement;
     catalog.placement = Arc::new(start);
@@ -200,7 +241,32 @@ fn prepare(mut catalog: Catalog, lock: Lock, changes: &Changes) -> Result<Round>
     // folder is made, so that no folder is ever left without an owner.
     disk::replace(&dir.join(super::manifest::FILE), &manifest.to_bytes()?)?;
     catalog.shelf = shelf(manifest);
-    Ok(Round { writer: StoreWriter::attach(catalog, lock, Need::Staying)?, target, is_last })
+    let writer = StoreWriter::attach(catalog, lock, Need::Staying)?;
+    Ok(Some(Round { writer, target, is_last }))
+}
+
+/// Lists new drives beside `unusable` ones, so that those can be removed. Refuses any other change.
+fn add_replacements(
+    mut catalog: Catalog,
+    lock: Lock,
+    changes: &Changes,
+    manifest: Manifest,
+    unusable: &Unusable,
+) -> Result<()> {
+    let before = &catalog.manifest;
+    let only_adds = manifest.drives.len() > before.drives.len()
+        && changes.remove.is_empty()
+        && (manifest.copies, manifest.spare) == (before.copies, before.spare);
+    if !only_adds || unusable.contains_key(&0) {
+        return Err(catalog.unusable_error(unusable));
+    }
+    same_disk::check(&manifest, &catalog.dir, |id| !unusable.contains_key(&id))?;
+    create_folders(changes)?;
+    disk::replace(&catalog.dir.join(super::manifest::FILE), &manifest.to_bytes()?)?;
+    catalog.shelf = Shelf::new(catalog.dir.clone(), manifest);
+    let writer = StoreWriter::attach(catalog, lock, Need::None)?;
+    tracing::warn!("nothing moves yet, since {}", writer.catalog.unusable_error(unusable));
+    Ok(())
 }
 
 fn create_folders(changes: &Changes) -> Result<()> {
@@ -213,8 +279,8 @@ fn plan(catalog: &Catalog, manifest: &mut Manifest, changes: &Changes) -> Result
     let mut held = catalog.room(catalog.present(geometry.entries()));
     for drive in manifest.drives.iter().filter(|drive| !drive.leaving) {
         let Some(found) = shelf.drives.get(&drive.id) else { continue };
-        if !found.connected || held[drive.id] > 0 && !found.weights().exists() {
-            return Err(Error::Unplugged { path: found.weights(), remedy: shelf.remedy() });
+        if held[drive.id] > 0 && !found.weights().exists() {
+            return Err(shelf.lost_file(drive.id));
         }
         held[drive.id] = held[drive.id].max(disk::allocated(&found.weights()));
     }
@@ -232,32 +298,60 @@ fn plan(catalog: &Catalog, manifest: &mut Manifest, changes: &Changes) -> Result
 
 /// The present placement, less the copies that `target` drops and the move can do without. The
 /// plan counts on their space, which may be needed long before their own batch comes.
+///
+/// A piece keeps all its copies if one of those that would remain is not sound. The move mends it.
 fn without_surplus(
     catalog: &Catalog,
     manifest: &Manifest,
     target: &Placement,
+    progress: Progress,
 ) -> Result<Placement> {
-    let geometry = &catalog.geometry;
+    let Catalog { geometry, placement, .. } = catalog;
     let leaves = |place: &Place| manifest.drives.iter().any(|d| d.id == place.drive() && d.leaving);
-    let mut scratch = AlignedBuf::new(CHUNK.max(geometry.piece_bytes))
-        .map_err(Error::io("find memory for", &catalog.dir))?;
-    let mut start = Placement::default();
-    for entry in geometry.entries() {
-        for piece in geometry.pieces(entry) {
-            let places = catalog.placement.of(piece);
-            let stays = |place: &Place| target.of(piece).contains(place);
-            let staying = places.iter().filter(|&place| stays(place)).count();
-            let mut lacking = 0..manifest.copies.saturating_sub(staying);
-            let mut kept = places.to_vec();
-            kept.retain(|place| stays(place) || leaves(place) || lacking.next().is_some());
-            // A dropped copy may be the only sound source of the new ones.
-            let is_needed = kept.len() < places.len()
-                && staying < target.of(piece).len()
-                && catalog.pieces(entry).iter().filter(|s| s.piece == piece).any(|stored| {
-                    let blob = catalog.blob_at(stored, &kept);
-                    each_run(&blob, stored, &mut scratch, |_, _| Ok(())).is_err()
-                });
-            start.push(if is_needed { places } else { &kept });
+    let kept = |piece: usize| {
+        let stays = |place: &Place| target.of(piece).contains(place);
+        let mut kept = placement.of(piece).to_vec();
+        let mut lacking =
+            0..manifest.copies.saturating_sub(kept.iter().filter(|p| stays(p)).count());
+        kept.retain(|place| stays(place) || leaves(place) || lacking.next().is_some());
+        kept
+    };
+    let to_check = |piece: usize| {
+        let mut kept = kept(piece);
+        let drops_any = kept.len() < placement.of(piece).len();
+        kept.retain(|place| drops_any && !leaves(place));
+        kept
+    };
+    let bytes = |entry: usize| -> u64 {
+        geometry
+            .pieces(entry)
+            .map(|piece| to_check(piece).len() as u64 * geometry.room(piece))
+            .sum()
+    };
+    let meter = Meter::new(catalog.present(geometry.entries()).map(bytes).sum(), progress);
+    let damaged = Mutex::new(BTreeSet::new());
+    parallel::for_each(
+        catalog,
+        geometry.entries(),
+        || catalog.scratch(),
+        |scratch, entry| {
+            for stored in catalog.pieces(entry) {
+                if !to_check(stored.piece).iter().all(|&p| catalog.is_sound(&stored, &[p], scratch))
+                {
+                    damaged.lock().insert(stored.piece);
+                }
+            }
+            if catalog.index.has(entry) {
+                meter.add(bytes(entry));
+            }
+            Ok(())
+        },
+    )?;
+    let (damaged, mut start) = (damaged.into_inner(), Placement::default());
+    for piece in 0..geometry.piece_count() {
+        match damaged.contains(&piece) {
+            true => start.push(placement.of(piece)),
+            false => start.push(&kept(piece)),
         }
     }
     Ok(start)
@@ -291,7 +385,8 @@ fn check_sources(catalog: &Catalog, target: &Placement, changes: &Changes) -> Re
 ///
 /// That also settles that the store's drives are its own, after it has moved to another file system.
 pub fn relocate(dir: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<PathBuf> {
-    let (Catalog { shelf, .. }, _lock) = StoreWriter::lock(dir.as_ref())?;
+    let (mut catalog, _lock) = StoreWriter::lock(dir.as_ref())?;
+    let shelf = &catalog.shelf;
     let (mut manifest, to) = (shelf.manifest.clone(), resolve(to.as_ref())?);
     let sites = manifest.drives.iter_mut().filter_map(|d| Some((d.id, d.site.as_mut()?)));
     let mut before = Vec::new();
@@ -307,10 +402,16 @@ pub fn relocate(dir: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<PathBuf> 
     };
     let moved = Shelf::new(shelf.dir.clone(), manifest);
     moved.check_owner()?;
-    for (_, found) in moved.drives.iter().filter(|&(&id, found)| id != 0 && found.folder.is_dir()) {
-        moved.claim(&found.folder)?;
+    catalog.shelf = moved;
+    catalog.shelf.unusable = catalog.find_unusable();
+    catalog.shelf.unusable.remove(&0);
+    let moved = &catalog.shelf;
+    for (id, found) in &moved.drives {
+        if *id != 0 && found.folder.is_dir() && !moved.unusable.contains_key(id) {
+            moved.claim(&found.folder)?;
+        }
     }
-    for folder in moved.folders().iter().filter(|folder| folder.is_dir()) {
+    for folder in moved.writable_folders().iter().filter(|folder| folder.is_dir()) {
         disk::replace(&folder.join(super::manifest::FILE), &moved.manifest.to_bytes()?)?;
     }
     Ok(before)

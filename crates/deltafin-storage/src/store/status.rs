@@ -7,7 +7,7 @@ use deltafin_hub::disk::free_space;
 
 use super::catalog::Catalog;
 use super::manifest::Stage;
-use super::{Origin, command, size};
+use super::{Origin, command, same_disk, size};
 use crate::Result;
 
 /// One drive of a store.
@@ -56,6 +56,8 @@ pub struct Status {
     pub moving: bool,
     /// The least number of drives that hold each byte.
     pub copies: usize,
+    /// Two drives that hold copies of the same bytes on one disk.
+    pub same_disk: Option<[PathBuf; 2]>,
     /// The experts that it holds.
     pub experts_present: usize,
     /// The experts of the model.
@@ -101,6 +103,7 @@ impl Status {
             budget: manifest.budget,
             moving: manifest.moving.is_some() || manifest.drives.iter().any(|drive| drive.leaving),
             copies: manifest.copies,
+            same_disk: same_disk::find_in_use(manifest, &shelf.dir),
             experts_present: catalog.present(geometry.expert_entries()).count(),
             experts: geometry.spec.count(),
             drives: drives.collect(),
@@ -145,6 +148,13 @@ impl fmt::Display for Status {
         let noun = if *copies == 1 { "copy" } else { "copies" };
         writeln!(f, "{}: {experts_present} of {experts} experts, {copies} {noun}", dir.display())?;
         self.table(f, "holds", &self.drives.iter().map(|drive| drive.used).collect::<Vec<_>>())?;
+        if let Some([one, other]) = &self.same_disk {
+            let (one, other) = (one.display(), other.display());
+            write!(
+                f,
+                "\n{one} and {other} are on one disk, whose failure would take both copies."
+            )?;
+        }
         if !self.finished {
             write!(f, "\nThe store is unfinished. Run the command that began it again.")?;
         }

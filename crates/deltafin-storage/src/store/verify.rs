@@ -9,15 +9,14 @@ use deltafin_hub::Hub;
 use deltafin_io::AlignedBuf;
 use parking_lot::Mutex;
 
-use super::catalog::Catalog;
-use super::index::{self, Index};
+use super::catalog::{Catalog, Shelf};
+use super::index;
 use super::lock::Lock;
-use super::manifest::{self, Stage};
+use super::manifest::Stage;
 use super::parallel::{self, Meter, Progress};
-use super::pieces::each_run;
 use super::placement::Place;
 use super::writer::{Mode, Need};
-use super::{Fetch, StoreWriter, disk, size};
+use super::{Fetch, Status, StoreWriter, size};
 use crate::blob::CHUNK;
 use crate::cache::ExpertSource;
 use crate::reader::ExpertReader;
@@ -60,6 +59,10 @@ pub struct Report {
     pub lost: BTreeSet<String>,
     /// Why some damage remains, and what to do about it. `None` if the store is sound now.
     pub problem: Option<String>,
+    /// Whether a change of drives was interrupted, which is not damage.
+    pub moving: bool,
+    /// Whether the only problem is that the store has yet to be finished.
+    unfinished: bool,
 }
 
 impl fmt::Display for Report {
@@ -78,7 +81,14 @@ impl fmt::Display for Report {
             };
             writeln!(f, "No sound copy is left of {first}{more}.")?;
         }
+        if self.moving {
+            writeln!(
+                f,
+                "A change of drives was interrupted. `deltafin drives rebalance` finishes it."
+            )?;
+        }
         let verdict = match (&self.problem, self.damaged.is_empty()) {
+            (Some(_), _) if self.unfinished => "the store is unfinished",
             (Some(_), _) => "the store is damaged",
             (None, true) => "the store is sound",
             (None, false) => "the store is repaired",
@@ -110,7 +120,11 @@ pub fn verify(
     };
     // The report says it all.
     catalog.drives.values().for_each(|found| catalog.warned.silence(found.weights()));
-    let report = Mutex::new(Report { damaged: damaged_files(&catalog)?, ..Report::default() });
+    let report = Mutex::new(Report {
+        damaged: catalog.damaged_small_files().into_iter().map(|path| (path, 0)).collect(),
+        moving: Status::of(&catalog).moving,
+        ..Report::default()
+    });
     let mender = match repair.zip(lock) {
         Some((repair, lock)) => Some(Mender::new(&catalog, lock, repair)?),
         None => None,
@@ -119,9 +133,7 @@ pub fn verify(
     let geometry = &catalog.geometry;
     let meter =
         Meter::new(catalog.room(catalog.present(geometry.entries())).iter().sum(), progress);
-    let scratch = || {
-        AlignedBuf::new(CHUNK.max(geometry.piece_bytes)).map_err(Error::io("find memory for", dir))
-    };
+    let scratch = || catalog.scratch();
     let lost = Mutex::new(BTreeSet::new());
     parallel::for_each(&catalog, geometry.entries(), scratch, |scratch, entry| {
         let expected = match catalog.manifest.stage {
@@ -149,34 +161,24 @@ pub fn verify(
                 report.problem = Some(error.to_string());
             }
             mender.writer.flush()?;
+            let Shelf { drives, unusable, .. } = &mender.writer.catalog.shelf;
+            let is_damaged = |id| report.damaged.keys().any(|path| drives[id].holds(path));
+            if !unusable.is_empty() {
+                let error = catalog.unusable_error(unusable);
+                match unusable.keys().any(is_damaged) {
+                    true => report.problem = Some(error.to_string()),
+                    false => tracing::warn!("{error}"),
+                }
+            }
         }
         None if report.damaged.is_empty() => {}
         None => report.problem = Some(format!("the store is damaged; {}", catalog.remedy())),
     }
     report.lost = lost.into_iter().map(|entry| geometry.describe(entry)).collect();
     let unfinished = command.map(|command| Error::Unfinished { path: dir.to_owned(), command });
+    report.unfinished = report.problem.is_none() && unfinished.is_some();
     report.problem = report.problem.or(unfinished.map(|error| error.to_string()));
     Ok(report)
-}
-
-/// The copies of the small files that are not sound.
-fn damaged_files(catalog: &Catalog) -> Result<BTreeMap<PathBuf, usize>> {
-    let manifest = catalog.manifest.to_bytes()?;
-    let mut damaged = BTreeMap::new();
-    for folder in catalog.folders() {
-        let names = catalog.manifest.files.keys().map(String::as_str);
-        let mut bad: Vec<_> =
-            names.filter(|name| catalog.read_in(&folder, name).is_none()).collect();
-        let found = disk::read(&folder.join(manifest::FILE), manifest.len() as u64);
-        if !found.is_ok_and(|found| found == manifest) {
-            bad.push(manifest::FILE);
-        }
-        if !Index::empty(catalog.geometry.clone()).load(std::slice::from_ref(&folder)) {
-            bad.push(index::FILE);
-        }
-        damaged.extend(bad.into_iter().map(|name| (folder.join(name), 0)));
-    }
-    Ok(damaged)
 }
 
 /// Checks an entry's copies, and mends bad ones from the others. Returns whether it can be read.
@@ -190,17 +192,15 @@ fn check(
     let mut readable = true;
     for stored in catalog.pieces(entry) {
         let places = catalog.placement.of(stored.piece);
-        let mut sound = |places: &[Place]| {
-            each_run(&catalog.blob_at(&stored, places), &stored, scratch, |_, _| Ok(())).is_ok()
-        };
+        let mut sound = |places: &[Place]| catalog.is_sound(&stored, places, scratch);
         let bad: Vec<Place> = places.iter().copied().filter(|&place| !sound(&[place])).collect();
         // Copies that are damaged in different blocks still add up to a sound one.
         let whole = bad.len() < places.len() || places.len() > 1 && sound(places);
         readable &= whole;
         let mut failure = None;
         if let Some(mender) = mender.filter(|_| whole) {
-            for &place in &bad {
-                failure = mender.writer.copy(&stored, &[place], scratch).err().or(failure);
+            for &place in bad.iter().filter(|p| mender.writer.weights.contains_key(&p.drive())) {
+                failure = mender.writer.rewrite(&stored, place, scratch).err().or(failure);
             }
         }
         let mut report = report.lock();
@@ -225,7 +225,7 @@ impl<'a> Mender<'a> {
             Some(weights) => Some((weights, weights.experts(&catalog.geometry.spec)?)),
             None => None,
         };
-        let writer = StoreWriter::attach(catalog.clone(), lock, Need::None)?;
+        let writer = StoreWriter::attach(catalog.clone(), lock, Need::Repair)?;
         Ok(Self { writer, source, fetch: repair.fetch.as_deref() })
     }
 

@@ -10,11 +10,12 @@ use parking_lot::Mutex;
 
 use super::catalog::Catalog;
 use super::disk::{self, Writable};
+use super::drive::Drive;
 use super::index::{self, Record};
 use super::lock::Lock;
 use super::manifest::Stage;
 use super::pieces::padded;
-use super::{BACKUP_FOLDER, Status, TensorWriter, command, recency, scale4};
+use super::{BACKUP_FOLDER, Status, TensorWriter, recency, scale4};
 use crate::{Contents, Error, Result};
 
 /// Which drives a writer cannot do without.
@@ -23,8 +24,10 @@ pub(super) enum Need {
     All,
     /// Those that are not being removed.
     Staying,
-    /// It works with those that it finds, and makes a lost file anew.
+    /// It works with those that it can write.
     None,
+    /// The same for a repair, which also makes a lost file anew and puts back an edited one.
+    Repair,
 }
 
 /// What becomes of the bytes that are given for an entry.
@@ -42,8 +45,9 @@ pub(crate) struct StoreWriter {
     pub(super) catalog: Catalog,
     /// By drive. One that is not [needed](Need) may be missing.
     pub(super) weights: BTreeMap<usize, Writable>,
-    /// Locked while a record changes, so that file and memory agree.
-    pub(super) index: Mutex<Writable>,
+    /// Locked while a record changes, so that file and memory agree. `None` if the store's own
+    /// folder cannot be written.
+    pub(super) index: Mutex<Option<Writable>>,
     /// The entries and bytes that were written since the last flush.
     pub(super) unflushed: Mutex<(Vec<usize>, u64)>,
     buffers: Mutex<Vec<AlignedBuf>>,
@@ -79,25 +83,22 @@ impl StoreWriter {
         let mut weights = BTreeMap::new();
         let held = catalog.room(catalog.present(catalog.geometry.entries()));
         let lens = catalog.placement.file_lens(&catalog.geometry);
+        let unusable = catalog.find_unusable();
+        let is_needed =
+            |drive: &Drive| need == Need::All || need == Need::Staying && !drive.leaving;
+        if catalog.manifest.drives.iter().any(|d| is_needed(d) && unusable.contains_key(&d.id)) {
+            return Err(catalog.unusable_error(&unusable));
+        }
+        catalog.shelf.unusable = unusable;
         for drive in &catalog.manifest.drives {
             let (id, found) = (drive.id, &catalog.drives[&drive.id]);
             let lost = held[id] > 0 && !found.weights().exists();
-            let needed = need == Need::All || need == Need::Staying && !drive.leaving;
-            if needed && (lost || !found.connected) {
-                return Err(Error::Unplugged { path: found.weights(), remedy: catalog.remedy() });
+            if is_needed(drive) && lost {
+                return Err(catalog.lost_file(id));
             }
-            if !found.connected || drive.leaving && (lost || need == Need::Staying) {
+            let is_emptied = drive.leaving && need != Need::All && need != Need::Repair;
+            if is_emptied || catalog.unusable.contains_key(&id) {
                 continue;
-            }
-            // It may be mounted elsewhere, with all its data, and have left an empty folder here.
-            if lost && !found.folder.is_dir() {
-                let remedy = format!(
-                    "if its drive is now somewhere else, run {}; if it is lost, run {} and then \
-                     repair again",
-                    command("drives relocate FOLDER", &catalog.dir),
-                    command("drives remove --force FOLDER", &catalog.dir)
-                );
-                return Err(Error::Unplugged { path: found.folder.clone(), remedy });
             }
             if id != 0 {
                 disk::make_folder(&found.folder)?;
@@ -105,18 +106,20 @@ impl StoreWriter {
                 catalog.claim_unless_in_doubt(&found.folder)?;
             }
             disk::make_folder(&found.folder.join(BACKUP_FOLDER))?;
+            if lost && need != Need::Repair {
+                continue;
+            }
             let file = Writable::open(found.weights())?.uncached();
             if file.len()? < lens[id] {
                 file.set_len(lens[id])?;
             }
             weights.insert(id, file);
         }
-        for name in catalog.manifest.files.keys() {
-            catalog.write(name, &catalog.read(name)?)?;
-        }
-        catalog.write(index::FILE, &catalog.index.to_bytes())?;
-        catalog.save()?;
-        let index = Mutex::new(Writable::open(catalog.dir.join(index::FILE))?);
+        catalog.restore_small_files(need == Need::Repair)?;
+        let index = match catalog.unusable.contains_key(&0) {
+            true => Mutex::new(None),
+            false => Mutex::new(Some(Writable::open(catalog.dir.join(index::FILE))?)),
+        };
         let (unflushed, buffers) = Default::default();
         let writer = Self { catalog, weights, index, unflushed, buffers, _locks: locks };
         writer.check_unflushed()?;

@@ -124,6 +124,7 @@ fn any_damaged_small_file_is_taken_from_its_backup_and_repaired() {
         bench.assert_reads_right();
         assert_eq!(bench.verify(None).damaged.keys().collect::<Vec<_>>(), [&path], "seed {seed}");
         assert_eq!(bench.verify(Some(&Repair::default())).problem, None);
+        let _ = fs::remove_file(bench.store().join("config.json.changed-1"));
         assert!(files(&bench.store()) == sound, "seed {seed}");
     }
 }
@@ -190,7 +191,7 @@ fn a_repair_does_not_refill_the_folder_that_a_remounted_drive_left() {
     bench.pack(&bench.options(&[1, 1], 2)).unwrap();
     fs::rename(bench.path("b"), bench.path("remounted")).unwrap();
     fs::create_dir(bench.path("b")).unwrap();
-    let repair = verify(bench.store(), Some(&Repair::default()), &|_, _| ());
-    refused(repair, &["drives relocate", "drives remove --force"]);
+    let problem = bench.verify(Some(&Repair::default())).problem;
+    refused(problem.map_or(Ok(()), Err), &["drives relocate", "drives add", "drives remove"]);
     assert_eq!(bench.path("b").read_dir().unwrap().count(), 0);
 }

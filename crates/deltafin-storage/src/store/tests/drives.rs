@@ -1,13 +1,9 @@
 use super::faults::{failing_after, leave_free};
 use super::*;
-use crate::store::{Changes, disk, measure_drive, rebalance, relocate, status};
+use crate::store::{disk, measure_drive, relocate, status};
 use crate::testing::refused;
 
 impl Bench {
-    fn change(&self, changes: &Changes) -> Result<u64> {
-        rebalance(self.store(), changes, &|_, _| ())
-    }
-
     fn copy(&self, from: &str, to: &str) {
         for (name, bytes) in files(&self.path(from)) {
             let path = self.path(to).join(name);
@@ -75,7 +71,7 @@ fn a_change_that_dies_at_any_step_loses_nothing_and_resumes_to_the_same_store() 
     for step in interruptions(steps, 2) {
         fresh();
         let _ = failing_after(&bench.root, step, || bench.change(&changes));
-        bench.assert_reads_right();
+        bench.assert_sound();
         let pending =
             status(bench.store()).unwrap().drives.iter().any(|d| d.dir == bench.path("b"));
         bench.change(&if pending { changes.clone() } else { Changes::default() }).unwrap();
@@ -109,7 +105,7 @@ fn a_change_that_cannot_work_changes_nothing() {
     let table = open(bench.store()).unwrap().table(EMBEDDING, 600, 130);
     refused(bench.change(&Changes::default()), &["has the model open"]);
     drop(table);
-    refused(rebalance(bench.path("source"), &Changes::default(), &|_, _| ()), &["not a store"]);
+    refused(change(bench.path("source"), &Changes::default()), &["not a store"]);
     assert!(files(&bench.root) == before);
 }
 
@@ -170,9 +166,8 @@ fn a_copy_of_the_store_s_folder_cannot_write_to_the_original_s_drives() {
     for (from, to) in [("a", "twin"), ("a", "all/a"), ("b", "all/b")] {
         bench.copy(from, to);
     }
-    let remove = |home, drive| {
-        rebalance(bench.path(home), &Changes::default().remove_drive(bench.path(drive)), &|_, _| ())
-    };
+    let remove =
+        |home, drive| change(bench.path(home), &Changes::default().remove_drive(bench.path(drive)));
     let before = files(&bench.path("b"));
     refused(remove("twin", "b"), &["is a copy of the store"]);
     refused(verify(bench.path("twin"), Some(&Repair::default()), &|_, _| ()), &["is a copy"]);
@@ -182,7 +177,7 @@ fn a_copy_of_the_store_s_folder_cannot_write_to_the_original_s_drives() {
     bench.change(&Changes::default().copies(2)).unwrap();
     fs::rename(bench.store(), bench.path("moved")).unwrap();
     refused(remove("twin", "b"), &["out of date"]);
-    rebalance(bench.path("moved"), &Changes::default().copies(1), &|_, _| ()).unwrap();
+    change(bench.path("moved"), &Changes::default().copies(1)).unwrap();
     assert!(snapshot(&open(bench.path("moved")).unwrap()).unwrap() == bench.expected);
 }
 
@@ -194,7 +189,7 @@ fn dropped_spare_copies_are_freed_before_anything_is_copied() {
     let (before, peak) = (disk::allocated(&file), AtomicU64::new(0));
     let changes = Changes::default().add_drive(bench.drive("d", 1)).spare(0);
     let watch = |_: u64, _: u64| _ = peak.fetch_max(disk::allocated(&file), Relaxed);
-    rebalance(bench.store(), &changes, &watch).unwrap();
+    rebalance(bench.store(), &changes, &|_, _| (), &watch).unwrap();
     assert!((1..before * 3 / 4).contains(&peak.load(Relaxed)), "{peak:?} of {before}");
     bench.assert_sound();
 }
@@ -226,13 +221,13 @@ fn a_copy_of_a_folder_that_has_moved_cannot_rearrange_the_drives_until_it_claims
     let remove = Changes::default().remove_drive(bench.path("b"));
     let repair = verify(bench.path("twin"), Some(&Repair::default()), &|_, _| ());
     assert_eq!(repair.unwrap().problem, None);
-    refused(rebalance(bench.path("twin"), &remove, &|_, _| ()), &["is a copy", "drives relocate"]);
+    refused(change(bench.path("twin"), &remove), &["is a copy", "drives relocate"]);
     assert!(snapshot(&open(bench.path("moved")).unwrap()).unwrap() == bench.expected);
 
     // To the drive, this is what a move to another file system looks like.
     fs::remove_dir_all(bench.path("moved")).unwrap();
     relocate(bench.path("twin"), bench.path("b")).unwrap();
-    rebalance(bench.path("twin"), &remove, &|_, _| ()).unwrap();
+    change(bench.path("twin"), &remove).unwrap();
     assert!(snapshot(&open(bench.path("twin")).unwrap()).unwrap() == bench.expected);
 }
 
@@ -266,7 +261,7 @@ fn a_drive_that_others_fill_during_a_move_gets_its_room_back_and_a_smaller_share
             once.call_once(|| leave_free(&drive, 0));
         }
     };
-    refused(rebalance(bench.store(), &add, &fill), &["free some space"]);
+    refused(rebalance(bench.store(), &add, &|_, _| (), &fill), &["free some space"]);
     bench.assert_reads_right();
     assert!(disk::allocated(&bench.weight_files()[1]) <= bench.used()[1] + ALIGN as u64);
 

@@ -12,6 +12,7 @@ static ARMED: Mutex<Vec<(PathBuf, i64)>> = Mutex::new(Vec::new());
 
 /// Called before each change to a file. The first that fails is half done, by `tear`.
 pub(in crate::store) fn step(path: &Path, tear: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    check_writable(path)?;
     let mut armed = ARMED.lock();
     let Some((_, left)) = armed.iter_mut().find(|(root, _)| path.starts_with(root)) else {
         return Ok(());
@@ -66,5 +67,19 @@ fn used(path: &Path) -> u64 {
         Ok(entries) => entries.flatten().map(|entry| used(&entry.path())).sum(),
         Err(_) if path.ends_with(crate::store::WEIGHTS_FILE) => allocated(path),
         Err(_) => 0,
+    }
+}
+
+static READ_ONLY: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Makes `root` a read-only file system, from now on. Permissions would not stop a superuser.
+pub(in crate::store) fn make_read_only(root: &Path) {
+    READ_ONLY.lock().push(root.to_owned());
+}
+
+pub(in crate::store) fn check_writable(path: &Path) -> io::Result<()> {
+    match READ_ONLY.lock().iter().any(|root| path.starts_with(root)) {
+        true => Err(io::ErrorKind::ReadOnlyFilesystem.into()),
+        false => Ok(()),
     }
 }

@@ -4,6 +4,7 @@ mod damage;
 mod drives;
 pub(crate) mod faults;
 mod format;
+mod nothing_lost;
 mod packing;
 mod placing;
 mod sparse;
@@ -21,7 +22,9 @@ use tempfile::TempDir;
 
 use super::catalog::Catalog;
 use super::geometry::ALIGN;
-use super::{DriveOptions, Fetch, Origin, Pack, Repair, Report, StoreOptions, verify};
+use super::{
+    Changes, DriveOptions, Fetch, Origin, Pack, Repair, Report, StoreOptions, rebalance, verify,
+};
 
 use crate::cache::{CacheError, CacheOptions, ExpertCache, ExpertSource, SourceError};
 
@@ -113,7 +116,7 @@ impl Bench {
 
     /// A store on as many drives as there are `speeds`.
     fn options(&self, speeds: &[u64], copies: usize) -> StoreOptions {
-        let mut options = StoreOptions::new(self.store()).copies(copies);
+        let mut options = StoreOptions::new(self.store()).copies(copies).allow_same_disk(true);
         options.piece_bytes = ALIGN;
         let drives = ["a", "b", "c", "d"].into_iter().zip(speeds);
         drives.fold(options, |options, (name, &speed)| options.drive(self.drive(name, speed)))
@@ -141,6 +144,10 @@ impl Bench {
         verify(self.store(), repair, &|_, _| ()).unwrap()
     }
 
+    fn change(&self, changes: &Changes) -> Result<u64> {
+        change(self.store(), changes)
+    }
+
     fn hub(&self) -> Arc<MockHub> {
         let file = fs::read(self.path("source").join(SHARD)).unwrap();
         Arc::new(MockHub { file, bytes: AtomicU64::new(0) })
@@ -158,6 +165,10 @@ impl Bench {
         let report = self.verify(None);
         assert!(report.problem.is_none(), "{report}");
     }
+}
+
+fn change(dir: PathBuf, changes: &Changes) -> Result<u64> {
+    rebalance(dir, changes, &|_, _| (), &|_, _| ())
 }
 
 fn origin() -> Origin {

@@ -1,6 +1,6 @@
 use super::*;
 use crate::OpenOptions;
-use crate::store::{Changes, StorePlan, StoreWriter, disk, rebalance, status};
+use crate::store::{Changes, StorePlan, StoreWriter, disk, status};
 use crate::testing::refused;
 
 const EXPERT_ROOM: u64 = 4 * ALIGN as u64;
@@ -179,8 +179,7 @@ fn a_drive_with_room_for_the_spine_alone_streams_and_is_completed_with_another()
 
     let complete = || bench.pack(&StoreOptions::new(bench.store()));
     refused(complete(), &["not enough space", "drives add"]);
-    rebalance(bench.store(), &Changes::default().add_drive(bench.drive("b", 1)), &|_, _| ())
-        .unwrap();
+    bench.change(&Changes::default().add_drive(bench.drive("b", 1))).unwrap();
     complete().unwrap();
     bench.assert_sound();
 }
@@ -193,6 +192,6 @@ fn an_unfinished_sparse_store_can_take_another_small_drive() {
     let options = bench.options(&[], 1).drive(bench.drive("a", 1).limit(700_000)).sparse(None);
     drop(StorePlan::new(contents, small, &options).unwrap().start().unwrap());
     let add = Changes::default().add_drive(bench.drive("b", 1).limit(300_000));
-    rebalance(bench.store(), &add, &|_, _| ()).unwrap();
+    bench.change(&add).unwrap();
     assert_eq!(status(bench.store()).unwrap().drives.len(), 2);
 }
