@@ -4,6 +4,7 @@ mod bad_input;
 mod benchmark;
 mod care;
 mod chat;
+mod damage;
 mod drafting;
 mod formats;
 mod goldens;

@@ -57,10 +57,7 @@ fn the_forks_install_runs_and_packs_with_fewer_descriptors_than_files_and_is_not
         );
     }
     assert_contains(&finish(&mut forked(&["doctor"])).success().stdout, "432 experts in");
-    assert_contains(
-        &finish(&mut forked(&["verify"])).success().stdout,
-        " 0 experts have no second",
-    );
+    assert_contains(&finish(&mut forked(&["verify"])).success().stdout, "Found no damage");
     assert_contains(&finish(&mut forked(&["setup", "--full"])).success().stderr, "lacks 0 experts");
     assert_eq!(fingerprint(&sandbox.path("root")), before);
 }

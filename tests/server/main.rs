@@ -9,6 +9,7 @@ mod connections;
 mod load;
 mod prefixes;
 mod protocol;
+mod repairs;
 mod tools;
 
 use std::{

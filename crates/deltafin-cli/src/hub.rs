@@ -16,11 +16,15 @@ pub(crate) fn cache() -> Result<Cache> {
 
 /// A client for `HF_ENDPOINT`, with `HF_TOKEN` or else the token that `hf auth login` saved.
 pub(crate) fn connect() -> Result<Hub> {
-    let token = variable("HF_TOKEN").or_else(|| match path_variable("HF_TOKEN_PATH") {
-        Some(path) => fs::read_to_string(path).ok(),
-        None => Cache::new(home()?.join("hub")).token(),
-    });
-    let mut builder = compat::with_mirror(Hub::builder().token(token));
+    let mut builder = compat::with_mirror(Hub::builder());
+    if let Some(token) = variable("HF_TOKEN") {
+        builder = builder.token(Some(token));
+    } else if let Some(path) =
+        path_variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))
+    {
+        builder =
+            builder.token(fs::read_to_string(&path).ok()).token_source(path.to_string_lossy());
+    }
     if let Some(endpoint) = variable("HF_ENDPOINT") {
         builder = builder.endpoint(endpoint);
     }

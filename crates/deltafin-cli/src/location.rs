@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use deltafin_hub::STARTER;
+use deltafin_storage::{complete_snapshot, model_folder};
 
 use crate::{hub, size, terminal::progress::Bar};
 
@@ -79,7 +80,10 @@ impl ModelArgs {
         if self.names_starter() {
             bail!("this command is not for the starter; leave --model out, or name a folder");
         }
-        self.named_folder().map_or_else(|| self.k3_root(), Ok)
+        match self.own_folder() {
+            Ok(Some(dir)) => Ok(dir),
+            _ => self.k3_root(),
+        }
     }
 
     /// The folder that a flag or a variable names.
@@ -97,13 +101,15 @@ impl ModelArgs {
         let by_name = match &self.model {
             Some(name) if name.as_os_str() == STARTER_NAME => return Ok(None),
             Some(name) if name.as_os_str() == KIMI_K3 => true,
-            Some(dir) => return Ok(Some(dir.clone())),
+            Some(dir) => return Ok(Some(model_folder(dir))),
             None => false,
         };
         let root = self.k3_root()?;
         // A link to a drive that is unplugged is still an install, and gets that error.
         if self.chosen_root().is_some() || root.symlink_metadata().is_ok() {
-            Ok(Some(root))
+            Ok(Some(model_folder(&root)))
+        } else if let Some(cached) = cached_k3() {
+            Ok(Some(cached))
         } else if by_name {
             bail!(
                 "Kimi K3 is not installed in {}; run `deltafin setup`, or name its folder with --model",
@@ -118,6 +124,11 @@ impl ModelArgs {
     pub(crate) fn chosen_root(&self) -> Option<PathBuf> {
         self.model_root.clone().or_else(|| path_variable("DELTAFIN_ROOT"))
     }
+}
+
+/// Kimi K3's checkpoint, if Hugging Face's tools have downloaded it into their cache.
+pub(crate) fn cached_k3() -> Option<PathBuf> {
+    complete_snapshot(&hub::cache().ok()?.repo_folder(&deltafin_hub::KIMI_K3))
 }
 
 /// Deltafin's part of the platform's data folder. It need not exist.

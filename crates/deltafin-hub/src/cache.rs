@@ -23,6 +23,11 @@ impl Cache {
         self.0.token()
     }
 
+    /// The folder that holds every snapshot of `model`'s repository. It need not exist.
+    pub fn repo_folder(&self, model: &Pinned) -> PathBuf {
+        self.0.path().join(hf_hub::Repo::model(model.id.into()).folder_name())
+    }
+
     /// The folder of `model`, if all its files are there. Uses no network.
     pub fn find(&self, model: &Pinned) -> Option<PathBuf> {
         let folder = self.repo(model).pointer_path(model.commit);

@@ -10,7 +10,7 @@ use ureq::http::{HeaderValue, Response, Uri, header};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use crate::retry::{Backoff, Failure};
+use crate::retry::{Backoff, Failure, reset_seconds};
 use crate::{Error, Result, url};
 
 const MAX_REDIRECTS: usize = 8;
@@ -21,6 +21,7 @@ const MAX_REDIRECTS: usize = 8;
 pub struct HubBuilder {
     endpoint: String,
     token: Option<String>,
+    token_source: String,
     mirror: Option<(String, String)>,
     stall_timeout: Duration,
     retries: u32,
@@ -37,6 +38,12 @@ impl HubBuilder {
     /// An access token. It goes to the endpoint's own scheme, host and port, and nowhere else.
     pub fn token(mut self, token: Option<String>) -> Self {
         self.token = token;
+        self
+    }
+
+    /// The file or variable that the token came from, which is named if the hub refuses it.
+    pub fn token_source(mut self, source: impl Into<String>) -> Self {
+        self.token_source = source.into();
         self
     }
 
@@ -77,7 +84,9 @@ impl HubBuilder {
             endpoint,
             origin,
             mirror: self.mirror,
-            authorization: token.map(bearer).transpose()?,
+            authorization: token.map(|token| bearer(token, &self.token_source)).transpose()?,
+            token_source: self.token_source,
+            token_refused: AtomicBool::new(false),
             stall_timeout: self.stall_timeout,
             backoff: Backoff::new(self.retries, self.first_pause),
             agent: OnceLock::new(),
@@ -92,15 +101,14 @@ impl fmt::Debug for HubBuilder {
     }
 }
 
-fn bearer(token: &str) -> Result<HeaderValue> {
+fn bearer(token: &str, source: &str) -> Result<HeaderValue> {
     let value = HeaderValue::try_from(format!("Bearer {token}")).ok();
     let mut value =
         value.filter(|_| token.bytes().all(|b| b.is_ascii_graphic())).ok_or_else(|| {
-            Error::Invalid(
-            "the hub token holds a space or a character that no token has; copy it into HF_TOKEN \
-             again"
-                .into(),
-        )
+            Error::Invalid(format!(
+                "the hub token in {source} holds a space or a character that no token has; copy \
+                 it there again"
+            ))
         })?;
     value.set_sensitive(true);
     Ok(value)
@@ -115,6 +123,9 @@ struct Shared {
     origin: Uri,
     mirror: Option<(String, String)>,
     authorization: Option<HeaderValue>,
+    token_source: String,
+    /// An expired token is refused even by a public repository, which answers without one.
+    token_refused: AtomicBool,
     stall_timeout: Duration,
     backoff: Backoff,
     /// Made on first use: loading the system's certificates would slow every offline start.
@@ -134,6 +145,7 @@ impl Hub {
         HubBuilder {
             endpoint: "https://huggingface.co".into(),
             token: None,
+            token_source: "HF_TOKEN".into(),
             mirror: None,
             stall_timeout: Duration::from_secs(30),
             retries: 24,
@@ -169,8 +181,9 @@ impl Hub {
         let answer = |reason: String| Error::Answer { what: what.into(), reason };
         let (first, mut uri) = (uri, uri.clone());
         for _ in 0..=MAX_REDIRECTS {
+            let authorization = self.authorization_for(&uri);
             let response = self
-                .send(&uri, range)
+                .send(&uri, range, authorization)
                 .map_err(|error| Failure::Passing(network(what, &uri, describe(&error)), None))?;
             self.0.contacted.store(true, Ordering::Relaxed);
             // A signed address on another host can expire; asking again brings a fresh one.
@@ -182,12 +195,28 @@ impl Hub {
                     let reason = "it redirects to an invalid or unencrypted address";
                     uri = next.ok_or_else(|| Failure::Fatal(answer(reason.into())))?;
                 }
+                401 if authorization.is_some() => {
+                    if !self.0.token_refused.swap(true, Ordering::Relaxed) {
+                        let source = &self.0.token_source;
+                        tracing::warn!(
+                            "the hub does not accept the token in {source}, which may have \
+                             expired, so it is not sent again; `hf auth login` saves a new one"
+                        );
+                    }
+                }
+                401 if direct && self.0.token_refused.load(Ordering::Relaxed) => {
+                    let (what, token_source) = (what.into(), self.0.token_source.clone());
+                    return Err(Failure::Fatal(Error::BadToken { what, token_source }));
+                }
                 status @ (401 | 403) if direct => {
                     return Err(Failure::Fatal(Error::Denied { what: what.into(), status }));
                 }
                 404 if direct => return Err(Failure::Fatal(Error::NotFound { what: what.into() })),
-                status @ (408 | 425 | 429 | 500..) => {
-                    let seconds = text(&response, "retry-after").and_then(|s| s.parse().ok());
+                // A CDN also refuses those whom it throttles, for minutes at a time.
+                status @ (401 | 403 | 408 | 425 | 429 | 500..) => {
+                    let retry_after = text(&response, "retry-after").and_then(|s| s.parse().ok());
+                    let seconds =
+                        retry_after.max(text(&response, "ratelimit").and_then(reset_seconds));
                     let error = network(what, &uri, format!("HTTP {status}"));
                     return Err(Failure::Passing(error, seconds.map(Duration::from_secs)));
                 }
@@ -197,19 +226,26 @@ impl Hub {
         Err(Failure::Wrong(answer(format!("it redirects more than {MAX_REDIRECTS} times"))))
     }
 
+    fn authorization_for(&self, uri: &Uri) -> Option<&HeaderValue> {
+        let is_refused = self.0.token_refused.load(Ordering::Relaxed);
+        self.0
+            .authorization
+            .as_ref()
+            .filter(|_| !is_refused && url::same_origin(uri, &self.0.origin))
+    }
+
     fn send(
         &self,
         uri: &Uri,
         range: Option<&Range<u64>>,
+        authorization: Option<&HeaderValue>,
     ) -> std::result::Result<Response<Body>, ureq::Error> {
         let mut request = self.0.agent.get_or_init(|| self.new_agent()).get(uri);
         if let Some(range) = range {
             let last = range.end - 1;
             request = request.header(header::RANGE, format!("bytes={}-{last}", range.start));
         }
-        if let Some(authorization) = &self.0.authorization
-            && url::same_origin(uri, &self.0.origin)
-        {
+        if let Some(authorization) = authorization {
             request = request.header(header::AUTHORIZATION, authorization);
         }
         if url::is_loopback(uri) {

@@ -18,6 +18,12 @@ pub enum Error {
     )]
     Denied { what: String, status: u16 },
 
+    #[error(
+        "the hub does not accept the token in {token_source}, and refuses {what} without one; run \
+         `hf auth login`, or set HF_TOKEN to a token that has not expired"
+    )]
+    BadToken { what: String, token_source: String },
+
     #[error("the hub does not have {what}; check the repository and the revision")]
     NotFound { what: String },
 

@@ -80,13 +80,21 @@ impl Hub {
         Ok(Repo { hub: self.clone(), id: id.into(), commit, files_url })
     }
 
+    /// A mirror passes on the origin's links, and its users may be unable to reach the origin.
+    fn next_page(&self, page: &Uri, link: &str) -> Option<Uri> {
+        match link.find("/api/models/") {
+            Some(start) => url::parse(&format!("{}{}", self.endpoint(), &link[start..])),
+            None => url::follow(page, link).filter(|next| url::same_origin(next, page)),
+        }
+    }
+
     /// One page of JSON, and the address of the next.
     fn json<T: DeserializeOwned>(&self, what: &str, uri: &Uri) -> Result<(T, Option<Uri>)> {
         let once = || {
             let mut response = self.get(what, uri, None)?;
             let wrong = |reason| Failure::Wrong(Error::Answer { what: what.into(), reason });
             let next = text(&response, "link").and_then(next_link).map(|to| {
-                url::follow(uri, to).ok_or_else(|| wrong("its next page is out of reach".into()))
+                self.next_page(uri, to).ok_or_else(|| wrong("its next page is out of reach".into()))
             });
             let body = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec();
             let body = body.map_err(|error| match error {

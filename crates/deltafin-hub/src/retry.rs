@@ -21,6 +21,16 @@ pub(crate) enum Failure {
     Wrong(Error),
 }
 
+/// The seconds until every used-up quota in a `RateLimit` header, such as `"api";r=0;t=55`, is reset.
+pub(crate) fn reset_seconds(header: &str) -> Option<u64> {
+    let reset = |quota: &str| {
+        let value =
+            |key| quota.split(';').find_map(|part| part.trim().strip_prefix(key)?.parse().ok());
+        value("t=").filter(|_| value("r=").is_none_or(|left: u64| left == 0))
+    };
+    header.split(',').filter_map(reset).max()
+}
+
 /// Counts the failures since the last progress.
 #[derive(Debug, Clone)]
 pub(crate) struct Backoff {
@@ -96,6 +106,13 @@ mod tests {
         let mut backoff = Backoff::new(5, Duration::from_secs(1));
         assert_eq!(backoff.pause(busy(Some(300)), true).unwrap().as_secs(), 300);
         assert_eq!(backoff.pause(busy(Some(u64::MAX)), true).unwrap(), LONGEST_RETRY_AFTER);
+    }
+
+    #[test]
+    fn only_a_quota_that_is_used_up_sets_the_pause() {
+        assert_eq!(reset_seconds(r#""resolvers";r=0;t=55"#), Some(55));
+        assert_eq!(reset_seconds(r#""day"; r=9; t=8000, "api"; r=0; t=7"#), Some(7));
+        assert_eq!(reset_seconds(r#""api";r=3;t=200"#), None);
     }
 
     #[test]

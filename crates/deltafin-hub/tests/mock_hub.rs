@@ -182,7 +182,7 @@ fn the_token_reaches_the_hub_and_nothing_else() {
     setup.mock.require_token(TOKEN);
     let denied = setup.download(setup.builder().token(Some("hf_wrong".into()))).unwrap_err();
     assert!(denied.to_string().contains("HF_TOKEN") && !format!("{denied:?}").contains("hf_wrong"));
-    assert_eq!(setup.mock.requests(), 1, "a refusal is not retried");
+    assert_eq!(setup.mock.requests(), 2, "once with the token, and once without");
 
     let builder = setup.builder().token(Some(format!("{TOKEN}\n")));
     setup.download(builder.clone()).unwrap();
@@ -193,6 +193,37 @@ fn the_token_reaches_the_hub_and_nothing_else() {
 
     let broken = setup.builder().token(Some(format!("{TOKEN}\r\nX: y"))).build().unwrap_err();
     assert!(!format!("{broken:?}").contains(TOKEN));
+}
+
+#[test]
+fn a_public_repository_is_read_without_a_token_that_has_expired() {
+    let setup = Setup::new();
+    setup.mock.refuse_tokens();
+    setup.download(setup.builder().token(Some(TOKEN.into()))).unwrap();
+    assert_eq!(setup.mock.requests(), 3, "the refusal, the redirect and the file");
+}
+
+#[test]
+fn a_cdn_that_refuses_is_waited_for_as_long_as_a_busy_one() {
+    let setup = Setup::new();
+    (0..10).for_each(|_| setup.mock.fail_once(WEIGHTS, Fault::Forbidden));
+    setup.download(setup.builder().retries(10, Duration::from_micros(10))).unwrap();
+}
+
+#[test]
+fn a_used_up_quota_is_waited_out() {
+    let (setup, start) = (Setup::new(), Instant::now());
+    setup.mock.fail_once(WEIGHTS, Fault::QuotaUsedUp(1));
+    setup.download(setup.builder()).unwrap();
+    assert!(start.elapsed() >= Duration::from_secs(1));
+}
+
+#[test]
+fn the_next_page_is_asked_of_the_mirror_whatever_host_its_link_names() {
+    let (mirror, origin) = (Setup::new(), Setup::new());
+    mirror.mock.link_pages_to(&origin.mock);
+    assert_eq!(repo(mirror.builder()).files().unwrap().len(), 21);
+    assert_eq!(origin.mock.requests(), 0);
 }
 
 #[test]

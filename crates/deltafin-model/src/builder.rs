@@ -180,13 +180,15 @@ impl<'a> Builder<'a> {
 
     /// Checks the model and plans its memory without loading it, as if `available` bytes were usable.
     pub fn plan_for(self, available: u64) -> Result<Plan> {
-        Ok(self.prepare(available)?.plan)
+        Ok(self.prepare(self.open_weights()?, available)?.plan)
     }
 
     /// Opens the model.
     pub fn open(self) -> Result<Model> {
+        let weights = self.open_weights()?;
+        let fingerprint = weights.fingerprint()?;
         let Prepared { gpu, family, config, graph, catalog, encoding, source, plan } =
-            self.prepare(usable_memory())?;
+            self.prepare(weights, usable_memory())?;
         let meta_dir = catalog.weights.meta_dir().to_owned();
         let open = || Tokenizer::exists(&meta_dir).then(|| Tokenizer::open(&meta_dir));
         let tokenizer = self.tokenizer.map(Ok).or_else(open).transpose()?;
@@ -228,7 +230,7 @@ impl<'a> Builder<'a> {
         let ops = gpu.map_or_else(|| Backend::cpu(Isa::best(), plan.threads), Backend::on);
         let ops = ops.map_err(Error::Thread)?;
         Ok(Model(Arc::new(Parts {
-            fingerprint: snapshot::fingerprint(&meta_dir, &plan, &ops),
+            fingerprint: snapshot::fingerprint(&fingerprint, &plan, &ops),
             ops,
             ledger,
             ram,
@@ -244,7 +246,11 @@ impl<'a> Builder<'a> {
         })))
     }
 
-    fn prepare(&self, available: u64) -> Result<Prepared> {
+    fn open_weights(&self) -> Result<Weights> {
+        Ok(self.weights.clone().map_or_else(|| Weights::open(&self.dir, &self.storage), Ok)?)
+    }
+
+    fn prepare(&self, weights: Weights, available: u64) -> Result<Prepared> {
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = self.threads.unwrap_or(processors.min(MAX_THREADS));
         if !(1..=MAX_THREADS).contains(&threads) {
@@ -253,8 +259,6 @@ impl<'a> Builder<'a> {
             )));
         }
 
-        let weights =
-            self.weights.clone().map_or_else(|| Weights::open(&self.dir, &self.storage), Ok)?;
         let config = ConfigFile::read(&weights.meta_dir().join("config.json"))?;
         let (family, mut catalog) = (family(&config)?, Catalog::new(weights));
         let graph: Box<dyn Graph> = match family {

@@ -1,6 +1,8 @@
 //! A graph names its weights here. Small ones are read at once. Matrices are only checked and
 //! listed, so that memory can be planned before any is loaded.
 
+use std::collections::HashSet;
+
 use deltafin_storage::{Encoding, Table, Weights};
 
 use crate::Result;
@@ -36,12 +38,14 @@ pub(crate) struct Catalog {
     /// In the order of their stages.
     pub(crate) entries: Vec<Entry>,
     pub(crate) vector_bytes: u64,
+    /// The tensors that the graph has named.
+    claimed: HashSet<String>,
     stage: usize,
 }
 
 impl Catalog {
     pub(crate) fn new(weights: Weights) -> Self {
-        Self { weights, entries: Vec::new(), vector_bytes: 0, stage: 0 }
+        Self { weights, entries: Vec::new(), vector_bytes: 0, claimed: HashSet::new(), stage: 0 }
     }
 
     /// Builds each layer as a stage of its own. What is named afterwards belongs to the head.
@@ -58,19 +62,34 @@ impl Catalog {
         (0..count).map(layer).collect()
     }
 
-    /// Refuses weights that go on where the config ends, since the text would be fluent and wrong.
-    pub(crate) fn refuse_further_layer(&self, prefix: &str, config: &ConfigFile) -> Result<()> {
-        match self.weights.contains(&format!("{prefix}.{}.input_layernorm.weight", self.stage)) {
-            true => {
-                Err(config.refuse(format!("the weights have more layers than its {}", self.stage)))
-            }
-            false => Ok(()),
+    /// Refuses weights with a tensor that the graph has not named, since without it the text would
+    /// be fluent and wrong. `is_unused` tells the tensors that take no part in the result.
+    pub(crate) fn refuse_unclaimed(
+        &self,
+        config: &ConfigFile,
+        is_unused: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        let mut names = self.weights.names();
+        names.retain(|name| !self.claimed.contains(*name) && !is_unused(name));
+        let further_layer = format!("layers.{}.input_layernorm.weight", self.stage);
+        if names.iter().any(|name| name.ends_with(&further_layer)) {
+            return Err(
+                config.refuse(format!("the weights have more layers than its {}", self.stage))
+            );
+        }
+        match names.first() {
+            None => Ok(()),
+            Some(name) => Err(config.refuse(format!(
+                "the weights have {} tensors that such a model does not have, such as {name:?}",
+                names.len()
+            ))),
         }
     }
 
     pub(crate) fn linear(&mut self, name: &str, rows: usize, cols: usize) -> Result<Linear> {
         let name = format!("{name}.weight");
         self.weights.check_matrix(&name, rows, cols)?;
+        self.claimed.insert(name.clone());
         self.entries.push(Entry { name, rows, cols, stage: self.stage, pinned: false });
         Ok(Linear(self.entries.len() - 1))
     }
@@ -82,12 +101,16 @@ impl Catalog {
         Ok(linear)
     }
 
-    pub(crate) fn table(&self, name: &str, rows: usize, cols: usize) -> Result<Table> {
-        Ok(self.weights.table(&format!("{name}.weight"), rows, cols)?)
+    pub(crate) fn table(&mut self, name: &str, rows: usize, cols: usize) -> Result<Table> {
+        let name = format!("{name}.weight");
+        let table = self.weights.table(&name, rows, cols)?;
+        self.claimed.insert(name);
+        Ok(table)
     }
 
     pub(crate) fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let values = self.weights.vector(name, shape)?;
+        self.claimed.insert(name.to_owned());
         self.vector_bytes += size_of_val(&values[..]) as u64;
         Ok(values)
     }

@@ -97,6 +97,18 @@ impl ConfigFile {
         self.get(key).map_or(Ok(()), |_| self.require(key, only))
     }
 
+    /// Refuses a key that is set, and for which `announces_a_part` holds.
+    pub(crate) fn refuse_parts(&self, announces_a_part: impl Fn(&str) -> bool) -> Result<()> {
+        let mut settings = self.root.as_object().into_iter().flatten();
+        match settings.find(|(key, value)| !value.is_null() && announces_a_part(key)) {
+            Some((key, _)) => {
+                Err(self
+                    .refuse(format!("{key:?} announces a part of the model that Deltafin lacks")))
+            }
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn typed<T>(
         &self,
         key: &str,

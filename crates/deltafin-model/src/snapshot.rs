@@ -3,9 +3,6 @@
 //! The state has two kinds of part. *Pages* hold attention's entries for 64 positions, and are shared
 //! by every text with that prefix. K3's *recurrence* holds for one length only.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-
 use deltafin_kernels::{Backend, KvCache, Saved};
 
 use crate::ledger::Lease;
@@ -148,21 +145,7 @@ fn misfit() -> Error {
 }
 
 /// What decides the bits of a state: the weights, the spine's format and the back end.
-pub(crate) fn fingerprint(meta_dir: &Path, plan: &Plan, ops: &Backend) -> String {
+pub(crate) fn fingerprint(weights: &str, plan: &Plan, ops: &Backend) -> String {
     let processor = ops.gpu().map_or("CPU", |gpu| gpu.name());
-    format!("{ARITHMETIC} {processor} {:?} {}", plan.spine, stamp(meta_dir))
-}
-
-/// Changes whenever the weights in `dir` do, without reading them. A store or an upstream install
-/// keeps its weights elsewhere, and gets new ones only together with a new `config.json`.
-pub(crate) fn stamp(dir: &Path) -> String {
-    let files = std::fs::read_dir(dir).into_iter().flatten().flatten().filter_map(|entry| {
-        let name = entry.file_name().into_string().ok()?;
-        let counts = name == "config.json" || name.contains(".safetensors");
-        let file = std::fs::metadata(entry.path()).ok().filter(|_| counts)?;
-        Some((name, file.len(), file.ctime(), file.ctime_nsec()))
-    });
-    let mut files: Vec<_> = files.collect();
-    files.sort_unstable();
-    format!("{:?} {files:?}", dir.canonicalize().as_deref().unwrap_or(dir))
+    format!("{ARITHMETIC} {processor} {:?} {weights}", plan.spine)
 }

@@ -228,6 +228,12 @@ impl Recorder {
 }
 
 impl Model {
+    /// The hits so far in the tier of the expert cache that is in a GPU's own memory.
+    #[doc(hidden)]
+    pub fn vram_hits(&self) -> u64 {
+        self.0.card.as_ref().map_or(0, |card| card.cache.hits())
+    }
+
     /// What the expert cache and the drives have done since it was opened.
     #[doc(hidden)]
     pub fn totals(&self) -> Stats {
@@ -242,6 +248,6 @@ impl Model {
 
 fn cache_stats(model: &Model) -> CacheStats {
     let mut stats = model.0.cache.as_ref().map(|cache| cache.stats()).unwrap_or_default();
-    stats.hits += model.0.card.as_ref().map_or(0, |card| card.cache.hits());
+    stats.hits += model.vram_hits();
     stats
 }

@@ -9,7 +9,8 @@ use std::sync::{Arc, OnceLock};
 use deltafin_io::{AlignedBuf, BLOCK, Cause, DirectFile, checksum};
 use parking_lot::Mutex;
 
-use crate::{Error, Result};
+use crate::zeros::ZeroRule;
+use crate::{Error, Result, TensorInfo};
 
 /// The bytes of a spine tensor that one checksum covers: few enough that reading a single row of
 /// the embedding stays cheap.
@@ -45,6 +46,13 @@ pub(crate) struct Checks {
     pub(crate) warned: Arc<Warned>,
 }
 
+/// How a blob that no hash vouches for is searched for zeros.
+struct Screen {
+    rule: ZeroRule,
+    what: String,
+    remedy: String,
+}
+
 struct Place {
     path: PathBuf,
     offset: u64,
@@ -67,6 +75,7 @@ pub(crate) struct Blob {
     copies: Vec<Place>,
     len: u64,
     checks: Option<Checks>,
+    screen: Option<Screen>,
     /// Keeps the bytes in their place for as long as they may be read.
     _lock: Option<Arc<dyn Send + Sync>>,
 }
@@ -75,7 +84,7 @@ impl Blob {
     /// Bytes in somebody else's file, which has no checksums.
     pub(crate) fn plain(path: PathBuf, offset: u64, len: u64) -> Self {
         let copies = vec![Place { path, offset, file: OnceLock::new() }];
-        Self { copies, len, checks: None, _lock: None }
+        Self { copies, len, checks: None, screen: None, _lock: None }
     }
 
     /// Bytes in a store: at least one (file, offset), in the order in which they are to be tried.
@@ -85,11 +94,35 @@ impl Blob {
         checks: Checks,
     ) -> Self {
         let copies = copies.map(|(path, offset)| Place { path, offset, file: OnceLock::new() });
-        Self { copies: copies.collect(), len, checks: Some(checks), _lock: None }
+        Self { copies: copies.collect(), len, checks: Some(checks), screen: None, _lock: None }
     }
 
     pub(crate) fn holding(self, lock: Arc<dyn Send + Sync>) -> Self {
         Self { _lock: Some(lock), ..self }
+    }
+
+    /// Refuses from now on the zeros that the tensor `name` cannot have.
+    pub(crate) fn screened(self, name: &str, info: &TensorInfo, remedy: &str) -> Self {
+        let rule = ZeroRule::tensor(name, info, self.len);
+        Self { screen: Some(Screen { rule, what: name.into(), remedy: remedy.into() }), ..self }
+    }
+
+    fn screen(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        match &self.screen {
+            Some(Screen { rule, what, remedy }) if rule.is_broken_by(bytes, offset) => {
+                let place = self.path().display().to_string();
+                Err(Error::Zeros { what: what.clone(), place, remedy: remedy.clone() })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails if a row of zeros has too many others beside it.
+    pub(crate) fn screen_around(&self, row: usize) -> Result<()> {
+        let Some(screen) = &self.screen else { return Ok(()) };
+        let range = screen.rule.around(row);
+        let len = (range.end - range.start) as usize;
+        self.read(&mut self.scratch(len)?, range.start, len).map(drop)
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -123,13 +156,15 @@ impl Blob {
             let read = place
                 .file()
                 .and_then(|f| Ok(&*f.read_range(scratch, place.offset + offset, len)?));
-            return read.map_err(|cause| self.unreadable(cause));
+            let bytes = read.map_err(|cause| self.unreadable(cause))?;
+            return self.screen(bytes, offset).map(|()| bytes);
         };
         let lead = (offset % checks.block as u64) as usize;
         let start = offset - lead as u64;
         let end = (offset + len as u64).next_multiple_of(checks.block as u64).min(self.len);
         self.read_checked(checks, &mut scratch[..(end - start) as usize], start)?;
-        Ok(&scratch[lead..lead + len])
+        let bytes = &scratch[lead..lead + len];
+        self.screen(bytes, offset).map(|()| bytes)
     }
 
     /// Passes the whole blob to `visit`, in runs that are multiples of `unit` bytes.
@@ -150,12 +185,13 @@ impl Blob {
         let mut out = self.allocate(self.len as usize)?;
         if self.checks.is_none() {
             // In one call, an unaligned read needs its staging memory only once.
-            return self.read_blocks(&mut out, 0).map(|()| out);
+            self.read_blocks(&mut out, 0)?;
+        } else {
+            for (index, chunk) in out.chunks_mut(CHUNK).enumerate() {
+                self.read_blocks(chunk, (index * CHUNK) as u64)?;
+            }
         }
-        for (index, chunk) in out.chunks_mut(CHUNK).enumerate() {
-            self.read_blocks(chunk, (index * CHUNK) as u64)?;
-        }
-        Ok(out)
+        self.screen(&out, 0).map(|()| out)
     }
 
     /// Fills `out` with a range that starts on a checked block, and ends on one or with the blob.

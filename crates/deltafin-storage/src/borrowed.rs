@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use crate::blob::Blob;
 use crate::cache::ExpertSource;
+use crate::fingerprint::Fingerprint;
 use crate::layout::Layout;
 use crate::{Contents, Error, ExpertSpec, Result, TensorInfo, Weights};
 
@@ -38,6 +39,14 @@ impl Layout for Borrowed {
 
     fn tensor(&self, name: &str) -> Option<&TensorInfo> {
         self.lender.layout.tensor(self.name(name))
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.lender.names().into_iter().chain(self.aliases.keys().map(String::as_str)).collect()
+    }
+
+    fn fingerprint(&self, fingerprint: &mut Fingerprint) -> Result<()> {
+        self.lender.layout.fingerprint(fingerprint)
     }
 
     fn released(&self, name: &str) -> Result<Blob> {

@@ -49,6 +49,10 @@ pub enum Error {
     )]
     BadScale { path: PathBuf, layer: usize, expert: usize },
 
+    /// Weights hold a run of zeros that training does not leave.
+    #[error("{what} has a run of zeros in {place}, which no trained weight has; {remedy}")]
+    Zeros { what: String, place: String, remedy: String },
+
     /// No copy in a store has the right bytes.
     #[error("{what} has no sound copy: {causes}; {repair}")]
     Damaged { what: String, causes: String, repair: String },

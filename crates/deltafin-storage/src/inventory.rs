@@ -144,7 +144,13 @@ impl Inventory {
                 starts.push((part.shard, part.offset));
             }
         }
-        Ok(())
+        match self.k3_experts.keys().find(|&&(layer, expert)| spec.index(layer, expert).is_err()) {
+            Some((layer, expert)) => Err(Error::mismatch(
+                &self.dir,
+                format!("it also has expert {expert} of layer {layer}"),
+            )),
+            None => Ok(()),
+        }
     }
 
     /// The error for a missing tensor, which blames the shard that has the rest of its layer.

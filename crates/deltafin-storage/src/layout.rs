@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::blob::Blob;
 use crate::cache::{ExpertSource, Usage};
-
+use crate::fingerprint::Fingerprint;
 use crate::store::Origin;
 use crate::{Contents, Error, ExpertSpec, Result, TensorInfo};
 
@@ -15,6 +15,8 @@ pub(crate) struct Int8Blobs {
     pub(crate) values: Blob,
     /// `rows` little-endian `f16` values.
     pub(crate) scales: Blob,
+    /// These are optional files, which nothing repairs. If they fail, the matrix is quantised anew.
+    pub(crate) is_sidecar: bool,
 }
 
 /// A checkpoint, an upstream install or a store.
@@ -26,6 +28,12 @@ pub(crate) trait Layout: Send + Sync {
 
     /// A spine tensor's type and shape.
     fn tensor(&self, name: &str) -> Option<&TensorInfo>;
+
+    /// The names of the spine's tensors.
+    fn names(&self) -> Vec<&str>;
+
+    /// Adds whatever decides the bytes that this layout gives.
+    fn fingerprint(&self, fingerprint: &mut Fingerprint) -> Result<()>;
 
     /// The error for a tensor that is not there.
     fn lacks(&self, name: &str) -> Error {

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::cache::{ExpertRead, MatrixPlace};
 use crate::chores::read_bounded;
+use crate::zeros::ZeroRule;
 use crate::{Error, Result};
 
 pub(crate) const MAX_CONFIG_BYTES: u64 = 16 << 20;
@@ -205,10 +206,45 @@ impl ExpertSpec {
         ExpertRead { plan, gate, up, down }
     }
 
+    /// The rule for the zeros in `len` bytes of the down matrix, or of one of the other two.
+    pub(crate) fn zero_rule(&self, is_down: bool, len: usize) -> ZeroRule {
+        ZeroRule::matrix(len, if is_down { self.width } else { self.inner })
+    }
+
+    /// Refuses an expert in `slot` that has a run of zeros which no trained weight has.
+    pub(crate) fn screen(
+        &self,
+        (layer, expert): (usize, usize),
+        read: &ExpertRead,
+        slot: &[u8],
+        remedy: impl FnOnce() -> String,
+    ) -> Result<()> {
+        for (matrix, is_down) in [(&read.gate, false), (&read.up, false), (&read.down, true)] {
+            let is_broken = |part: &Range<usize>| {
+                self.zero_rule(is_down, part.len()).is_broken_by(&slot[part.clone()], 0)
+            };
+            let has_zeros = match matrix {
+                MatrixPlace::Mxfp4 { packed, scales } => is_broken(packed) || is_broken(scales),
+                MatrixPlace::Bf16(values) => is_broken(values),
+            };
+            if has_zeros {
+                let what = format!("expert {expert} of layer {layer}");
+                return Err(Error::Zeros { what, place: read.source(), remedy: remedy() });
+            }
+        }
+        Ok(())
+    }
+
     /// The stored shapes of a K3 expert's six tensors.
     pub(crate) fn k3_shapes(&self) -> [[usize; 2]; 6] {
         let (z, i) = (self.width, self.inner);
         [[i, z / 2], [i, z / GROUP], [z, i / 2], [z, i / GROUP], [i, z / 2], [i, z / GROUP]]
+    }
+
+    /// The tensors of the spine's listing that hold experts. K3's experts are not in that listing.
+    pub fn stack_names(&self) -> Vec<String> {
+        let layers = self.layers().filter(|_| self.kind == ExpertKind::Granite);
+        layers.flat_map(|layer| self.granite_stacks(layer)).map(|(name, _)| name).collect()
     }
 
     /// Names and shapes of the two tensors that stack a Granite layer's experts.

@@ -115,6 +115,9 @@ impl Table {
         }
         let mut scratch = self.scratch.lock();
         let bytes = self.blob.read(&mut scratch, (2 * index * cols) as u64, 2 * cols)?;
+        if bytes.iter().all(|&byte| byte == 0) {
+            self.blob.screen_around(index)?;
+        }
         for (out, &value) in out.iter_mut().zip(bytes.as_chunks::<2>().0) {
             *out = widen(value);
         }

@@ -8,12 +8,13 @@ use deltafin_hub::Hub;
 
 use crate::blob::Blob;
 use crate::cache::{ExpertSource, Usage};
+use crate::fingerprint::Fingerprint;
 use crate::inventory::expect;
 use crate::layout::Layout;
-use crate::sidecar::WithSidecars;
+use crate::sidecar::{self, WithSidecars};
 use crate::spine::{self, Encoding, SpineMatrix, Table};
 use crate::store::{self, Fetch, Store};
-use crate::{Dtype, Error, ExpertSpec, Result, TensorInfo, Upstream};
+use crate::{Dtype, Error, ExpertSpec, Result, TensorInfo, Upstream, model_folder};
 
 /// The most rows or columns in a matrix, and the most values in a vector.
 pub(crate) const MAX_DIMENSION: usize = 1 << 24;
@@ -24,6 +25,7 @@ pub struct OpenOptions {
     pub(crate) expert_dirs: Vec<PathBuf>,
     pub(crate) hub: Option<Hub>,
     pub(crate) fetch: Option<Arc<dyn Fetch>>,
+    pub(crate) allow_zeros: bool,
 }
 
 impl OpenOptions {
@@ -31,6 +33,15 @@ impl OpenOptions {
     #[must_use]
     pub fn expert_dir(mut self, dir: impl Into<PathBuf>) -> Self {
         self.expert_dirs.push(dir.into());
+        self
+    }
+
+    /// Takes a checkpoint's holes for weights, so that the real model's layout can be planned and
+    /// read without its 1.5 TB.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn allow_zeros(mut self) -> Self {
+        self.allow_zeros = true;
         self
     }
 
@@ -86,7 +97,7 @@ impl Kind {
 ///
 /// No weights are opened, and none need be there.
 pub fn meta_dir(dir: impl AsRef<Path>) -> Result<PathBuf> {
-    let dir = dir.as_ref();
+    let dir = &model_folder(dir.as_ref());
     match Kind::of(dir)? {
         Kind::Checkpoint => Ok(dir.to_owned()),
         Kind::Upstream => Ok(Upstream::meta_dir_of(dir)),
@@ -103,7 +114,7 @@ pub struct Weights {
 impl Weights {
     /// Opens the model in `dir`, reading only what describes its tensors.
     pub fn open(dir: impl AsRef<Path>, options: &OpenOptions) -> Result<Self> {
-        let dir = dir.as_ref();
+        let dir = &model_folder(dir.as_ref());
         let layout: Arc<dyn Layout> = match Kind::of(dir)? {
             Kind::Checkpoint | Kind::Upstream => Arc::new(WithSidecars::open(dir, options)?),
 
@@ -120,6 +131,18 @@ impl Weights {
     /// Whether the spine has a tensor of this name.
     pub fn contains(&self, name: &str) -> bool {
         self.layout.tensor(name).is_some()
+    }
+
+    /// The names of the spine's tensors.
+    pub fn names(&self) -> Vec<&str> {
+        self.layout.names()
+    }
+
+    /// Changes whenever the bytes that these weights give may have. Take it before reading them.
+    pub fn fingerprint(&self) -> Result<String> {
+        let mut fingerprint = Fingerprint::default();
+        self.layout.fingerprint(&mut fingerprint)?;
+        Ok(fingerprint.finish())
     }
 
     /// A spine tensor's dimensions.
@@ -150,13 +173,18 @@ impl Weights {
     ) -> Result<SpineMatrix> {
         check_dimensions(name, &[rows, cols])?;
         let blob = self.released(name, Dtype::Bf16, &[rows, cols])?;
-        match encoding {
-            Encoding::Bf16 => SpineMatrix::released(&blob),
-            Encoding::RowInt8 => match self.layout.int8(name)? {
-                Some(stored) => SpineMatrix::stored_int8(name, &stored),
-                None => SpineMatrix::quantised(name, &blob, cols),
-            },
+        if encoding == Encoding::Bf16 {
+            return SpineMatrix::released(&blob);
         }
+        if let Some(stored) = self.layout.int8(name)? {
+            match SpineMatrix::stored_int8(name, &stored) {
+                // Small weights beside a large one round to zero. The released ones will tell.
+                Err(Error::Zeros { .. }) if !stored.is_sidecar => {}
+                Err(_) if stored.is_sidecar => sidecar::warn_of_int8(stored.values.path()),
+                result => return result,
+            }
+        }
+        SpineMatrix::quantised(name, &blob, cols)
     }
 
     /// Checks that [`matrix`](Self::matrix) will find this matrix, without reading it.

@@ -1,24 +1,61 @@
 //! JSON as Python reads and writes it, since that is what the models saw in training.
 //!
-//! `serde_json::Value` will not do: it rounds integers beyond 64 bits and prints floats otherwise.
+//! A value is a view of its source text, and is read only as far as it is asked about. A tree such
+//! as `serde_json::Value` would take forty times the size of dense text, round integers beyond 64
+//! bits, and print floats otherwise.
 
-use std::{collections::HashMap, fmt};
+use std::borrow::Cow;
+use std::iter;
 
-use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
+use serde::de::{Deserialize, Error as _};
 use serde_json::value::RawValue;
 
 /// Each level of nesting is scanned once more, and takes a stack frame.
 pub(crate) const MAX_DEPTH: usize = 64;
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Json {
+/// The text of one well-formed JSON value.
+#[derive(Clone, Copy, Debug)]
+pub struct Json<'a>(&'a str);
+
+/// A [`Json`] that owns its text.
+#[derive(Clone, Debug)]
+pub(crate) struct JsonBuf(Box<str>);
+
+impl JsonBuf {
+    pub(crate) fn json(&self) -> Json<'_> {
+        Json(&self.0)
+    }
+}
+
+impl PartialEq for JsonBuf {
+    fn eq(&self, other: &Self) -> bool {
+        self.json().dump(Style::SPACED) == other.json().dump(Style::SPACED)
+    }
+}
+
+/// The six kinds of value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names are JSON's")]
+pub enum Kind {
     Null,
-    Bool(bool),
-    /// Spelled as Python prints it.
-    Number(String),
-    String(String),
-    Array(Vec<Json>),
-    Object(Vec<(String, Json)>),
+    Boolean,
+    Number,
+    String,
+    Array,
+    Object,
+}
+
+impl Kind {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Null => "null",
+            Self::Boolean => "boolean",
+            Self::Number => "number",
+            Self::String => "string",
+            Self::Array => "array",
+            Self::Object => "object",
+        }
+    }
 }
 
 /// The arguments of Python's `json.dumps`, with `ensure_ascii` off.
@@ -41,156 +78,233 @@ impl Style {
     fn break_line(self, depth: usize, out: &mut String) {
         if let Some(indent) = self.indent {
             out.push('\n');
-            out.extend(std::iter::repeat_n(' ', indent * depth));
+            out.extend(iter::repeat_n(' ', indent * depth));
         }
     }
 }
 
-impl Json {
-    pub(crate) fn parse(text: &str) -> serde_json::Result<Self> {
-        Self::from_raw(serde_json::from_str(text)?, 0)
+impl<'a> Json<'a> {
+    /// Checks `text`, which may be nested 64 levels deep and be up to 4 GiB long.
+    pub fn parse(text: &'a str) -> serde_json::Result<Self> {
+        if u32::try_from(text.len()).is_err() {
+            return Err(serde_json::Error::custom("it is longer than 4 GiB"));
+        }
+        let json = Self(serde_json::from_str::<&RawValue>(text)?.get());
+        json.check(0).map(|()| json)
     }
 
-    fn from_raw(raw: &RawValue, depth: usize) -> serde_json::Result<Self> {
+    /// The value with which `text` begins. Only its syntax is checked, so it may be deep, and its
+    /// strings need not be Unicode.
+    pub(crate) fn first_of(text: &'a str) -> Option<Self> {
+        let raw = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(text));
+        Some(Self(raw.ok()?.get()))
+    }
+
+    fn check(self, depth: usize) -> serde_json::Result<()> {
         if depth > MAX_DEPTH {
-            return Err(serde_json::Error::custom(format!(
-                "more than {MAX_DEPTH} levels of nesting"
-            )));
+            let problem = format!("more than {MAX_DEPTH} levels of nesting");
+            return Err(serde_json::Error::custom(problem));
         }
-        let text = raw.get();
-        Ok(match type_name(raw) {
-            "null" => Self::Null,
-            "boolean" => Self::Bool(text == "true"),
-            "string" => Self::String(serde_json::from_str(text)?),
-            "array" => {
-                let items: Vec<&RawValue> = serde_json::from_str(text)?;
-                let items = items.into_iter().map(|item| Self::from_raw(item, depth + 1));
-                Self::Array(items.collect::<Result<_, _>>()?)
-            }
-            "object" => {
-                // A repeated key keeps its first place and its last value.
-                let (mut members, mut places) = (Vec::new(), HashMap::new());
-                for (key, value) in serde_json::from_str::<Members>(text)?.0 {
-                    let place = *places.entry(key.clone()).or_insert(members.len());
-                    let member = (key, Self::from_raw(value, depth + 1)?);
-                    match members.get_mut(place) {
-                        Some(earlier) => *earlier = member,
-                        None => members.push(member),
-                    }
-                }
-                Self::Object(members)
-            }
-            _ if text.contains(['.', 'e', 'E']) => {
-                Self::float(text.parse().map_err(serde_json::Error::custom)?)
-            }
-            _ => Self::Number(if text == "-0" { "0" } else { text }.to_owned()),
-        })
+        if self.kind() == Kind::String && self.0.contains("\\u") {
+            serde_json::from_str::<String>(self.0)?;
+        }
+        self.children().try_for_each(|child| child.check(depth + 1))
     }
 
-    pub(crate) fn float(value: f64) -> Self {
-        // `Debug` has Python's digits and its thresholds for an exponent, but not its padding.
-        let text = format!("{value:?}");
-        Self::Number(match text.split_once('e') {
-            Some((digits, exponent)) => match exponent.strip_prefix('-') {
-                Some(magnitude) => format!("{digits}e-{magnitude:0>2}"),
-                None => format!("{digits}e+{exponent:0>2}"),
-            },
-            None => text.replace("inf", "Infinity"),
-        })
+    /// Its text as it was written.
+    pub fn source(self) -> &'a str {
+        self.0
     }
 
-    /// An object's member, unless it is absent or null.
-    pub(crate) fn get(&self, key: &str) -> Option<&Self> {
-        let Self::Object(members) = self else { return None };
-        members.iter().find(|(name, value)| name == key && *value != Self::Null).map(|(_, v)| v)
+    pub(crate) fn to_buf(self) -> JsonBuf {
+        JsonBuf(self.0.into())
     }
 
-    pub(crate) fn type_name(&self) -> &'static str {
-        match self {
-            Self::Null => "null",
-            Self::Bool(_) => "boolean",
-            Self::Number(_) => "number",
-            Self::String(_) => "string",
-            Self::Array(_) => "array",
-            Self::Object(_) => "object",
+    /// What kind of value it is.
+    pub fn kind(self) -> Kind {
+        match self.0.as_bytes().first() {
+            Some(b'"') => Kind::String,
+            Some(b'{') => Kind::Object,
+            Some(b'[') => Kind::Array,
+            Some(b't' | b'f') => Kind::Boolean,
+            Some(b'n') => Kind::Null,
+            _ => Kind::Number,
         }
     }
 
-    pub(crate) fn dump(&self, style: Style) -> String {
+    /// A string's text.
+    pub fn text(self) -> Option<Cow<'a, str>> {
+        let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
+        match inner.contains('\\') {
+            true => serde_json::from_str(self.0).ok().map(Cow::Owned),
+            false => Some(Cow::Borrowed(inner)),
+        }
+    }
+
+    /// An array's items, or an object's keys and values in turn.
+    fn children(self) -> impl Iterator<Item = Self> {
+        let mut rest = self.0.strip_prefix(['[', '{']).unwrap_or_default();
+        iter::from_fn(move || {
+            rest = rest.trim_start_matches([',', ':', ' ', '\t', '\r', '\n']);
+            if rest.is_empty() || rest.starts_with([']', '}']) {
+                return None;
+            }
+            let child = Self::first_of(rest)?;
+            rest = &rest[child.0.len()..];
+            Some(child)
+        })
+    }
+
+    /// An array's items. Any other value has none.
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        self.children().take_while(move |_| self.kind() == Kind::Array)
+    }
+
+    /// An object's keys and values as they were written: in order, repeats included.
+    pub(crate) fn pairs(self) -> impl Iterator<Item = (Self, Self)> {
+        let mut children = self.children().take_while(move |_| self.kind() == Kind::Object);
+        iter::from_fn(move || children.next().zip(children.next()))
+    }
+
+    /// An object's member, unless it is absent or null. Of a repeated key, the last value counts.
+    pub fn get(self, key: &str) -> Option<Self> {
+        let named = self.pairs().filter(|(name, _)| name.text().is_some_and(|name| name == key));
+        named.last().map(|(_, value)| value).filter(|value| value.kind() != Kind::Null)
+    }
+
+    /// An object's members, sorted by key.
+    pub fn members(self) -> Members<'a> {
+        let mut members = Vec::with_capacity(self.pairs().count());
+        for (key, value) in self.pairs() {
+            let at = (value.0.as_ptr().addr() - self.0.as_ptr().addr()) as u32;
+            members.push(Member { key: key.text().unwrap_or_default(), first: at, last: at });
+        }
+        members.sort_unstable_by(|a, b| (&a.key, a.first).cmp(&(&b.key, b.first)));
+        members.dedup_by(|later, kept| {
+            let is_repeat = later.key == kept.key;
+            if is_repeat {
+                kept.last = later.last;
+            }
+            is_repeat
+        });
+        members.shrink_to_fit();
+        Members { object: self.0, members }
+    }
+
+    /// The same in the order in which they were written.
+    pub(crate) fn members_in_order(self) -> Members<'a> {
+        let mut members = self.members();
+        members.members.sort_unstable_by_key(|member| member.first);
+        members
+    }
+
+    /// How many values it consists of, itself included.
+    pub(crate) fn count_values(self) -> usize {
+        let inner = self.items().chain(self.pairs().map(|(_, value)| value));
+        1 + inner.map(Self::count_values).sum::<usize>()
+    }
+
+    pub(crate) fn dump(self, style: Style) -> String {
         let mut out = String::new();
         self.write(style, 0, &mut out);
         out
     }
 
-    fn write(&self, style: Style, depth: usize, out: &mut String) {
-        let (brackets, mut entries): (_, Vec<(Option<&str>, &Self)>) = match self {
-            Self::Null => return out.push_str("null"),
-            Self::Bool(value) => return out.push_str(if *value { "true" } else { "false" }),
-            Self::Number(text) => return out.push_str(text),
-            Self::String(text) => return out.push_str(&quote(text)),
-            Self::Array(items) => (['[', ']'], items.iter().map(|item| (None, item)).collect()),
-            Self::Object(members) => {
-                (['{', '}'], members.iter().map(|(key, value)| (Some(&**key), value)).collect())
+    /// Appends it to `out`, as a value that is nested `depth` levels deep.
+    pub(crate) fn write(self, style: Style, depth: usize, out: &mut String) {
+        match self.kind() {
+            Kind::Number if self.0.contains(['.', 'e', 'E']) => {
+                out.push_str(&float(self.0.parse().unwrap_or(f64::NAN)));
             }
-        };
-        if style.sort_keys {
-            entries.sort_by_key(|(key, _)| *key);
-        }
-        out.push(brackets[0]);
-        for (index, (key, value)) in entries.iter().enumerate() {
-            if index > 0 {
-                out.push_str(style.comma);
+            Kind::Number if self.0 == "-0" => out.push('0'),
+            Kind::String if self.0.contains('\\') => {
+                out.push_str(&quote(&self.text().unwrap_or_default()));
             }
-            style.break_line(depth + 1, out);
-            if let Some(key) = key {
-                out.push_str(&quote(key));
-                out.push_str(style.colon);
+            Kind::Null | Kind::Boolean | Kind::Number | Kind::String => out.push_str(self.0),
+            Kind::Array => {
+                write_all(['[', ']'], self.items().map(|item| (None, item)), style, depth, out)
             }
-            value.write(style, depth + 1, out);
+            Kind::Object => {
+                let members =
+                    if style.sort_keys { self.members() } else { self.members_in_order() };
+                let entries = members.iter().map(|(key, value)| (Some(key), value));
+                write_all(['{', '}'], entries, style, depth, out);
+            }
         }
-        if !entries.is_empty() {
-            style.break_line(depth, out);
+    }
+}
+
+fn write_all<'a>(
+    brackets: [char; 2],
+    entries: impl Iterator<Item = (Option<&'a str>, Json<'a>)>,
+    style: Style,
+    depth: usize,
+    out: &mut String,
+) {
+    let mut is_empty = true;
+    out.push(brackets[0]);
+    for (key, value) in entries {
+        if !is_empty {
+            out.push_str(style.comma);
         }
-        out.push(brackets[1]);
+        is_empty = false;
+        style.break_line(depth + 1, out);
+        if let Some(key) = key {
+            out.push_str(&quote(key));
+            out.push_str(style.colon);
+        }
+        value.write(style, depth + 1, out);
+    }
+    if !is_empty {
+        style.break_line(depth, out);
+    }
+    out.push(brackets[1]);
+}
+
+/// `Debug` has Python's digits and its thresholds for an exponent, but not its padding.
+fn float(value: f64) -> String {
+    let text = format!("{value:?}");
+    match text.split_once('e') {
+        Some((digits, exponent)) => match exponent.strip_prefix('-') {
+            Some(magnitude) => format!("{digits}e-{magnitude:0>2}"),
+            None => format!("{digits}e+{exponent:0>2}"),
+        },
+        None => text.replace("inf", "Infinity"),
     }
 }
 
 pub(crate) fn quote(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
+    serde_json::to_string(text).expect("any string can be written as JSON")
 }
 
-pub(crate) fn type_name(raw: &RawValue) -> &'static str {
-    match raw.get().as_bytes().first() {
-        Some(b'"') => "string",
-        Some(b'{') => "object",
-        Some(b'[') => "array",
-        Some(b't' | b'f') => "boolean",
-        Some(b'n') => "null",
-        _ => "number",
-    }
+/// An object's members, with each key once: in its first place, and with its last value.
+#[derive(Default)]
+pub struct Members<'a> {
+    object: &'a str,
+    members: Vec<Member<'a>>,
 }
 
-/// An object's members as they were written: in order, repeats included, values as source text.
-pub(crate) struct Members<'a>(pub(crate) Vec<(String, &'a RawValue)>);
-
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Members(Vec::new()))
-    }
+/// An object may have millions, so values are kept as offsets into its text.
+struct Member<'a> {
+    key: Cow<'a, str>,
+    first: u32,
+    last: u32,
 }
 
-impl<'de> Visitor<'de> for Members<'de> {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("an object")
+impl<'a> Members<'a> {
+    fn value(&self, member: &Member) -> Json<'a> {
+        Json::first_of(&self.object[member.last as usize..]).unwrap_or(Json("null"))
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(member) = map.next_entry()? {
-            self.0.push(member);
-        }
-        Ok(self)
+    /// Each key and its value.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Json<'a>)> {
+        self.members.iter().map(|member| (&*member.key, self.value(member)))
+    }
+
+    /// A key's value, among members that are sorted.
+    pub fn get(&self, key: &str) -> Option<Json<'a>> {
+        let index = self.members.binary_search_by(|member| (*member.key).cmp(key)).ok()?;
+        Some(self.value(&self.members[index]))
     }
 }
 

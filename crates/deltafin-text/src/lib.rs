@@ -32,7 +32,8 @@ mod constraint;
 mod decoder;
 mod error;
 mod files;
-mod json;
+#[doc(hidden)]
+pub mod json;
 mod k3;
 mod parser;
 mod request;

@@ -122,9 +122,11 @@ impl Tokenizer {
             (Controls::Recognised, Format::K3(_)) => {
                 k3::cut(text).into_iter().flat_map(split).collect()
             }
-            (Controls::Recognised, Format::Template(_)) => split(text),
+            (Controls::Recognised, Format::Template(_)) => split(text).collect(),
         };
-        self.inner.encoder.encode_within(&segments, self.limit)
+        let mut encoding = self.inner.encoder.begin(self.limit);
+        segments.into_iter().for_each(|segment| encoding.push(segment));
+        encoding.finish()
     }
 
     /// Encodes a conversation and opens the model's next turn. Nothing in the request can produce
@@ -136,12 +138,12 @@ impl Tokenizer {
         if request.messages.is_empty() {
             return Err(Error::request("the conversation is empty; send at least one message"));
         }
-        let segments = match &self.inner.format {
-            Format::K3(format) => format.render(request)?,
-            Format::Template(format) => format.render(&self.inner.vocabulary, request)?,
+        let encoding = self.inner.encoder.begin(self.limit);
+        let ids = match &self.inner.format {
+            Format::K3(format) => format.encode(request, encoding)?,
+            Format::Template(format) => format.encode(&self.inner.vocabulary, request, encoding)?,
         };
         let offers_tools = request.tools.is_some() && request.tool_choice != ToolChoice::None;
-        let ids = self.inner.encoder.encode_within(&segments, self.limit)?;
         Ok(Prompt { offers_tools, ..self.prompt(ids) })
     }
 

@@ -117,15 +117,15 @@ impl Vocabulary {
     }
 
     /// Cuts `text` into the control tokens that it spells and the stretches between them.
-    pub(crate) fn split_at_controls<'a>(&self, text: &'a str) -> Vec<Segment<'a>> {
-        let mut segments = Vec::new();
+    pub(crate) fn split_at_controls<'a>(&self, text: &'a str) -> impl Iterator<Item = Segment<'a>> {
         let mut done = 0;
-        for found in self.spellings.find_iter(text) {
-            segments.push(Segment::Text(text[done..found.start()].into()));
-            segments.push(Segment::Control(self.control_ids[found.pattern().as_usize()]));
-            done = found.end();
-        }
-        segments.push(Segment::Text(text[done..].into()));
-        segments
+        let controls = self.spellings.find_iter(text).map(Some).chain([None]);
+        controls.flat_map(move |found| {
+            let before = &text[done..found.map_or(text.len(), |found| found.start())];
+            done = found.map_or(text.len(), |found| found.end());
+            let control =
+                found.map(|found| Segment::Control(self.control_ids[found.pattern().as_usize()]));
+            [Segment::Text(before.into())].into_iter().chain(control)
+        })
     }
 }

@@ -43,7 +43,8 @@ fn route(shared: &Shared, stream: &TcpStream, request: &Request, at_cdn: bool) -
     let sent = request.headers.get("authorization");
     state.token_reached_cdn |= at_cdn && sent.is_some();
     let wanted = state.token.as_ref().map(|token| format!("Bearer {token}"));
-    if !at_cdn && wanted.is_some() && sent != wanted.as_ref() {
+    let origin = state.origin.unwrap_or(shared.hub);
+    if !at_cdn && (wanted.is_some() || state.refuses_tokens) && sent != wanted.as_ref() {
         return reply(stream, 401, "", "");
     }
     let path = request.path.strip_prefix("/api/models").unwrap_or(&request.path);
@@ -67,8 +68,7 @@ fn route(shared: &Shared, stream: &TcpStream, request: &Request, at_cdn: bool) -
                 json!({ "type": "file", "path": name, "size": size, "oid": file.git_id, "lfs": lfs })
             });
             let (path, next) = (&request.path, start + PAGE);
-            let link =
-                format!("Link: <http://{}{path}?cursor={next}>; rel=\"next\"\r\n", shared.hub);
+            let link = format!("Link: <http://{origin}{path}?cursor={next}>; rel=\"next\"\r\n");
             let link = if next < files.len() { &link } else { "" };
             reply(stream, 200, link, &page.collect::<serde_json::Value>().to_string())
         }
@@ -110,6 +110,11 @@ fn send_file(
 
     let range = match (fault, range) {
         (Some(Fault::Unauthorized), _) => return reply(stream, 401, "", ""),
+        (Some(Fault::Forbidden), _) => return reply(stream, 403, "", ""),
+        (Some(Fault::QuotaUsedUp(seconds)), _) => {
+            let header = format!("RateLimit: \"resolvers\";r=0;t={seconds}\r\n");
+            return reply(stream, 429, &header, "");
+        }
         (Some(Fault::RangeNotSatisfiable), _) => return reply(stream, 416, "", ""),
         (Some(Fault::RateLimited(seconds)), _) => {
             return reply(stream, 429, &format!("Retry-After: {seconds}\r\n"), "");

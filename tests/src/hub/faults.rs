@@ -6,6 +6,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 pub enum Fault {
     /// 401 from the host that holds the file; from the CDN, an expired signature.
     Unauthorized,
+    /// 403 from the host that holds the file, as from a CDN that throttles.
+    Forbidden,
+    /// 429, with this many seconds in `RateLimit`.
+    QuotaUsedUp(u64),
     /// 416, though the range is valid.
     RangeNotSatisfiable,
     /// 429, with this many seconds in `Retry-After`.

@@ -34,6 +34,9 @@ struct Shared {
 struct State {
     repos: BTreeMap<String, BTreeMap<String, Arc<File>>>,
     token: Option<String>,
+    refuses_tokens: bool,
+    /// The host that links to further pages name, if it is not the hub.
+    origin: Option<SocketAddr>,
     scripted: VecDeque<(String, Fault)>,
     /// Bytes that will be sent wrong: a file's name, an offset, and whether every time.
     flips: Vec<(String, u64, bool)>,
@@ -106,6 +109,16 @@ impl MockHub {
     /// Answers 401 to every request that lacks this token.
     pub fn require_token(&self, token: &str) {
         self.0.state().token = Some(token.into());
+    }
+
+    /// Answers 401 to every request that has a token, as the hub does when it has expired.
+    pub fn refuse_tokens(&self) {
+        self.0.state().refuses_tokens = true;
+    }
+
+    /// Names `origin` in its links to further pages, as a mirror does.
+    pub fn link_pages_to(&self, origin: &Self) {
+        self.0.state().origin = Some(origin.0.hub);
     }
 
     /// Spoils the next answer for a file whose name contains `name`.

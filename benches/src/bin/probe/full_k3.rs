@@ -3,8 +3,8 @@
 
 use anyhow::Result;
 use deltafin_model::{Device, Model};
-use deltafin_storage::ExpertSpec;
 use deltafin_storage::projection::{Compute, Drafts, Rig, Routes, project};
+use deltafin_storage::{ExpertSpec, OpenOptions};
 use deltafin_tests::full_size;
 use serde_json::{Value, json};
 
@@ -34,7 +34,10 @@ pub(crate) fn run(workload: Workload) -> Result<Value> {
     ] {
         for (device, bandwidth, flops) in [("GPU-class", 400e9, 8e12), ("CPU-class", 120e9, 1e12)] {
             let rig = |set_aside| -> Result<Rig> {
-                let builder = Model::builder(&checkpoint).device(Device::Cpu).threads(16);
+                let builder = Model::builder(&checkpoint)
+                    .storage(OpenOptions::default().allow_zeros())
+                    .device(Device::Cpu)
+                    .threads(16);
                 let plan = builder.set_aside(set_aside).plan_for((gib << 30) * 3 / 4)?;
                 let rig = Rig::new(rates).cache_bytes(plan.expert_cache);
                 let compute = (Compute::k3_decode(bandwidth), Compute::k3_prefill(flops));

@@ -81,7 +81,8 @@ pub(super) fn parse_drive(text: &str) -> Result<DriveOptions, String> {
     }
 }
 
-pub(crate) fn run(args: Args) -> Result<()> {
+pub(crate) fn run(mut args: Args) -> Result<()> {
+    args.source = deltafin_storage::model_folder(&args.source);
     let source = Weights::open(&args.source, &compat::open_options())?;
     let mut options =
         args.drives.into_iter().fold(StoreOptions::new(&args.out), StoreOptions::drive);

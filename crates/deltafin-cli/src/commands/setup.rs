@@ -94,7 +94,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }
         return outln!("The starter is in {}.", args.model.locate()?.dir.display());
     }
-    let dir = match (&args.repo, args.out.or_else(|| args.model.named_folder())) {
+    let named = args.out.or_else(|| args.model.named_folder());
+    let is_named = named.is_some();
+    let dir = match (&args.repo, named) {
         (_, Some(dir)) => dir,
         // Only Kimi K3 may go where Kimi K3 is looked for.
         (Some(repo), None) if repo != KIMI_K3.id => {
@@ -112,6 +114,22 @@ pub(crate) fn run(args: Args) -> Result<()> {
              stores; make a store of it with `deltafin pack`",
             dir.display()
         );
+    }
+    let wants_k3 =
+        args.repo.as_ref().is_none_or(|repo| repo == KIMI_K3.id) && args.revision.is_none();
+    if wants_k3
+        && !dir.exists()
+        && let Some(cached) = location::cached_k3()
+    {
+        let (from, to) = (terminal::quoted(&cached), terminal::quoted(&dir));
+        let news = format!(
+            "Kimi K3 is in the Hugging Face cache already, and runs from there.\n\
+             `deltafin pack {from} --out {to}` makes a store of it without a download."
+        );
+        if !is_named && !shapes_a_store {
+            return outln!("{news}\n`deltafin setup-dspark` adds its drafter.");
+        }
+        say!("{news}");
     }
     let mut job = Job::new(&dir, args.workers.into());
     job.store = args.drives.into_iter().fold(job.store, StoreOptions::drive);

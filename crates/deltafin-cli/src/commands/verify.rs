@@ -1,11 +1,11 @@
-//! `deltafin verify`: checks every copy in a store, and repairs it on request.
+//! `deltafin verify`: reads all of a model's weights to check them, and repairs a store on request.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use deltafin_hub::STARTER;
 use deltafin_storage::{
-    Upstream, Weights,
+    Upstream, Weights, install,
     store::{self, Repair},
 };
 
@@ -21,6 +21,14 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DIR", requires = "repair")]
     from: Option<PathBuf>,
 
+    /// Check a checkpoint against the hashes of this repository [default: the one it came from]
+    #[arg(long, value_name = "OWNER/NAME", conflicts_with = "repair")]
+    repo: Option<String>,
+
+    /// That repository's branch, tag or commit
+    #[arg(long, requires = "repo", default_value = "main")]
+    revision: String,
+
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -28,11 +36,17 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     let dir = args.model.existing()?;
     care::stay_awake();
-    if !store::is_store(&dir) && Upstream::is_at(&dir) {
-        return upstream(&dir, args.repair);
-    }
     if hub::cache().is_ok_and(|cache| cache.find(&STARTER).as_ref() == Some(&dir)) {
         return starter(&dir);
+    }
+    let is_store = store::is_store(&dir);
+    ensure!(
+        args.repo.is_none() || !is_store && !Upstream::is_at(&dir),
+        "{} is not a checkpoint, and knows where it came from; leave --repo out",
+        dir.display()
+    );
+    if !is_store {
+        return in_place(&dir, &args);
     }
     let mut repair = Repair::default();
     if let Some(from) = &args.from {
@@ -62,24 +76,27 @@ fn starter(dir: &Path) -> Result<()> {
     outln!("The starter is sound.")
 }
 
-fn upstream(dir: &Path, repair: bool) -> Result<()> {
+fn in_place(dir: &Path, args: &Args) -> Result<()> {
     ensure!(
-        !repair,
-        "{} is an upstream install, which Deltafin never modifies; run `deltafin verify` without \
-         --repair to see what is damaged",
+        !args.repair,
+        "{} is not a store, and Deltafin never modifies a checkpoint or an upstream install; run \
+         `deltafin verify` without --repair to see what is damaged",
         dir.display()
     );
+    let repo = match &args.repo {
+        Some(id) => Some(hub::online()?.repo(id, &args.revision)?),
+        None => None,
+    };
     let bar = Bar::long("Verifying");
-    let install = Upstream::open(dir, &compat::open_options())?;
-    let (problems, unchecked) = install.verify(&|done, total| bar.set(done, total))?;
+    let progress = |done, total| bar.set(done, total);
+    let audit = install::audit(dir, &hub::open_options(), repo.as_ref(), &progress)?;
     drop(bar);
-    problems.iter().for_each(|problem| say!("{problem}"));
-    ensure!(
-        problems.is_empty(),
-        "the install is damaged; move the bad files away, and `deltafin setup --full` downloads \
-         them again"
-    );
-    outln!(
-        "Found no damage. {unchecked} experts have no second copy or hash to be checked against."
-    )
+    audit.problems.iter().for_each(|problem| say!("{problem}"));
+    let printed = outln!("{audit}");
+    let remedy = match Upstream::is_at(dir) {
+        true => "move the bad files away, and `deltafin setup --full` downloads them again",
+        false => "delete the bad files, and download or convert them again",
+    };
+    ensure!(audit.problems.is_empty(), "the model is damaged; {remedy}");
+    printed
 }

@@ -46,10 +46,6 @@ unsafe impl Send for Cuda {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Cuda {}
 
-pub(super) fn sees_a_card() -> bool {
-    CudaContext::device_count().is_ok_and(|count| count > 0)
-}
-
 impl Cuda {
     pub(super) fn open(ordinal: usize) -> Result<Self> {
         let count = CudaContext::device_count().w()?;

@@ -61,16 +61,17 @@ impl Target {
         metal.into_iter().chain(cfg!(feature = "cuda").then_some(Self::Cuda(0))).collect()
     }
 
-    /// What tests run on: the real GPUs, or the host run if it is built and CUDA sees no card.
+    /// What tests run on: the real GPUs, or else the host run.
+    ///
+    /// # Panics
+    /// If this build has neither, since tests would then pass without having run.
     pub fn tested() -> Vec<Self> {
-        #[cfg(feature = "cuda")]
-        if cuda::sees_a_card() {
-            return Self::built();
+        let mut targets = Self::built();
+        if targets.is_empty() && cfg!(feature = "host-run") {
+            targets.extend([false, true].map(|shares_memory| Self::Host { shares_memory }));
         }
-        match cfg!(feature = "host-run") {
-            true => [false, true].map(|shares_memory| Self::Host { shares_memory }).into(),
-            false => Self::built(),
-        }
+        assert!(!targets.is_empty(), "this build has no GPU to test");
+        targets
     }
 
     fn driver(self) -> Result<Arc<dyn Driver>> {

@@ -1,5 +1,9 @@
 //! The kernels on every [tested](Target::tested) GPU: against their twin, the CPU and themselves.
-#![cfg(any(feature = "cuda", feature = "host-run", target_os = "macos"))]
+#![cfg(any(
+    feature = "cuda",
+    feature = "host-run",
+    all(target_os = "macos", target_arch = "aarch64")
+))]
 
 use candle_core::Tensor;
 use proptest::prelude::*;

@@ -75,9 +75,21 @@ fn assert_same_bits(expected: &[Vec<f32>], run: impl Fn(&Backend) -> candle_core
 
 /// Guards against a processor on which the fast kernels are silently not tested.
 #[test]
-fn the_instruction_set_that_ci_names_is_tested() {
+fn the_best_instruction_set_of_this_processor_is_tested() {
     let names: Vec<_> = BACKENDS.iter().map(|backend| backend.isa.name()).collect();
     println!("tested: {names:?}");
-    let wanted = std::env::var("DELTAFIN_TEST_ISA").unwrap_or("portable".into());
-    assert!(names.contains(&wanted.as_str()), "{wanted} is not among {names:?}");
+    let mut wanted = Vec::new();
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::is_x86_feature_detected as has;
+        wanted.extend((has!("avx2") && has!("fma")).then_some("AVX2"));
+        wanted
+            .extend((has!("avx512f") && has!("avx512dq") && has!("avx512vl")).then_some("AVX-512"));
+    }
+    wanted.extend(cfg!(target_arch = "aarch64").then_some("NEON"));
+    // CI names one, so that a machine or an emulator of another kind cannot pass in its place.
+    let named = std::env::var("DELTAFIN_TEST_ISA").ok();
+    for wanted in wanted.into_iter().chain(named.as_deref()) {
+        assert!(names.contains(&wanted), "{wanted} is not among {names:?}");
+    }
 }

@@ -46,8 +46,6 @@ struct Layer {
 }
 
 impl Layer {
-    const TENSORS: usize = 12;
-
     fn new(catalog: &mut Catalog, index: usize, config: &Config) -> Result<Self> {
         let &Config { heads, q_rank, kv_rank, plain, rotary, value, inner, common, .. } = config;
         let (hidden, eps) = (common.hidden, common.eps);
@@ -85,11 +83,6 @@ impl Graph {
             confidence_bias: catalog.vector("confidence_head.proj.bias", &[1])?[0],
             config,
         })
-    }
-
-    /// How many tensors [`new`](Self::new) names.
-    pub(super) fn tensors(&self) -> usize {
-        7 + Layer::TENSORS * self.layers.len()
     }
 
     pub(super) fn empty_caches(&self) -> Vec<KvCache> {

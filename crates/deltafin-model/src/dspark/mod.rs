@@ -52,20 +52,19 @@ struct Checked {
     graph: Graph,
     catalog: Catalog,
     encoding: Encoding,
+    fingerprint: String,
 }
 
 impl Checked {
     fn new(dir: &Path, spine: Spine) -> Result<Self> {
         let mut catalog = Catalog::new(Weights::open(dir, &OpenOptions::default())?);
+        let fingerprint = catalog.weights.fingerprint()?;
         let file = ConfigFile::read(&catalog.weights.meta_dir().join("config.json"))?;
         let graph = Graph::new(Config::read(&file)?, &mut catalog)?;
         // Its copy of K3's embedding is the only tensor that may go unused.
-        let known = graph.tensors() + usize::from(catalog.weights.contains("embed_tokens.weight"));
-        if deltafin_storage::checkpoint_tensors(dir)? != known {
-            return Err(file.refuse("its weights have tensors that DSpark does not have"));
-        }
+        catalog.refuse_unclaimed(&file, |name| name == "embed_tokens.weight")?;
         let encoding = if spine == Spine::Bf16 { Encoding::Bf16 } else { Encoding::RowInt8 };
-        Ok(Self { file, graph, catalog, encoding })
+        Ok(Self { file, graph, catalog, encoding, fingerprint })
     }
 
     /// The weights, and the temporaries of an append or a block.
@@ -102,10 +101,10 @@ impl DSpark {
             return Err(checked.file.refuse("this DSpark was made for another model"));
         }
         let memory = target.lease_for_drafter(checked.bytes())?;
-        let Checked { graph, catalog, encoding, .. } = checked;
+        let Checked { graph, catalog, encoding, fingerprint, .. } = checked;
         let (homes, gpu) = (vec![Home::Device; catalog.entries.len()], target.0.ops.gpu().cloned());
         let spine = SpineMemory::load(catalog, encoding, &homes, gpu, |_, _| ())?;
-        let fingerprint = format!("{} {encoding:?} {}", target.fingerprint(), snapshot::stamp(dir));
+        let fingerprint = format!("{} {encoding:?} {fingerprint}", target.fingerprint());
         let target = target.clone();
         Ok(Self(Arc::new(Parts { target, graph, spine, fingerprint, _memory: memory })))
     }

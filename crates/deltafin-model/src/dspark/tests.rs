@@ -144,5 +144,5 @@ fn a_dspark_for_another_model_or_with_other_tensors_is_refused() {
     tensors.push(("fc_norm.0.weight".into(), norm));
     safetensors::serialize_to_file(tensors, None, &dir.path().join("model.safetensors")).unwrap();
     let error = DSpark::memory(dir.path(), Spine::Auto).unwrap_err();
-    assert!(error.to_string().contains("tensors that DSpark does not have"), "{error}");
+    assert!(error.to_string().contains("fc_norm.0.weight"), "{error}");
 }

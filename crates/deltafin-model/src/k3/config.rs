@@ -52,6 +52,7 @@ pub(super) struct MoeConfig {
 
 impl Config {
     pub(super) fn read(file: &ConfigFile) -> Result<Self> {
+        file.refuse_parts(|key| is_part(key) && !["text_config", "vision_config"].contains(&key))?;
         let file = file.section("text_config")?;
         refuse_variants(&file)?;
         let common = Common::read(&file)?;
@@ -92,9 +93,33 @@ impl Config {
     }
 }
 
+const KDA_KEYS: [&str; 7] = [
+    "full_attn_layers",
+    "gate_lower_bound",
+    "head_dim",
+    "kda_layers",
+    "num_heads",
+    "short_conv_kernel_size",
+    "use_full_rank_gate",
+];
+
+/// Whether a key configures a part of a model, as K3.1's `dsa_config` does its indexer.
+fn is_part(key: &str) -> bool {
+    key.ends_with("_config") && !["quantization_config", "generation_config"].contains(&key)
+        || key.starts_with("index_")
+        || key.ends_with("_softcapping")
+        || ["sliding_window", "swiglu_limit"].contains(&key)
+}
+
 /// The config can describe relatives of K3 whose maths differs. Running them as K3 would give
 /// fluent but wrong text.
 fn refuse_variants(file: &ConfigFile) -> Result<()> {
+    file.refuse_parts(|key| is_part(key) && key != "linear_attn_config")?;
+    file.section("linear_attn_config")?.refuse_parts(|key| !KDA_KEYS.contains(&key))?;
+    file.allow("topk_method", "noaux_tc")?;
+    for key in ["attention_bias", "mlp_bias", "add_cross_attention"] {
+        file.allow(key, false)?;
+    }
     file.require("hidden_act", "situ")?;
     file.require("moe_router_activation_func", "sigmoid")?;
     for key in [

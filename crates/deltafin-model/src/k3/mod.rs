@@ -120,10 +120,9 @@ impl K3 {
         let layers =
             catalog.layers(common.layers, |catalog, index| Layer::new(catalog, index, &config))?;
         let name = |part: &str| format!("language_model.model.{part}");
-        catalog.refuse_further_layer(&name("layers"), file)?;
         let routed = config.dense_layers..common.layers;
         let (kda, mla) = (config.kda, config.mla);
-        Ok(Self {
+        let k3 = Self {
             embedding: catalog.table(&name("embed_tokens"), common.vocab, common.hidden)?,
             output: Reader::new(catalog, &name("output_attn"), &name("norm"), &config)?,
             head: catalog.linear("language_model.lm_head", common.vocab, common.hidden)?,
@@ -142,7 +141,11 @@ impl K3 {
                     .max(2 * config.dense_width + 2 * common.hidden)
                     .max(2 * moe.inner * moe.shared_experts + (moe.top_k + 2) * moe.latent),
             },
-        })
+        };
+        let is_for_images =
+            |name: &str| name.starts_with("vision_tower.") || name.starts_with("mm_projector.");
+        catalog.refuse_unclaimed(file, is_for_images)?;
+        Ok(k3)
     }
 }
 

@@ -32,6 +32,7 @@ impl Config {
         for key in ["rope_scaling", "quantization_config"] {
             file.allow(key, ())?;
         }
+        refuse_variants(file, family)?;
         file.allow("rope_parameters.rope_type", "default")?;
         let (common, heads) = (Common::read(file)?, file.size("num_attention_heads")?);
         let size_or = |key, default| file.get(key).map_or(Ok(default), |_| file.size(key));
@@ -72,4 +73,27 @@ impl Config {
             ..dense
         })
     }
+}
+
+/// Relatives of these models have the same tensors and other maths, and may be relabelled.
+fn refuse_variants(file: &ConfigFile, family: Family) -> Result<()> {
+    file.refuse_parts(|key| {
+        key.ends_with("_softcapping")
+            || ["dsa_config", "no_rope_layers", "swiglu_limit"].contains(&key)
+            // Qwen3 names a window, and switches it off.
+            || key == "sliding_window" && file.get("use_sliding_window").is_none()
+            || family != Family::GraniteMoe && (key.ends_with("_multiplier") || key == "logits_scaling")
+    })?;
+    file.allow("position_embedding_type", "rope")?;
+    for key in ["partial_rotary_factor", "rope_parameters.partial_rotary_factor"] {
+        if file.get(key).is_some() {
+            file.typed(key, "1", |factor| (factor.as_f64()? == 1.0).then_some(()))?;
+        }
+    }
+    if file.get("layer_types").is_some() {
+        file.typed("layer_types", "full_attention", |kinds| {
+            kinds.as_array()?.iter().all(|kind| kind == "full_attention").then_some(())
+        })?;
+    }
+    Ok(())
 }

@@ -88,8 +88,7 @@ impl Transformer {
         let head = if config.tied_head { "model.embed_tokens" } else { "lm_head" };
         let layers =
             catalog.layers(common.layers, |catalog, index| Layer::new(catalog, index, &config))?;
-        catalog.refuse_further_layer("model.layers", file)?;
-        Ok(Self {
+        let transformer = Self {
             layers,
             embedding: catalog.table("model.embed_tokens", common.vocab, common.hidden)?,
             norm: Norm::new(catalog, "model.norm", common.hidden, common.eps)?,
@@ -104,7 +103,15 @@ impl Transformer {
                     .max(2 * inner + (top_k + 2) * common.hidden),
             },
             config,
-        })
+        };
+        let stacks = transformer.outline.experts.as_ref().map(ExpertSpec::stack_names);
+        catalog.refuse_unclaimed(file, |name| {
+            // Older checkpoints hold their rotary frequencies, and some a copy of a tied head.
+            name.ends_with("rotary_emb.inv_freq")
+                || name == "lm_head.weight"
+                || stacks.iter().flatten().any(|stack| stack == name)
+        })?;
+        Ok(transformer)
     }
 
     fn attention(

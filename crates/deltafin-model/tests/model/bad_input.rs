@@ -63,6 +63,24 @@ fn a_config_with_fewer_layers_than_the_weights_is_refused() {
 }
 
 #[test]
+fn a_part_that_we_lack_is_refused_whether_the_config_or_the_weights_show_it() {
+    for (key, naming) in [("dsa_config", "dsa_config"), ("index_topk", "index_topk")] {
+        let dir = edited_k3(|config| config["text_config"][key] = json!({ "index_topk": 19 }));
+        assert_refused(Model::open(&dir), naming);
+    }
+    for name in ["self_attn.indexer.wk.weight", "self_attn.o_proj.bias"] {
+        let (dir, name) = (edited_k3(|_| ()), format!("language_model.model.layers.3.{name}"));
+        let shard = dir.path().join("model-00004-of-000013.safetensors");
+        let bytes = std::fs::read(&shard).unwrap();
+        let mut tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
+        tensors.push((name.clone(), tensors[0].1.clone()));
+        std::fs::remove_file(&shard).unwrap();
+        safetensors::serialize_to_file(tensors, None, &shard).unwrap();
+        assert_refused(Model::open(&dir), &name);
+    }
+}
+
+#[test]
 fn bad_prompts_and_settings_are_refused_before_any_work() {
     let dir = edited_k3(|config| config["text_config"]["max_position_embeddings"] = json!(8));
     let (mut session, plain) = (Model::open(&dir).unwrap().session(), Settings::default());

@@ -1,6 +1,7 @@
 //! The real model's names and sizes, on sparse files: what tiny models hide.
 
 use deltafin_model::{Device, Error, Model, Spine};
+use deltafin_storage::OpenOptions;
 
 const GIB: u64 = 1 << 30;
 
@@ -8,9 +9,11 @@ const GIB: u64 = 1 << 30;
 fn real_k3_is_planned_for_machines_from_16_to_256_gib() {
     let dir = tempfile::tempdir().unwrap();
     deltafin_tests::full_size::write(dir.path()).unwrap();
-    let plan = |spine, available| {
-        Model::builder(&dir).device(Device::Cpu).spine(spine).threads(16).plan_for(available)
-    };
+    assert!(
+        Model::builder(&dir).plan_for(GIB << 7).unwrap_err().to_string().contains("has a hole")
+    );
+    let builder = || Model::builder(&dir).storage(OpenOptions::default().allow_zeros()).threads(16);
+    let plan = |spine, available| builder().device(Device::Cpu).spine(spine).plan_for(available);
 
     for machine in [16, 32, 64, 128] {
         let budget = machine * GIB * 3 / 4;
@@ -33,7 +36,7 @@ fn real_k3_is_planned_for_machines_from_16_to_256_gib() {
             assert!(plan.pass_bytes(8192) < 4 * GIB, "{}", plan.pass_bytes(8192));
         }
     }
-    let long = Model::builder(&dir).threads(16).context(100_000).plan_for(24 * GIB).unwrap();
+    let long = builder().context(100_000).plan_for(24 * GIB).unwrap();
     assert!(long.max_context as u64 * 55_296 > 100_000 * 55_296 + long.pass_bytes(8192));
     assert_eq!(plan(Spine::Bf16, 192 * GIB).unwrap().spine_streamed, 0);
     assert!(

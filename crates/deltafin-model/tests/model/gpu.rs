@@ -1,5 +1,9 @@
 //! Whole models on each GPU that this build tests: a real one, or the Metal kernels on the host.
-#![cfg(any(feature = "cuda", feature = "host-run", target_os = "macos"))]
+#![cfg(any(
+    feature = "cuda",
+    feature = "host-run",
+    all(target_os = "macos", target_arch = "aarch64")
+))]
 
 use deltafin_model::{Builder, Device, Error, Feed, Model, Settings, Spine};
 
@@ -116,13 +120,15 @@ fn the_plan_stays_within_a_shared_gpus_limit_and_says_what_that_costs() {
 }
 
 #[test]
+#[cfg_attr(target_os = "macos", ignore = "needs a GPU with memory of its own")]
 fn a_repeated_token_finds_its_experts_on_the_card() {
     let model = on(first(), "tiny-k3").open().unwrap();
+    assert!(model.plan().card.is_some());
     let stats = || {
         let mut session = model.session();
         let mut generation = session.generate(&[5], &Settings::default().max_new(1)).unwrap();
         generation.next().unwrap().unwrap();
-        (generation.stats().cache_hits, generation.stats().cache_misses)
+        (model.vram_hits(), generation.stats().cache_misses)
     };
     assert_eq!([stats(), stats()], [(0, 9 * 16), (9 * 16, 0)]);
 }

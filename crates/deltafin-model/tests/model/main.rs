@@ -89,3 +89,20 @@ fn assert_close(found: &[f32], expected: &[f32], tolerance: f32) {
         assert!((found - expected).abs() <= tolerance, "value {index} is {found}, not {expected}");
     }
 }
+
+/// Stands for the tests in `gpu`, so that a build without a GPU reports them as ignored.
+#[test]
+#[cfg_attr(
+    not(any(
+        feature = "cuda",
+        feature = "host-run",
+        all(target_os = "macos", target_arch = "aarch64")
+    )),
+    ignore = "needs a Mac, `--features cuda`, or `cargo xtask cross host-run`"
+)]
+fn the_gpu_tests_have_a_gpu() {
+    for device in deltafin_model::Device::tested() {
+        let plan = Model::builder(fixture("tiny-k3")).device(device).plan_for(1 << 32).unwrap();
+        assert_eq!(plan.device, device);
+    }
+}

@@ -1,16 +1,16 @@
 //! The members of a JSON object, each read only when it is asked for. Errors name the member.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::ops::RangeInclusive;
 
+use deltafin_model::text::json::{Json, Kind, Members};
 use serde::Deserialize;
-use serde_json::value::RawValue;
 
 use crate::refusal::{Refusal, excerpt};
 
 pub(crate) struct Fields<'a> {
     /// Such as `stream_options.`, or nothing for the request itself.
     prefix: String,
-    members: BTreeMap<String, &'a RawValue>,
+    members: Members<'a>,
 }
 
 impl<'a> Fields<'a> {
@@ -18,20 +18,25 @@ impl<'a> Fields<'a> {
         if !text.trim_start().starts_with('{') {
             return Err(Refusal::invalid("the body is not a JSON object; send one"));
         }
-        let members = serde_json::from_str(text).map_err(|error| {
+        let json = Json::parse(text).map_err(|error| {
             Refusal::invalid(format!("the body is not valid JSON ({error}); send one JSON object"))
         })?;
-        Ok(Self { prefix: String::new(), members })
+        Ok(Self { prefix: String::new(), members: json.members() })
     }
 
     /// Names and source texts, sorted by name.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &'a str)> {
-        self.members.iter().map(|(name, value)| (name.as_str(), value.get()))
+        self.members.iter().map(|(name, value)| (name, value.source()))
     }
 
-    /// A member's source text. Null counts as absent.
+    /// A member. Null counts as absent.
+    pub(super) fn json(&self, name: &str) -> Option<Json<'a>> {
+        self.members.get(name).filter(|value| value.kind() != Kind::Null)
+    }
+
+    /// The same as source text.
     pub(crate) fn source(&self, name: &str) -> Option<&'a str> {
-        self.members.get(name).map(|value| value.get()).filter(|&text| text != "null")
+        self.json(name).map(Json::source)
     }
 
     pub(super) fn refuse(&self, name: &str, problem: &str) -> Refusal {
@@ -54,7 +59,12 @@ impl<'a> Fields<'a> {
 
     /// An absent object has no members.
     pub(super) fn object(&self, name: &str) -> Result<Self, Refusal> {
-        let members = self.get(name, "an object")?.unwrap_or_default();
+        let members = match self.json(name) {
+            Some(json) if json.kind() != Kind::Object => {
+                return Err(self.expected(name, "an object"));
+            }
+            json => json.map(Json::members).unwrap_or_default(),
+        };
         Ok(Self { prefix: format!("{}{name}.", self.prefix), members })
     }
 

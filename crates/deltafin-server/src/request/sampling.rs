@@ -2,7 +2,10 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use deltafin_model::{Settings, text::StopStrings};
+use deltafin_model::{
+    Settings,
+    text::{StopStrings, json::Kind},
+};
 
 use super::Fields;
 use crate::refusal::Refusal;
@@ -78,14 +81,16 @@ fn thinking_budget(fields: &Fields) -> Result<Option<usize>, Refusal> {
 fn stop(fields: &Fields) -> Result<Vec<String>, Refusal> {
     let (count, bytes) = (StopStrings::MAX_COUNT, StopStrings::MAX_BYTES);
     let wanted = format!("a string or up to {count} strings, each of at most {bytes} bytes");
-    let mut strings: Vec<String> = match fields.source("stop") {
-        Some(text) if text.starts_with('"') => Vec::from_iter(fields.get("stop", &wanted)?),
-        _ => fields.get("stop", &wanted)?.unwrap_or_default(),
-    };
-    // Forms send an empty string for none.
-    strings.retain(|string| !string.is_empty());
-    if strings.len() > count || strings.iter().any(|string| string.len() > bytes) {
-        return Err(fields.expected("stop", &wanted));
+    let Some(stop) = fields.json("stop") else { return Ok(Vec::new()) };
+    let single = (stop.kind() != Kind::Array).then_some(stop);
+    let mut strings = Vec::new();
+    for string in stop.items().chain(single) {
+        match string.text() {
+            // Forms send an empty string for none.
+            Some(text) if text.is_empty() => {}
+            Some(text) if strings.len() < count && text.len() <= bytes => strings.push(text.into()),
+            _ => return Err(fields.expected("stop", &wanted)),
+        }
     }
     Ok(strings)
 }

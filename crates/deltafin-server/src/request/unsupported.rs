@@ -1,6 +1,6 @@
 //! Fields that would change the answer in ways that are not implemented.
 
-use serde::Deserialize;
+use deltafin_model::text::json::Json;
 use serde_json::{Value, json};
 
 use super::{Fields, Route};
@@ -56,13 +56,10 @@ pub(super) fn check(route: Route, fields: &Fields) -> Result<(), Refusal> {
 
 /// A malformed list is left to the chat format, which says more exactly what is wrong with it.
 fn check_tools(fields: &Fields) -> Result<(), Refusal> {
-    #[derive(Deserialize)]
-    struct Tool {
-        r#type: Option<String>,
-    }
-    let tools: Vec<Tool> = fields.get("tools", "an array").ok().flatten().unwrap_or_default();
-    match tools.iter().position(|tool| tool.r#type.as_ref().is_some_and(|kind| kind != "function"))
-    {
+    let mut tools = fields.json("tools").into_iter().flat_map(Json::items);
+    match tools.position(|tool| {
+        tool.get("type").and_then(Json::text).is_some_and(|kind| kind != "function")
+    }) {
         Some(index) => Err(Refusal::field(
             &format!("tools[{index}].type"),
             "is not supported here; use \"function\"",

@@ -36,6 +36,13 @@ pub struct ExpertRead {
 }
 
 impl ExpertRead {
+    /// The files that it may have come from, for messages.
+    pub(crate) fn source(&self) -> String {
+        let Some(first) = self.plan.pieces().first() else { return "its download".into() };
+        let paths: Vec<_> = first.copies.iter().map(|copy| copy.path.to_string_lossy()).collect();
+        paths.join(" or ")
+    }
+
     /// Whether a scale byte in `slot` is 255, which stands for NaN and is in no sound checkpoint.
     pub fn has_nan_scale(&self, slot: &[u8]) -> bool {
         [&self.gate, &self.up, &self.down].into_iter().any(|matrix| match matrix {

@@ -15,10 +15,11 @@ pub(super) struct CheckpointExperts {
     files: Vec<(usize, Arc<Path>)>,
     volumes: Vec<PathBuf>,
     slot_bytes: usize,
+    allow_zeros: bool,
 }
 
 impl CheckpointExperts {
-    pub(super) fn new(dir: &Path, contents: Contents) -> Result<Self> {
+    pub(super) fn new(dir: &Path, contents: Contents, allow_zeros: bool) -> Result<Self> {
         let mut volumes = Vec::new();
         let mut files = Vec::new();
         for shard in &contents.shards {
@@ -37,7 +38,7 @@ impl CheckpointExperts {
             let ranges = contents.expert_ranges(layer, expert)?;
             slot_bytes = slot_bytes.max(ranges.iter().map(|r| ReadPlan::span(r.len as _)).sum());
         }
-        Ok(Self { contents, files, volumes, slot_bytes })
+        Ok(Self { contents, files, volumes, slot_bytes, allow_zeros })
     }
 }
 
@@ -91,6 +92,9 @@ impl ExpertSource for CheckpointExperts {
         if read.has_nan_scale(slot) {
             let path = read.plan.pieces()[0].copies[0].path.to_path_buf();
             return Err(Error::BadScale { path, layer, expert }.into());
+        }
+        if !self.allow_zeros {
+            self.contents.spec.screen((layer, expert), read, slot, || super::REMEDY.into())?;
         }
         Ok(())
     }

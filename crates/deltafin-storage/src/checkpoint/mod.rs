@@ -4,10 +4,12 @@
 
 mod experts;
 pub(crate) mod header;
+pub(crate) mod snapshots;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,10 +17,15 @@ use self::experts::CheckpointExperts;
 use self::header::Start;
 use crate::blob::Blob;
 use crate::cache::ExpertSource;
+use crate::fingerprint::Fingerprint;
 use crate::layout::Layout;
-use crate::{Contents, Error, ExpertSpec, Inventory, Result, ShardRange, TensorInfo};
+use crate::zeros::{ZeroRule, find_hole};
+use crate::{
+    Contents, Error, ExpertSpec, Inventory, OpenOptions, Result, Shard, ShardRange, TensorInfo,
+};
 
 const SINGLE_FILE: &str = "model.safetensors";
+const REMEDY: &str = "download this file again";
 const MAX_SHARDS: usize = 10_000;
 /// The shards that follow the one with this tensor hold only K3's vision tower.
 const K3_HEAD: &str = "language_model.lm_head.weight";
@@ -28,10 +35,42 @@ pub(crate) struct Checkpoint {
     inventory: Inventory,
     /// The first shard that we do without, and what is the matter with it.
     absent: Option<(PathBuf, &'static str)>,
+    allow_zeros: bool,
 }
 
 impl Checkpoint {
-    pub(crate) fn open(dir: &Path) -> Result<Self> {
+    pub(crate) fn open(dir: &Path, options: &OpenOptions) -> Result<Self> {
+        let checkpoint = Self { allow_zeros: options.allow_zeros, ..Self::read_headers(dir)? };
+        if !checkpoint.allow_zeros {
+            (0..checkpoint.shards().len()).try_for_each(|shard| checkpoint.refuse_holes(shard))?;
+        }
+        Ok(checkpoint)
+    }
+
+    pub(crate) fn shards(&self) -> &[Shard] {
+        self.inventory.shards()
+    }
+
+    /// The error for the first shard that the model can run without, and that is not there.
+    pub(crate) fn missing_shard(&self) -> Option<Error> {
+        self.absent.as_ref().map(|(path, problem)| Error::bad_file(path, *problem))
+    }
+
+    pub(crate) fn refuse_holes(&self, shard: usize) -> Result<()> {
+        let mut rules = Vec::new();
+        for (name, info) in self.inventory.tensors().iter().filter(|t| t.1.range.shard == shard) {
+            rules.push((info.range.offset, ZeroRule::tensor(name, info, info.range.len)));
+        }
+        let path = self.inventory.path(shard);
+        let Some(Range { start, end }) = find_hole(&path, &rules) else { return Ok(()) };
+        let problem = format!(
+            "has a hole of {} bytes from byte {start} on, as an unfinished download does",
+            end - start
+        );
+        Err(Error::bad_file(&path, problem))
+    }
+
+    pub(crate) fn read_headers(dir: &Path) -> Result<Self> {
         let mut inventory = Inventory::new(dir);
         let mut absent = None;
         for name in shard_names(dir)? {
@@ -54,13 +93,8 @@ impl Checkpoint {
             }
             absent.get_or_insert((path, problem));
         }
-        Ok(Self { dir: dir.to_owned(), inventory, absent })
+        Ok(Self { dir: dir.to_owned(), inventory, absent, allow_zeros: false })
     }
-}
-
-/// How many tensors the checkpoint in `dir` has, not counting K3's experts.
-pub fn checkpoint_tensors(dir: &Path) -> Result<usize> {
-    Ok(Checkpoint::open(dir)?.inventory.tensors().len())
 }
 
 /// The shards that the folder should have, judging by the names of those that it has.
@@ -120,6 +154,17 @@ impl Layout for Checkpoint {
         self.inventory.tensors().get(name)
     }
 
+    fn names(&self) -> Vec<&str> {
+        self.inventory.tensors().keys().map(String::as_str).collect()
+    }
+
+    fn fingerprint(&self, fingerprint: &mut Fingerprint) -> Result<()> {
+        fingerprint.add_place(&self.dir);
+        fingerprint.add_file(&self.dir.join("config.json"));
+        self.shards().iter().for_each(|shard| fingerprint.add_file(&self.dir.join(&shard.name)));
+        Ok(())
+    }
+
     fn lacks(&self, name: &str) -> Error {
         match &self.absent {
             Some((path, problem)) => {
@@ -132,11 +177,12 @@ impl Layout for Checkpoint {
     fn released(&self, name: &str) -> Result<Blob> {
         let info = self.tensor(name).ok_or_else(|| self.lacks(name))?;
         let ShardRange { shard, offset, len } = info.range;
-        Ok(Blob::plain(self.inventory.path(shard), offset, len))
+        let blob = Blob::plain(self.inventory.path(shard), offset, len);
+        Ok(if self.allow_zeros { blob } else { blob.screened(name, info, REMEDY) })
     }
 
     fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
-        Ok(Arc::new(CheckpointExperts::new(&self.dir, self.contents(spec)?)?))
+        Ok(Arc::new(CheckpointExperts::new(&self.dir, self.contents(spec)?, self.allow_zeros)?))
     }
 
     fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {

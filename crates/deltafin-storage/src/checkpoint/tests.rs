@@ -239,7 +239,8 @@ fn the_full_size_checkpoint_reads_at_offsets_past_four_gigabytes() {
     }
     mark(&full_size::shard(94), EMBEDDING, 0x40);
 
-    let weights = open(&dir).unwrap();
+    refused(open(&dir), &["model-00001-of-000096.safetensors has a hole"]);
+    let weights = crate::Weights::open(&dir, &crate::OpenOptions::default().allow_zeros()).unwrap();
     let mut row = vec![1.0; full_size::HIDDEN];
     let table = weights.table(EMBEDDING, full_size::VOCAB, row.len()).unwrap();
     table.row(full_size::VOCAB - 1, &mut row).unwrap();

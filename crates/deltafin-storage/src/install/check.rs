@@ -48,7 +48,7 @@ impl Check<'_> {
             for segment in self.segments {
                 let (mut ours, mut theirs) = (Sha256::new(), Sha256::new());
                 let readable = self.read_stored(segment, &mut |bytes| ours.update(bytes))?;
-                self.read_remote(&segment.range, &mut |bytes| theirs.update(bytes))?;
+                self.transfer.remote.visit(&segment.range, &mut |bytes| theirs.update(bytes))?;
                 if !readable || ours.finalize() != theirs.finalize() {
                     self.transfer.replace(segment.unit)?;
                     if self.matches(&|_| {})? {
@@ -82,24 +82,17 @@ impl Check<'_> {
     fn read_gap(&self, start: u64, end: u64, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
         let range = ShardRange { shard: self.shard, offset: start, len: end.saturating_sub(start) };
         if start > 0 || range.len > 8 + crate::MAX_HEADER_BYTES {
-            return self.read_remote(&range, visit);
+            return self.transfer.remote.visit(&range, visit);
         }
         let notes = &self.transfer.notes;
         let mut bytes = notes.start(self.shard).unwrap_or_default();
         if bytes.len() as u64 != range.len {
             bytes.clear();
-            self.read_remote(&range, &mut |more| bytes.extend_from_slice(more))?;
+            self.transfer.remote.visit(&range, &mut |more| bytes.extend_from_slice(more))?;
             notes.save_start(self.shard, &bytes)?;
         }
         visit(&bytes);
         Ok(())
-    }
-
-    fn read_remote(&self, range: &ShardRange, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
-        self.transfer.remote.open(range)?.take(range.len, &mut |bytes| {
-            visit(bytes);
-            Ok(())
-        })
     }
 
     /// Whether the store has a sound copy to give.

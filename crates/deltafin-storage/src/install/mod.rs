@@ -5,13 +5,16 @@
 //! | download a model straight into a store, wholly or its spine alone | [`Setup`] |
 //! | fetch chosen experts for a model that lacks them | [`missing_experts`], [`fetch_experts`] |
 //! | choose those experts from router traces | [`read_trace`] |
+//! | check a checkpoint or an upstream install | [`audit()`] |
 //! | download a drafter | [`Drafter`] |
 //!
 //! A running model fetches for itself, given [`OpenOptions::hub`](crate::OpenOptions::hub).
 
 mod ahead;
+mod audit;
 mod check;
 mod drafter;
+mod hashes;
 mod notes;
 pub(crate) mod remote;
 mod setup;
@@ -23,6 +26,7 @@ mod transfer;
 mod units;
 
 pub use ahead::{fetch_experts, missing_experts};
+pub use audit::{Audit, audit};
 pub use drafter::Drafter;
 pub(crate) use notes::forget_checks;
 pub use setup::{Download, Extent, Setup, SetupOptions};

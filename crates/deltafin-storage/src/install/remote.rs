@@ -72,6 +72,14 @@ impl Remote {
         })
     }
 
+    /// Passes the bytes of `range` to `visit` as they arrive.
+    pub(crate) fn visit(&self, range: &ShardRange, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
+        self.open(range)?.take(range.len, &mut |bytes| {
+            visit(bytes);
+            Ok(())
+        })
+    }
+
     /// Begins a range. Nothing is sent before its first byte is taken.
     pub(crate) fn open(&self, range: &ShardRange) -> Result<Stream> {
         let (Shard { name, bytes }, end) = (&self.shards[range.shard], range.offset + range.len);

@@ -1,4 +1,6 @@
 //! The row-int8 spine in upstream's form: `NAME.i8` holds the bytes, and `NAME.sc` the `f16` scales.
+//!
+//! Beside those that we write lie their [checksums](super::int8_sums).
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,8 +9,9 @@ use deltafin_hub::Digest;
 use deltafin_hub::disk::check_space;
 use serde_json::Value;
 
+use super::int8_sums::{self, Summer, Sums};
 use super::{InPlace, is_file_name, open_in_place};
-use crate::blob::Blob;
+use crate::blob::{Blob, CHECKED_BLOCK, Checks};
 use crate::chores::{NewFile, file_len, in_parallel, read_bounded};
 use crate::int8::quantise;
 use crate::layout::Int8Blobs;
@@ -16,7 +19,7 @@ use crate::store::{Meter, Progress};
 use crate::weights::MAX_DIMENSION;
 use crate::{Dtype, Error, OpenOptions, Result, TensorInfo};
 
-const DIR: &str = "k3-resident-int8/tensors";
+pub(super) const DIR: &str = "k3-resident-int8/tensors";
 const NEVER_CONVERTED: [&str; 9] = [
     "conv1d",
     "norm",
@@ -36,6 +39,9 @@ struct Matrix<'a> {
     cols: usize,
     values: PathBuf,
     scales: PathBuf,
+    sums: PathBuf,
+    /// Where upstream's converter records its hashes.
+    receipt: PathBuf,
 }
 
 impl<'a> Matrix<'a> {
@@ -46,8 +52,9 @@ impl<'a> Matrix<'a> {
         let converted = info.dtype == Dtype::Bf16
             && is_file_name(name)
             && !NEVER_CONVERTED.iter().any(|word| name.contains(word));
-        let [values, scales] = ["i8", "sc"].map(|end| root.join(DIR).join(format!("{name}.{end}")));
-        converted.then_some(Self { name, rows, cols, values, scales })
+        let [values, scales, sums, receipt] = ["i8", "sc", "sums", "row-i8.json"]
+            .map(|end| root.join(DIR).join(format!("{name}.{end}")));
+        converted.then_some(Self { name, rows, cols, values, scales, sums, receipt })
     }
 
     fn all(root: &Path, tensors: &'a BTreeMap<String, TensorInfo>) -> impl Iterator<Item = Self> {
@@ -62,17 +69,34 @@ impl<'a> Matrix<'a> {
         self.files().iter().all(|&(path, len)| file_len(path) == Some(len))
     }
 
+    fn read_sums(&self) -> Option<Sums> {
+        int8_sums::read(&self.sums, self.files().map(|(_, len)| len))
+    }
+
+    fn plain_blobs(&self) -> [Blob; 2] {
+        self.files().map(|(path, len)| Blob::plain(path.clone(), 0, len))
+    }
+
+    fn checked_blobs(&self, sums: Sums) -> [Blob; 2] {
+        let ([values, scales], [of_values, of_scales]) = (self.files(), sums);
+        [(values, of_values), (scales, of_scales)].map(|((path, len), sums)| {
+            let (what, repair, warned) = (self.name.into(), String::new(), Default::default());
+            let checks = Checks { block: CHECKED_BLOCK, sums, what, repair, warned };
+            Blob::checked([(path.clone(), 0)].into_iter(), len, checks)
+        })
+    }
+
     /// Whether the first, middle and last rows are what the released ones quantise to. That costs
     /// next to nothing, and exposes files that were zeroed or made from other weights.
-    fn agrees_with(&self, released: &Blob, blobs: &Int8Blobs) -> Result<bool> {
-        let cols = self.cols;
+    fn agrees_with(&self, released: &Blob) -> Result<bool> {
+        let (cols, [stored_values, stored_scales]) = (self.cols, self.plain_blobs());
         let (mut scratch, mut values) = (released.scratch(2 * cols)?, vec![0; cols]);
         for row in [0, self.rows / 2, self.rows - 1] {
             let mut scale = Vec::new();
             let bf16 = released.read(&mut scratch, (2 * row * cols) as u64, 2 * cols)?;
             if quantise(bf16, cols, &mut values, &mut scale).is_none()
-                || blobs.values.read(&mut scratch, (row * cols) as u64, cols)? != values
-                || blobs.scales.read(&mut scratch, 2 * row as u64, 2)? != scale[0].to_le_bytes()
+                || stored_values.read(&mut scratch, (row * cols) as u64, cols)? != values
+                || stored_scales.read(&mut scratch, 2 * row as u64, 2)? != scale[0].to_le_bytes()
             {
                 return Ok(false);
             }
@@ -80,23 +104,74 @@ impl<'a> Matrix<'a> {
         Ok(true)
     }
 
-    /// Writes whichever of the two files is absent.
-    fn convert(&self, released: &Blob, meter: &Meter) -> Result<()> {
-        let create = |path: &Path| (!path.exists()).then(|| NewFile::create(path)).transpose();
-        let (values_file, scales_file) = (create(&self.values)?, create(&self.scales)?);
-        let (mut values, mut scales) = (Vec::new(), Vec::new());
+    /// Quantises the matrix, gives its values to `visit` in order, and returns its scales and the
+    /// checksums of both.
+    fn quantise(
+        &self,
+        released: &Blob,
+        mut visit: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<(Vec<u8>, Sums)> {
+        let (mut values, mut scales, mut summers) =
+            (Vec::new(), Vec::new(), <[Summer; 2]>::default());
         released.stream(2 * self.cols, |rows| {
             values.resize(rows.len() / 2, 0);
             quantise(rows, self.cols, &mut values, &mut scales).ok_or_else(|| {
                 Error::NonFinite { path: released.path().into(), tensor: self.name.into() }
             })?;
-            meter.add(rows.len() as u64);
-            values_file.iter().try_for_each(|file| file.append(&values))
+            summers[0].add(&values);
+            visit(&values)
         })?;
         let scales: Vec<u8> = scales.iter().flat_map(|scale| scale.to_le_bytes()).collect();
-        scales_file.iter().try_for_each(|file| file.append(&scales))?;
-        [values_file, scales_file].into_iter().flatten().try_for_each(NewFile::publish)
+        summers[1].add(&scales);
+        Ok((scales, summers.map(Summer::finish)))
     }
+
+    /// Writes whichever of the two files is absent. The checksums come from the released weights,
+    /// so they do not vouch for a file that was there.
+    fn convert(&self, released: &Blob, meter: &Meter) -> Result<()> {
+        let create = |path: &Path| (!path.exists()).then(|| NewFile::create(path)).transpose();
+        let (values_file, scales_file) = (create(&self.values)?, create(&self.scales)?);
+        let (scales, sums) = self.quantise(released, |values| {
+            meter.add(2 * values.len() as u64);
+            values_file.iter().try_for_each(|file| file.append(values))
+        })?;
+        scales_file.iter().try_for_each(|file| file.append(&scales))?;
+        let sums_file = NewFile::create(&self.sums)?;
+        sums_file.append(&int8_sums::to_bytes(&sums))?;
+        [Some(sums_file), values_file, scales_file]
+            .into_iter()
+            .flatten()
+            .try_for_each(NewFile::publish)
+    }
+
+    /// Fails unless its files hold just what the released weights quantise to.
+    fn verify(&self, released: &Blob) -> Result<()> {
+        let (_, sums) = self.quantise(released, |_| Ok(()))?;
+        let wrong = |path: &Path| {
+            Error::Invalid(format!(
+                "{} is not the int8 form of the weights; delete it and run \
+                 `deltafin convert-spine-int8`",
+                path.display()
+            ))
+        };
+        if self.sums.exists() && self.read_sums().as_ref() != Some(&sums) {
+            return Err(wrong(&self.sums));
+        }
+        let blobs = self.checked_blobs(sums);
+        blobs.iter().try_for_each(|blob| blob.stream(1, |_| Ok(())).map_err(|_| wrong(blob.path())))
+    }
+}
+
+/// The problems of the int8 files for which upstream has left no receipt.
+pub(crate) fn verify(root: &Path, layout: &dyn InPlace) -> Vec<String> {
+    let mut problems = Vec::new();
+    for matrix in Matrix::all(root, layout.tensors()) {
+        if matrix.values.exists() && matrix.scales.exists() && !matrix.receipt.exists() {
+            let verified = layout.released(matrix.name).and_then(|blob| matrix.verify(&blob));
+            problems.extend(verified.err().map(|error| error.to_string()));
+        }
+    }
+    problems
 }
 
 /// The int8 form of `name`, if it is on disk, or else the file that is there but cannot be used.
@@ -105,14 +180,23 @@ pub(super) fn find(
     layout: &dyn InPlace,
     name: &str,
 ) -> Result<Result<Option<Int8Blobs>, PathBuf>> {
-    let matrix = layout.tensor(name).and_then(|info| Matrix::new(root, name, info));
+    let Some(info) = layout.tensor(name) else { return Ok(Ok(None)) };
+    let matrix = Matrix::new(root, name, info);
     let Some(matrix) = matrix.filter(|m| m.values.exists() && m.scales.exists()) else {
         return Ok(Ok(None));
     };
-    let [values, scales] = matrix.files().map(|(path, len)| Blob::plain(path.clone(), 0, len));
-    let blobs = Int8Blobs { values, scales };
-    let sound = matrix.is_on_disk() && matrix.agrees_with(&layout.released(name)?, &blobs)?;
-    Ok(if sound { Ok(Some(blobs)) } else { Err(matrix.values) })
+    if !matrix.is_on_disk() || !matrix.agrees_with(&layout.released(name)?)? {
+        return Ok(Err(matrix.values));
+    }
+    let [values, scales] = match matrix.read_sums() {
+        Some(sums) => matrix.checked_blobs(sums),
+        None if matrix.sums.exists() => return Ok(Err(matrix.sums)),
+        None => {
+            let [values, scales] = matrix.plain_blobs();
+            [values.screened(name, info, ""), scales.screened(name, info, "")]
+        }
+    };
+    Ok(Ok(Some(Int8Blobs { values, scales, is_sidecar: true })))
 }
 
 /// Whether every matrix but the embedding, which is always read as released, is on disk.
@@ -128,8 +212,8 @@ pub(crate) fn receipts(
     tensors: &BTreeMap<String, TensorInfo>,
 ) -> Vec<(PathBuf, Digest)> {
     let mut files = Vec::new();
-    for Matrix { name, values, scales, .. } in Matrix::all(root, tensors) {
-        let receipt = read_bounded(&root.join(DIR).join(format!("{name}.row-i8.json")), 1 << 20);
+    for Matrix { values, scales, receipt, .. } in Matrix::all(root, tensors) {
+        let receipt = read_bounded(&receipt, 1 << 20);
         let receipt: Value =
             serde_json::from_slice(&receipt.unwrap_or_default()).unwrap_or_default();
         for (path, key) in [(values, "quantized_sha256"), (scales, "scales_sha256")] {
@@ -141,11 +225,14 @@ pub(crate) fn receipts(
 }
 
 /// Writes the row-int8 spine of the checkpoint or upstream install in `dir`, which then loads
-/// without quantising. Files that are there already are left alone. Returns the number of matrices
-/// that were converted.
+/// without quantising. Files that are there already are left alone, and get checksums unless
+/// upstream has left a receipt for them. Returns the number of matrices that were converted.
 pub fn convert_spine_int8(dir: &Path, workers: usize, progress: Progress) -> Result<usize> {
     let layout = open_in_place(dir, &OpenOptions::default())?;
-    let missing: Vec<_> = Matrix::all(dir, layout.tensors()).filter(|m| !m.is_on_disk()).collect();
+    let is_done = |m: &Matrix| {
+        m.is_on_disk() && (m.read_sums().is_some() || m.receipt.exists() && !m.sums.exists())
+    };
+    let missing: Vec<_> = Matrix::all(dir, layout.tensors()).filter(|m| !is_done(m)).collect();
     let files = missing.iter().flat_map(Matrix::files);
     if let Some((path, len)) =
         files.clone().find(|&(p, len)| p.exists() && file_len(p) != Some(len))
@@ -155,7 +242,10 @@ pub fn convert_spine_int8(dir: &Path, workers: usize, progress: Progress) -> Res
             path.display()
         )));
     }
-    check_space(&dir.join(DIR), files.map(|(_, len)| len).sum())?;
+    check_space(
+        &dir.join(DIR),
+        files.filter(|(path, _)| !path.exists()).map(|(_, len)| len).sum(),
+    )?;
     let meter = Meter::new(missing.iter().map(|m| 2 * (m.rows * m.cols) as u64).sum(), progress);
     in_parallel(&missing, workers, |matrix| {
         matrix.convert(&layout.released(matrix.name)?, &meter)

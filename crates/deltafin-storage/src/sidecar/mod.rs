@@ -3,6 +3,7 @@
 //! A store has both kinds built in.
 
 pub(crate) mod int8;
+mod int8_sums;
 mod scale4;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ pub use scale4::{SCALE4_DIR, convert_experts_scale4};
 use crate::blob::Blob;
 use crate::cache::{ExpertSource, Usage};
 use crate::checkpoint::Checkpoint;
+use crate::fingerprint::Fingerprint;
 use crate::layout::{Int8Blobs, Layout};
 use crate::store::Origin;
 use crate::weights::Kind;
@@ -38,7 +40,7 @@ pub(crate) trait InPlace: Layout {
 
 fn open_in_place(dir: &Path, options: &OpenOptions) -> Result<Box<dyn InPlace>> {
     Ok(match Kind::of(dir)? {
-        Kind::Checkpoint => Box::new(Checkpoint::open(dir)?),
+        Kind::Checkpoint => Box::new(Checkpoint::open(dir, options)?),
         Kind::Upstream => Box::new(Upstream::open(dir, options)?),
         Kind::Store => {
             return Err(Error::Invalid(format!(
@@ -49,17 +51,28 @@ fn open_in_place(dir: &Path, options: &OpenOptions) -> Result<Box<dyn InPlace>> 
     })
 }
 
+/// Says, once, that an int8 file is passed over.
+pub(crate) fn warn_of_int8(path: &Path) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        tracing::warn!(
+            "the int8 form in {} is damaged or was made from other weights, so that matrix is \
+             quantised afresh; delete its files and run `deltafin convert-spine-int8`",
+            path.display()
+        );
+    });
+}
+
 /// The layout in `root`, with whatever sidecars lie there.
 pub(crate) struct WithSidecars {
     layout: Box<dyn InPlace>,
     root: PathBuf,
-    stale_int8: Once,
 }
 
 impl WithSidecars {
     pub(crate) fn open(root: &Path, options: &OpenOptions) -> Result<Self> {
         let layout = open_in_place(root, options)?;
-        Ok(Self { layout, root: root.to_owned(), stale_int8: Once::new() })
+        Ok(Self { layout, root: root.to_owned() })
     }
 }
 
@@ -70,6 +83,16 @@ impl Layout for WithSidecars {
 
     fn tensor(&self, name: &str) -> Option<&TensorInfo> {
         self.layout.tensor(name)
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.layout.names()
+    }
+
+    fn fingerprint(&self, fingerprint: &mut Fingerprint) -> Result<()> {
+        fingerprint.add_folder(&self.root.join(int8::DIR));
+        fingerprint.add_folder(&self.root.join(SCALE4_DIR));
+        self.layout.fingerprint(fingerprint)
     }
 
     fn lacks(&self, name: &str) -> Error {
@@ -86,13 +109,7 @@ impl Layout for WithSidecars {
 
     fn int8(&self, name: &str) -> Result<Option<Int8Blobs>> {
         Ok(int8::find(&self.root, &*self.layout, name)?.unwrap_or_else(|stale| {
-            self.stale_int8.call_once(|| {
-                tracing::warn!(
-                    "{} is damaged or was made from other weights, so that matrix is quantised \
-                     afresh; delete the file and run `deltafin convert-spine-int8`",
-                    stale.display()
-                );
-            });
+            warn_of_int8(&stale);
             None
         }))
     }

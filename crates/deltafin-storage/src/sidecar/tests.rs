@@ -66,7 +66,7 @@ fn scales_are_never_paired_with_other_weights() {
     let advice = through_cache(&cache, 3, 0).unwrap_err().to_string();
     assert!(advice.contains("setup --full") && !advice.contains("--no-resume"), "{advice}");
     let install = crate::Upstream::open(root.path(), &OpenOptions::default()).unwrap();
-    let (problems, _) = install.verify(&|_, _| {}).unwrap();
+    let problems = install.compare_copies(&|_, _| {}).unwrap();
     assert!(problems.len() == 1 && problems[0].contains("L3-E0.bin"), "{problems:?}");
     assert_eq!(convert(root.path(), false).unwrap(), 9);
     all_experts(&open(&root).unwrap()).unwrap();

@@ -111,6 +111,11 @@ impl Geometry {
         self.spine.get(entry).map(|entry| &*entry.name)
     }
 
+    /// The same, if the entry holds it as released.
+    pub(super) fn released_tensor_of(&self, entry: usize) -> Option<&str> {
+        self.spine.get(entry).filter(|entry| entry.form == Form::Released).map(|entry| &*entry.name)
+    }
+
     /// The (layer, expert) of an expert's entry.
     pub(super) fn expert_of(&self, entry: usize) -> (usize, usize) {
         let index = entry - self.spine.len();

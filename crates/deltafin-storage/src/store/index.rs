@@ -40,6 +40,13 @@ pub(super) struct Record {
     pub(super) sums: Vec<u32>,
 }
 
+impl Record {
+    /// Identifies the entry's bytes.
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
+        self.bases.into_iter().chain(self.sums.iter().flat_map(|sum| sum.to_le_bytes())).collect()
+    }
+}
+
 pub(super) struct Index {
     geometry: Arc<Geometry>,
     /// The records, all of them valid.

@@ -47,6 +47,7 @@ pub(crate) mod tests;
 mod unusable;
 mod verify;
 mod writer;
+mod zeros;
 
 use std::path::Path;
 
@@ -94,6 +95,7 @@ fn is_mutable(name: &str) -> bool {
         lock::FILE,
         pack::STAMP,
         recency::FILE,
+        crate::fingerprint::DOWNLOAD_LOG,
     ]
     .iter()
     .any(|own| own.eq_ignore_ascii_case(name))

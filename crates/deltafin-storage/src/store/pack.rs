@@ -1,12 +1,8 @@
 //! Making a store from weights that are on disk already.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-
-use deltafin_io::checksum;
 
 use super::manifest::MAX_FILES_BYTES;
 use super::parallel::{self, Meter, Progress};
@@ -94,7 +90,8 @@ impl Pack {
         let writer = plan.start()?;
         // Two models can have the same headers. Unless the source's files are just as they were,
         // what the store has already is compared with them.
-        let (stamp_path, stamp) = (writer.dir().join(STAMP), stamp(&source)?);
+        let (stamp_path, stamp) =
+            (writer.dir().join(STAMP), format!("deltafin-packing 1 {}\n", source.fingerprint()?));
         if disk::read(&stamp_path, 100).ok().as_deref() != Some(stamp.as_bytes()) {
             copy(&source, &*experts, &writer, Mode::Compare, progress)?;
             disk::replace(&stamp_path, stamp.as_bytes())?;
@@ -145,18 +142,4 @@ fn copy(
         meter.add(bytes);
         Ok(())
     })
-}
-
-/// Stands for the identity, size and age of the source's files.
-fn stamp(source: &Weights) -> Result<String> {
-    let dir = source.meta_dir();
-    let entries = dir.read_dir().map_err(Error::io("list", dir))?;
-    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-    paths.sort();
-    let mut files = String::new();
-    for file in paths.iter().flat_map(|path| path.metadata()).filter(|file| file.is_file()) {
-        let _ =
-            writeln!(files, "{} {} {}.{}", file.ino(), file.len(), file.mtime(), file.mtime_nsec());
-    }
-    Ok(format!("deltafin-packing 1 {:08x}\n", checksum(files.as_bytes())))
 }

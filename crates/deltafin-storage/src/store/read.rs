@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use deltafin_io::{Location, ReadError, ReadPlan};
+use deltafin_io::{Location, ReadError, ReadPlan, checksum};
 
 use super::catalog::{Catalog, Shelf};
 use super::lock::Lock;
@@ -14,6 +14,7 @@ use super::sparse::Filler;
 use super::{Origin, command, scale4};
 use crate::blob::Blob;
 use crate::cache::{ExpertRead, ExpertSource, SourceError};
+use crate::fingerprint::{DownloadLog, Fingerprint};
 use crate::layout::{Int8Blobs, Layout};
 use crate::{Contents, Error, ExpertSpec, OpenOptions, Result, TensorInfo};
 
@@ -86,6 +87,15 @@ impl Store {
         Ok(self.catalog().spine_blob(entry)?.holding(self.experts.lock.clone()))
     }
 
+    /// The same for the values of the tensor `name`, in either form.
+    fn values(&self, name: &str, entry: usize) -> Result<Blob> {
+        let (catalog, blob) = (self.catalog(), self.blob(entry)?);
+        if catalog.manifest.checked {
+            return Ok(blob);
+        }
+        Ok(blob.screened(name, &catalog.contents.spine[name], &catalog.zeros_remedy()))
+    }
+
     fn check(&self, spec: &ExpertSpec) -> Result<()> {
         let stored = &self.catalog().geometry.spec;
         if stored == spec {
@@ -104,8 +114,36 @@ impl Layout for Store {
         self.catalog().contents.spine.get(name)
     }
 
+    fn names(&self) -> Vec<&str> {
+        self.catalog().contents.spine.keys().map(String::as_str).collect()
+    }
+
+    /// Every read is checked, so the checksums decide the bytes, wherever they lie.
+    fn fingerprint(&self, fingerprint: &mut Fingerprint) -> Result<()> {
+        let catalog @ Catalog { geometry, index, .. } = self.catalog();
+        fingerprint.add(&catalog.read("config.json")?);
+        self.names().into_iter().for_each(|name| fingerprint.add(name.as_bytes()));
+        let mut fixed = geometry.entries();
+        if self.experts.filler.is_some()
+            && (catalog.manifest.stage == Stage::Sparse
+                || !catalog.has_all(geometry.expert_entries()))
+        {
+            let stamps: Vec<_> =
+                geometry.entries().map(|entry| self.experts.stamp(entry)).collect();
+            fingerprint.add(&DownloadLog::in_folder(&catalog.dir).id(&stamps));
+            fixed = geometry.spine_entries();
+        }
+        for entry in fixed {
+            fingerprint.add(&index.get(entry).map_or(Vec::new(), |record| record.to_bytes()));
+        }
+        Ok(())
+    }
+
     fn released(&self, name: &str) -> Result<Blob> {
-        self.blob(self.catalog().geometry.tensor(name).next().ok_or_else(|| self.lacks(name))?)
+        self.values(
+            name,
+            self.catalog().geometry.tensor(name).next().ok_or_else(|| self.lacks(name))?,
+        )
     }
 
     fn has_int8(&self) -> bool {
@@ -117,8 +155,9 @@ impl Layout for Store {
         if entries.len() < 3 {
             return Ok(None);
         }
-        let (values, scales) = (self.blob(entries.start + 1)?, self.blob(entries.start + 2)?);
-        Ok(Some(Int8Blobs { values, scales }))
+        let (values, scales) =
+            (self.values(name, entries.start + 1)?, self.blob(entries.start + 2)?);
+        Ok(Some(Int8Blobs { values, scales, is_sidecar: false }))
     }
 
     fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
@@ -139,6 +178,11 @@ impl Layout for Store {
 impl StoreExperts {
     fn spec(&self) -> &ExpertSpec {
         &self.catalog.geometry.spec
+    }
+
+    /// Identifies the bytes of an entry that is present.
+    fn stamp(&self, entry: usize) -> Option<u32> {
+        self.catalog.index.get(entry).map(|record| checksum(&record.to_bytes()))
     }
 
     /// The read of what `plan` has, in a slot with room to expand it.
@@ -207,15 +251,21 @@ impl ExpertSource for StoreExperts {
             );
         };
         filler.refresh(catalog, entry);
+        let log = DownloadLog::in_folder(&catalog.dir);
         if let Some(read) = self.locate(layer, expert)? {
+            log.record(entry, self.stamp(entry));
             return Ok(read);
         }
         let bytes = filler.download(catalog, entry)?;
         let path = catalog.shard_of(layer, expert)?;
         let bases = scale4::encode(self.spec(), &[&bytes], slot);
         scale4::expand(self.spec(), bases.ok_or(Error::BadScale { path, layer, expert })?, slot);
+        let read = self.read(ReadPlan::new());
+        let remedy = || "set HF_ENDPOINT to another mirror".into();
+        self.spec().screen((layer, expert), &read, slot, remedy)?;
         filler.keep(catalog, &self.lock, entry, &bytes);
-        Ok(self.read(ReadPlan::new()))
+        log.record(entry, self.stamp(entry));
+        Ok(read)
     }
 
     fn finish(
@@ -236,6 +286,9 @@ impl ExpertSource for StoreExperts {
         if read.has_nan_scale(slot) {
             let path = first.copies[0].path.to_path_buf();
             return Err(Error::BadScale { path, layer, expert }.into());
+        }
+        if !self.catalog.manifest.checked {
+            self.spec().screen((layer, expert), read, slot, || self.catalog.zeros_remedy())?;
         }
         Ok(())
     }

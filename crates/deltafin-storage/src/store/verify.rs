@@ -14,7 +14,6 @@ use super::index;
 use super::lock::Lock;
 use super::manifest::Stage;
 use super::parallel::{self, Meter, Progress};
-use super::placement::Place;
 use super::writer::{Mode, Need};
 use super::{Fetch, Status, StoreWriter, size};
 use crate::blob::CHUNK;
@@ -192,12 +191,16 @@ fn check(
     let mut readable = true;
     for stored in catalog.pieces(entry) {
         let places = catalog.placement.of(stored.piece);
-        let mut sound = |places: &[Place]| catalog.is_sound(&stored, places, scratch);
-        let bad: Vec<Place> = places.iter().copied().filter(|&place| !sound(&[place])).collect();
+        let (mut bad, mut failure) = (Vec::new(), None);
+        for &place in places {
+            let (is_sound, zeros) = catalog.read_copy(&stored, place, scratch);
+            bad.extend((!is_sound).then_some(place));
+            failure = failure.or(zeros);
+        }
         // Copies that are damaged in different blocks still add up to a sound one.
-        let whole = bad.len() < places.len() || places.len() > 1 && sound(places);
+        let whole = bad.len() < places.len()
+            || places.len() > 1 && catalog.is_sound(&stored, places, scratch);
         readable &= whole;
-        let mut failure = None;
         if let Some(mender) = mender.filter(|_| whole) {
             for &place in bad.iter().filter(|p| mender.writer.weights.contains_key(&p.drive())) {
                 failure = mender.writer.rewrite(&stored, place, scratch).err().or(failure);

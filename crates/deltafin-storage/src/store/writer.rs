@@ -16,6 +16,7 @@ use super::lock::Lock;
 use super::manifest::Stage;
 use super::pieces::padded;
 use super::{BACKUP_FOLDER, Status, TensorWriter, recency, scale4};
+use crate::fingerprint::DOWNLOAD_LOG;
 use crate::{Contents, Error, Result};
 
 /// Which drives a writer cannot do without.
@@ -272,10 +273,11 @@ impl StoreWriter {
         (manifest.stage, manifest.streamed) = (stage, false);
         manifest.budget = manifest.budget.filter(|_| stage == Stage::Sparse);
         self.catalog.save()?;
-        match stage {
-            Stage::Complete => disk::remove(&self.catalog.dir.join(recency::FILE)),
-            _ => Ok(()),
+        if stage == Stage::Complete {
+            disk::remove(&self.catalog.dir.join(recency::FILE))?;
+            disk::remove(&self.catalog.dir.join(DOWNLOAD_LOG))?;
         }
+        Ok(())
     }
 
     pub(super) fn tensor_entries(&self, name: &str) -> Result<Range<usize>> {

@@ -33,14 +33,15 @@ type Id = (usize, usize);
 
 impl Upstream {
     /// Reads every file that can be checked against another copy or a recorded hash, and returns a
-    /// line for each problem, with the number of experts that nothing vouches for.
-    pub fn verify(&self, progress: Progress) -> Result<(Vec<String>, usize)> {
+    /// line for each problem.
+    pub(crate) fn compare_copies(&self, progress: Progress) -> Result<Vec<String>> {
         let (files, known) = (self.files()?, self.known_hashes());
         let sums = Scale4Sums::load(&self.root, &self.spec);
         let is_recorded = |id: Id| known.contains_key(&id) || sums.has(id);
-        let (ids, unchecked): (Vec<_>, Vec<_>) = (self.spec.ids())
+        let ids: Vec<_> = (self.spec.ids())
             .filter(|&id| !files.is_missing(id))
-            .partition(|&id| files.holders(id).count() + usize::from(is_recorded(id)) > 1);
+            .filter(|&id| files.holders(id).count() + usize::from(is_recorded(id)) > 1)
+            .collect();
         let copies = ids.iter().flat_map(|&id| files.holders(id)).count() as u64;
         let receipts = int8::receipts(&self.root, self.inventory.tensors());
         let receipted: u64 = receipts.iter().filter_map(|(path, _)| file_len(path)).sum();
@@ -80,18 +81,19 @@ impl Upstream {
         })?;
         let mut problems = problems.into_inner();
         problems.sort();
-        Ok((problems, unchecked.len()))
+        Ok(problems)
     }
 
     /// The problems that show without reading any weights.
     fn surface_problems(&self, files: &ExpertFiles) -> Vec<String> {
         let tensors = self.missing_tensors().into_iter();
-        let mut problems: Vec<_> =
-            tensors.map(|(name, _)| format!("the tensor {name} is missing or cut")).collect();
+        let mut problems: Vec<_> = tensors
+            .map(|(name, _)| format!("the tensor {name} is missing, cut or has a hole"))
+            .collect();
         problems.extend(files.odd.values().filter_map(|odd| match odd {
             Odd::Npz(..) => None,
             Odd::Unreadable(path, why) => Some(format!("{} {why}", path.display())),
-            Odd::Cut(path) => Some(format!("{} has the wrong length", path.display())),
+            Odd::Cut(path) => Some(format!("{} has the wrong length or a hole", path.display())),
         }));
         if is_pinned(&self.config) {
             let pins = KIMI_K3.files().into_iter().map(|file| (self.meta.join(&file.name), file));

@@ -1,7 +1,7 @@
 //! Downloading what an install lacks.
 
-use deltafin_hub::KIMI_K3;
 use deltafin_hub::disk::check_space;
+use deltafin_hub::{KIMI_K3, RemoteFile};
 use parking_lot::Mutex;
 
 use super::{OUR_RESIDENT, Upstream};
@@ -40,6 +40,13 @@ impl Upstream {
     /// The bytes of the spine that are not on disk.
     pub fn missing_spine_bytes(&self) -> u64 {
         self.missing_tensors().iter().map(|(_, info)| info.range.len).sum()
+    }
+
+    /// The install's shards on the hub, with their hashes. `None` if there is no hub.
+    pub(crate) fn on_hub(&self) -> Result<Option<(Remote, Vec<RemoteFile>)>> {
+        let Some(Presumed { remote, config, .. }) = Presumed::of(self)? else { return Ok(None) };
+        let files = remote.identify(Some(&config))?;
+        Ok(Some((remote, files)))
     }
 
     /// The size of one expert.

@@ -6,6 +6,7 @@ use std::sync::{Arc, Once};
 
 use deltafin_io::{Location, ReadError, ReadPlan};
 
+use super::REMEDY;
 use super::complete::Presumed;
 use super::files::{ExpertFiles, Odd};
 use crate::cache::{ExpertRead, ExpertSource, SourceError};
@@ -105,7 +106,7 @@ impl ExpertSource for UpstreamExperts {
     ) -> Result<ExpertRead, SourceError> {
         let (id, spec) = ((layer, expert), &self.contents.spec);
         let absent = match self.files.odd.get(&id) {
-            Some(Odd::Cut(path)) => format!("{} has the wrong length", path.display()),
+            Some(Odd::Cut(path)) => format!("{} has the wrong length or a hole", path.display()),
             _ => format!("{} is missing", self.files.path(0, id).display()),
         };
         let Some(origin) = &self.origin else {
@@ -120,11 +121,13 @@ impl ExpertSource for UpstreamExperts {
         let fetched = origin.remote().and_then(|remote| remote.read(&ranges, bytes, &|_| {}));
         fetched.map_err(|error| format!("{absent}, and {error}"))?;
         let read = back_to_back(spec, ReadPlan::new());
+        spec.screen(id, &read, bytes, || "set HF_ENDPOINT to another mirror".into())?;
         if !read.has_nan_scale(bytes)
             && let Err(error) = self.keep(id, bytes)
         {
             self.cannot_keep.call_once(|| tracing::warn!("downloads are not being kept: {error}"));
         }
+        self.files.log().record(spec.index(layer, expert)?, self.files.download_stamp(id));
         Ok(read)
     }
 
@@ -136,7 +139,7 @@ impl ExpertSource for UpstreamExperts {
         slot: &mut [u8],
     ) -> Result<(), SourceError> {
         if !read.has_nan_scale(slot) {
-            return Ok(());
+            return Ok(self.contents.spec.screen((layer, expert), read, slot, || REMEDY.into())?);
         }
         let path = match read.plan.pieces().first() {
             Some(piece) => piece.copies[0].path.to_path_buf(),

@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use parking_lot::Mutex;
 
 use super::{EXPERTS, OUR_EXPERTS, npz};
-use crate::chores::{NewFile, file_len, in_parallel};
+use crate::chores::{NewFile, in_parallel};
+use crate::fingerprint::{DownloadLog, file_stamp};
+use crate::zeros::has_hole;
 use crate::{Error, ExpertSpec, Result};
 
 /// The length of an expert whose scales argodrive-ds4 has recoded. Its format is not published.
@@ -21,7 +23,7 @@ pub(super) enum Odd {
     Npz(PathBuf, [u64; 6]),
     /// Whole, but in a form that we cannot read. Downloading it again would be a waste.
     Unreadable(PathBuf, &'static str),
-    /// Of the wrong length, and so as good as missing.
+    /// Of the wrong length or with a hole, and so as good as missing.
     Cut(PathBuf),
 }
 
@@ -69,7 +71,9 @@ impl ExpertFiles {
         });
         if let Some(first) = cut.next() {
             let (first, bytes, all) = (first.display(), spec.expert_bytes(), 1 + cut.count());
-            warn_once!("{first} is not {bytes} bytes long, so it is not used ({all} like it)");
+            warn_once!(
+                "{first} is not {bytes} bytes long or has a hole, so it is not used ({all} like it)"
+            );
         }
         // The most useful of an expert's odd files comes last, and stays.
         odd.sort_by_key(|(_, odd)| (matches!(odd, Odd::Npz(..)), !matches!(odd, Odd::Cut(_))));
@@ -89,13 +93,17 @@ impl ExpertFiles {
             let name = entry.file_name();
             let Some((id, extension)) = name.to_str().and_then(parse_name) else { continue };
             let (Ok(index), path) = (self.spec.index(id.0, id.1), entry.path()) else { continue };
-            match (extension, file_len(&path)) {
-                ("bin", Some(len)) if len == self.spec.expert_bytes() as u64 => {
+            let Some(file) = path.metadata().ok().filter(|file| file.is_file()) else { continue };
+            match (extension, file.len()) {
+                ("bin" | "npz", len) if len != RECODED_BYTES && has_hole(&path, &file, None) => {
+                    odd.push((id, Odd::Cut(path)));
+                }
+                ("bin", len) if len == self.spec.expert_bytes() as u64 => {
                     self.held[index].fetch_or(1 << dir, Ordering::Relaxed);
                 }
-                ("bin", Some(RECODED_BYTES)) => odd.push((id, Odd::Unreadable(path, RECODED))),
-                ("bin", Some(_)) => odd.push((id, Odd::Cut(path))),
-                ("npz", Some(_)) => odd.push(match npz::offsets(&path, &self.spec) {
+                ("bin", RECODED_BYTES) => odd.push((id, Odd::Unreadable(path, RECODED))),
+                ("bin", _) => odd.push((id, Odd::Cut(path))),
+                ("npz", _) => odd.push(match npz::offsets(&path, &self.spec) {
                     Some(offsets) => (id, Odd::Npz(path, offsets)),
                     None => (id, Odd::Unreadable(path, COMPRESSED)),
                 }),
@@ -133,6 +141,16 @@ impl ExpertFiles {
 
     pub(super) fn our_dir(&self) -> &Path {
         &self.dirs[self.dirs.len() - 1]
+    }
+
+    pub(super) fn log(&self) -> DownloadLog {
+        DownloadLog::in_folder(self.our_dir().parent().unwrap_or(self.our_dir()))
+    }
+
+    /// Identifies the file of an expert that we have downloaded.
+    pub(super) fn download_stamp(&self, id: (usize, usize)) -> Option<u32> {
+        let ours = self.holders(id).find(|&dir| dir == self.dirs.len() - 1)?;
+        file_stamp(&self.path(ours, id)).map(|stamp| deltafin_io::checksum(&stamp))
     }
 
     /// Saves a downloaded expert in our own folder.

@@ -31,9 +31,11 @@ use self::files::ExpertFiles;
 use crate::blob::Blob;
 use crate::cache::{ExpertSource, Usage};
 use crate::chores::{file_len, read_bounded};
+use crate::fingerprint::Fingerprint;
 use crate::layout::Layout;
 use crate::sidecar::InPlace;
 use crate::store::Origin;
+use crate::zeros::{ZeroRule, has_hole};
 use crate::{Contents, Error, ExpertSpec, Inventory, OpenOptions, Result, TensorInfo};
 
 const META: &str = "k3-meta";
@@ -42,6 +44,7 @@ const EXPERTS: &str = "k3-experts";
 /// Where we keep what we have downloaded for an install, in upstream's formats.
 const OUR_RESIDENT: &str = "deltafin-downloads/tensors";
 const OUR_EXPERTS: &str = "deltafin-downloads/experts";
+const REMEDY: &str = "move that file away, and run `deltafin setup --full`";
 
 /// An upstream install. [`Weights::open`](crate::Weights::open) runs one; this type looks after it.
 pub struct Upstream {
@@ -119,10 +122,21 @@ impl Upstream {
         Ok(self.files.get_or_init(|| Arc::new(files)))
     }
 
-    /// The file of a spine tensor, if one has the right length.
+    /// The experts that are on disk, even if a sample of their copies would differ.
+    pub(crate) fn unsampled_experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
+        Ok(Arc::new(UpstreamExperts::new(Arc::clone(self.files()?), self.contents(spec)?, None)))
+    }
+
+    /// The file of a spine tensor, if one has the right length and no hole.
     fn resident(&self, name: &str, info: &TensorInfo) -> Option<PathBuf> {
         let paths = [RESIDENT, OUR_RESIDENT].map(|dir| self.root.join(dir).join(name));
-        paths.into_iter().find(|path| file_len(path) == Some(info.range.len))
+        let rule = Some(ZeroRule::tensor(name, info, info.range.len));
+        paths.into_iter().find(|path| match path.metadata() {
+            Ok(file) => {
+                file.is_file() && file.len() == info.range.len && !has_hole(path, &file, rule)
+            }
+            Err(_) => false,
+        })
     }
 }
 
@@ -155,14 +169,42 @@ impl Layout for Upstream {
         self.inventory.tensors().get(name)
     }
 
+    fn names(&self) -> Vec<&str> {
+        self.inventory.tensors().keys().map(String::as_str).collect()
+    }
+
+    fn fingerprint(&self, fingerprint: &mut Fingerprint) -> Result<()> {
+        let files = self.files()?;
+        fingerprint.add_place(&self.root);
+        for name in ["config.json", tensors::FILE] {
+            fingerprint.add_file(&self.meta.join(name));
+        }
+        for dir in [RESIDENT, OUR_RESIDENT] {
+            fingerprint.add_folder(&self.root.join(dir));
+        }
+        let downloads = self.hub.is_some() && !files.missing().is_empty();
+        for dir in files.dirs.iter().filter(|&dir| !downloads || dir != files.our_dir()) {
+            fingerprint.add_place(dir);
+            fingerprint.add_folder(dir);
+        }
+        if downloads {
+            let stamps: Vec<_> = self.spec.ids().map(|id| files.download_stamp(id)).collect();
+            fingerprint.add(&files.log().id(&stamps));
+        }
+        Ok(())
+    }
+
     fn released(&self, name: &str) -> Result<Blob> {
         let info = self.tensor(name).ok_or_else(|| self.lacks(name))?;
         if let Some(path) = self.resident(name, info) {
-            return Ok(Blob::plain(path, 0, info.range.len));
+            return Ok(Blob::plain(path, 0, info.range.len).screened(name, info, REMEDY));
         }
         let path = self.root.join(RESIDENT).join(name);
-        let problem = file_len(&path)
-            .map_or("is missing".into(), |len| format!("has {len} bytes, not {}", info.range.len));
+        let problem = match file_len(&path) {
+            None => "is missing".into(),
+            Some(len) if len == info.range.len => "has a hole".into(),
+            Some(len) => format!("has {len} bytes, not {}", info.range.len),
+        };
         Err(Error::Invalid(format!(
             "{} {problem}; run `deltafin fetch-weights --spine-only` to download it",
             path.display()

@@ -55,8 +55,8 @@ pub(crate) fn with_hub(mock: &MockHub) -> OpenOptions {
     OpenOptions::default().hub(Hub::builder().endpoint(mock.endpoint()).build().unwrap())
 }
 
-fn verify(root: &TempDir, options: &OpenOptions) -> (Vec<String>, usize) {
-    Upstream::open(root.path(), options).unwrap().verify(&|_, _| {}).unwrap()
+fn verify(root: &TempDir, options: &OpenOptions) -> Vec<String> {
+    Upstream::open(root.path(), options).unwrap().compare_copies(&|_, _| {}).unwrap()
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn an_install_reads_as_its_checkpoint_and_is_not_touched() {
         assert!(head(&weights, encoding) == head(&checkpoint, encoding));
     }
     assert_experts_as_released(&weights);
-    assert_eq!(verify(&root, &OpenOptions::default()), (vec![], spec.count()));
+    assert!(verify(&root, &OpenOptions::default()).is_empty());
     assert_eq!(fingerprint(root.path()), before);
 }
 
@@ -98,8 +98,8 @@ fn the_forks_folders_are_one_union_with_every_copy_on_offer() {
     assert_eq!(read.plan.pieces()[0].copies.len(), 2);
 
     overwrite(&hot.path().join("L3-E7.bin"), 3000, b"damage");
-    let (problems, unchecked) = verify(&root, &options);
-    assert!(matches!(&problems[..], [one] if one.contains("L3-E7.bin differs")) && unchecked == 0);
+    let problems = verify(&root, &options);
+    assert!(matches!(&problems[..], [one] if one.contains("L3-E7.bin differs")));
     files(hot.path()).iter().skip(300).for_each(|path| overwrite(path, 0, b"another model"));
     refused(all_experts(&Weights::open(&root, &options).unwrap()), &["differs", "deltafin verify"]);
 }
@@ -115,7 +115,7 @@ fn experts_are_checked_against_the_hashes_that_upstream_recorded() {
     assert_experts_as_released(&open(&root).unwrap());
     overwrite(&expert_path(&root, "L2-E5.bin"), 0, b"another model");
     refused(all_experts(&open(&root).unwrap()), &["L2-E5.bin", "scale4-manifest.json"]);
-    assert_eq!(verify(&root, &OpenOptions::default()).0.len(), 1);
+    assert_eq!(verify(&root, &OpenOptions::default()).len(), 1);
 }
 
 #[test]
@@ -230,7 +230,7 @@ fn our_int8_files_are_upstreams_byte_for_byte_and_wrong_ones_are_not_used() {
     add_int8(theirs.path());
     let int8 = |root: &TempDir| {
         let mut paths = files(&root.path().join("k3-resident-int8"));
-        paths.retain(|path| path.extension().unwrap() != "json");
+        paths.retain(|path| ["i8", "sc"].iter().any(|end| path.extension().unwrap() == *end));
         let content = |p: &PathBuf| (p.file_name().unwrap().to_owned(), fs::read(p).unwrap());
         paths.iter().map(content).collect::<Vec<_>>()
     };
@@ -248,7 +248,30 @@ fn our_int8_files_are_upstreams_byte_for_byte_and_wrong_ones_are_not_used() {
     let right = head(&open(&ours).unwrap(), Encoding::RowInt8);
     overwrite(&theirs.path().join(format!("k3-resident-int8/tensors/{HEAD}.i8")), 0, &[0; 4096]);
     assert!(head(&open(&theirs).unwrap(), Encoding::RowInt8) == right);
-    assert!(verify(&theirs, &OpenOptions::default()).0[0].contains("differs from its receipt"));
+    assert!(verify(&theirs, &OpenOptions::default())[0].contains("differs from its receipt"));
+}
+
+#[test]
+fn our_int8_files_have_checksums_and_those_without_still_open() {
+    let dir = copy_of("tiny-k3");
+    let right = head(&open(&dir).unwrap(), Encoding::RowInt8);
+    convert_spine_int8(dir.path(), 2, &|_, _| {}).unwrap();
+    let file = |end: &str| dir.path().join(format!("k3-resident-int8/tensors/{HEAD}.{end}"));
+    assert_eq!(fs::read(file("sums")).unwrap(), fs::read(fixture("int8-v1.sums")).unwrap());
+    for end in ["i8", "sc", "sums"] {
+        let sound = fs::read(file(end)).unwrap();
+        overwrite(&file(end), 0x107 % sound.len() as u64 + 8, &[0x11]);
+        assert!(head(&open(&dir).unwrap(), Encoding::RowInt8) == right, "{end}");
+        fs::write(file(end), sound).unwrap();
+    }
+
+    fs::remove_file(file("sums")).unwrap();
+    assert!(open(&dir).unwrap().layout.int8(HEAD).unwrap().is_some());
+    overwrite(&file("i8"), 5000, &[0; 4096]);
+    assert!(head(&open(&dir).unwrap(), Encoding::RowInt8) == right);
+    overwrite(&file("i8"), 5000, &[1; 4096]);
+    assert_eq!(convert_spine_int8(dir.path(), 2, &|_, _| {}).unwrap(), 1);
+    assert!(head(&open(&dir).unwrap(), Encoding::RowInt8) == right);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! What a request demands of the next turn, whatever the model's markup.
 
+use std::borrow::Cow;
+
 use serde_json::{Value, json};
 
 use super::{arguments, endless, weight};
@@ -27,7 +29,7 @@ pub(super) enum Answer {
 }
 
 pub(super) struct Tool<'a> {
-    pub(super) name: &'a str,
+    pub(super) name: Cow<'a, str>,
     pub(super) parameters: Schema,
 }
 
@@ -54,7 +56,7 @@ impl<'a> Rules<'a> {
 
         functions.retain(|function| match &request.tool_choice {
             ToolChoice::Auto | ToolChoice::Required => true,
-            ToolChoice::Function(name) => function.name == name,
+            ToolChoice::Function(name) => function.name == **name,
             ToolChoice::None => false,
         });
         if forced && functions.is_empty() {
@@ -74,11 +76,13 @@ impl<'a> Rules<'a> {
             _ if forced => Answer::Forbidden,
             ResponseFormat::Text => Answer::Text,
             ResponseFormat::JsonObject => Answer::Json(any_object(origin())),
-            ResponseFormat::JsonSchema(schema) => Answer::Json(reader.read(origin(), schema)?),
+            ResponseFormat::JsonSchema(schema) => {
+                Answer::Json(reader.read(origin(), schema.json())?)
+            }
         };
         let mut tools = Vec::with_capacity(functions.len());
         for function in functions {
-            let origin = format!("the tool {}", excerpt(function.name));
+            let origin = format!("the tool {}", excerpt(&function.name));
             let parameters = match function.parameters {
                 _ if !forced && !function.strict => any_object(origin),
                 Some(schema) => reader.read_parameters(origin, schema)?,
@@ -112,7 +116,7 @@ struct Reader {
 }
 
 impl Reader {
-    fn read(&mut self, origin: String, schema: &Json) -> Result<Schema> {
+    fn read(&mut self, origin: String, schema: Json) -> Result<Schema> {
         let text = schema.dump(Style::COMPACT);
         self.bytes += text.len();
         if self.bytes > MAX_SCHEMA_BYTES {
@@ -136,7 +140,7 @@ impl Reader {
 
     /// Arguments are always an object. A list of properties is taken as complete unless the schema
     /// says otherwise, since a tool has no use for arguments that the model invents.
-    fn read_parameters(&mut self, origin: String, schema: &Json) -> Result<Schema> {
+    fn read_parameters(&mut self, origin: String, schema: Json) -> Result<Schema> {
         let Schema { origin, mut value } = self.read(origin, schema)?;
         let kind = &value["type"];
         let lists_object = kind.as_array().is_some_and(|kinds| kinds.contains(&json!("object")));

@@ -10,21 +10,13 @@ mod tools;
 use std::{collections::BTreeMap, path::Path};
 
 use serde::Deserialize;
-use tokenizers::{
-    SplitDelimiterBehavior,
-    models::bpe::BPE,
-    pre_tokenizers::{
-        byte_level::ByteLevel,
-        sequence::Sequence,
-        split::{Split, SplitPattern},
-    },
-};
+use tokenizers::utils::SysRegex;
 
 use self::render::Writer;
 pub(crate) use self::{cuts::cut, parse::Turn};
 use crate::{
     ChatRequest, Error, Result, files,
-    segments::{Encoder, Segment},
+    segments::{Encoder, Encoding},
     vocabulary::Vocabulary,
 };
 
@@ -63,16 +55,20 @@ pub(crate) struct Format {
 }
 
 impl Format {
-    pub(crate) fn render<'a>(&self, request: &'a ChatRequest) -> Result<Vec<Segment<'a>>> {
-        render::prompt(self.markers, request)
+    pub(crate) fn encode<'a>(
+        &self,
+        request: &'a ChatRequest,
+        encoding: Encoding<'a>,
+    ) -> Result<Vec<u32>> {
+        render::prompt(Writer::new(self.markers, encoding), request)
     }
 }
 
 pub(crate) fn open(dir: &Path) -> Result<(Vocabulary, Encoder, Format)> {
     let ranks_path = dir.join(RANKS_FILE);
     let ranks = ranks::read(&ranks_path)?;
-    let bpe = pipeline(ranks.bpe).map_err(|error| Error::damaged(&ranks_path, error))?;
-    let encoder = Encoder::new(bpe, cut);
+    let pieces = SysRegex::new(PIECES).expect("a fixed pattern");
+    let encoder = Encoder::Pieces { bpe: ranks.bpe, pieces, cut };
 
     let config_path = dir.join("tokenizer_config.json");
     let controls = read_controls(&config_path, ranks.tokens.len() as u32)?;
@@ -89,24 +85,14 @@ pub(crate) fn open(dir: &Path) -> Result<(Vocabulary, Encoder, Format)> {
         sep: id("<|sep|>")?,
         end_of_message: id("<|end_of_msg|>")?,
     };
+    let writer = || Writer::new(markers, encoder.begin(usize::MAX));
     let format = Format {
         markers,
         stop_ids: vec![markers.end_of_message, id("[EOS]")?],
-        start_thinking: encoder.encode(Writer::new(markers).open("think", &[]).segments())?,
-        end_thinking: encoder
-            .encode(Writer::new(markers).close("think").open("response", &[]).segments())?,
+        start_thinking: writer().open("think", &[]).finish()?,
+        end_thinking: writer().close("think").open("response", &[]).finish()?,
     };
     Ok((vocabulary, encoder, format))
-}
-
-fn pipeline(bpe: BPE) -> tokenizers::Result<tokenizers::Tokenizer> {
-    let pieces =
-        Split::new(SplitPattern::Regex(PIECES.into()), SplitDelimiterBehavior::Isolated, false)?;
-    // `ByteLevel::default()` would add a space and split again by GPT-2's pattern.
-    let bytes = ByteLevel::new(false, false, false);
-    let mut tokenizer = tokenizers::Tokenizer::new(bpe);
-    tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![pieces.into(), bytes.into()])));
-    Ok(tokenizer)
 }
 
 fn read_controls(path: &Path, first: u32) -> Result<Vec<(u32, String)>> {

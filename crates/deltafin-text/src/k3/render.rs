@@ -8,9 +8,9 @@ use std::borrow::Cow;
 use super::{Markers, tags::escape, tools};
 use crate::{
     ChatRequest, Message, ReasoningEffort, Result,
-    json::{Json, Style},
+    json::{JsonBuf, Style},
     request::{ResponseFormat, Role, ToolChoice},
-    segments::Segment,
+    segments::{Encoding, Segment},
 };
 
 const TOOLS: &str = "# Tools\nHere are the available tools, described in JSONSchema.\n\n";
@@ -28,13 +28,12 @@ const MUST_NOT_CALL: &str = "The system is invoked with `tool_choice=none`.\n\
 const RAW_JSON: &str = "Your response must be raw JSON data without markdown code blocks (```json) \
     or any additional formatting.";
 
-pub(super) fn prompt(markers: Markers, request: &ChatRequest) -> Result<Vec<Segment<'_>>> {
+pub(super) fn prompt<'a>(mut out: Writer<'a>, request: &'a ChatRequest) -> Result<Vec<u32>> {
     let effort = request.effort.unwrap_or_default();
     let thinking = effort != ReasoningEffort::None;
-    let mut out = Writer::new(markers);
 
     if let Some(tools) = &request.tools {
-        out.note("tool-declare", format!("{TOOLS}{}", fenced(tools)));
+        out.note("tool-declare", fenced(TOOLS.into(), tools));
     }
     if thinking {
         out.note("thinking-effort", format!("{EFFORT}`thinking_effort={effort}`."));
@@ -49,7 +48,7 @@ pub(super) fn prompt(markers: Markers, request: &ChatRequest) -> Result<Vec<Segm
                 assistant(&mut out, message, thinking);
                 results = tools::Results::of(&message.calls);
             }
-            (_, Some(tools)) => out.note("tool-declare", format!("{MORE_TOOLS}{}", fenced(tools))),
+            (_, Some(tools)) => out.note("tool-declare", fenced(MORE_TOOLS.into(), tools)),
             (_, None) => out.start(message).content(message).end(),
         }
     }
@@ -68,14 +67,14 @@ pub(super) fn prompt(markers: Markers, request: &ChatRequest) -> Result<Vec<Segm
             let rule = "The JSON data must match the following schema:";
             out.note(
                 "response-format",
-                format!("{}\n{rule}\n{}", json("json_schema"), fenced(schema)),
+                fenced(format!("{}\n{rule}\n", json("json_schema")), schema),
             );
         }
     }
 
     out.open("message", &[("role", "assistant")]);
     out.open(if thinking { "think" } else { "response" }, &[]);
-    Ok(out.segments)
+    out.finish()
 }
 
 fn assistant<'a>(out: &mut Writer<'a>, message: &'a Message, thinking: bool) {
@@ -88,31 +87,35 @@ fn assistant<'a>(out: &mut Writer<'a>, message: &'a Message, thinking: bool) {
     out.end();
 }
 
-fn fenced(json: &Json) -> String {
-    format!("```json\n{}\n```", json.dump(Style::SORTED_COMPACT))
+/// `text`, and then `json` in a code block.
+fn fenced(mut text: String, json: &JsonBuf) -> String {
+    text.push_str("```json\n");
+    json.json().write(Style::SORTED_COMPACT, 0, &mut text);
+    text + "\n```"
 }
 
 pub(super) struct Writer<'a> {
     markers: Markers,
-    segments: Vec<Segment<'a>>,
+    encoding: Encoding<'a>,
 }
 
 impl<'a> Writer<'a> {
-    pub(super) fn new(markers: Markers) -> Self {
-        Self { markers, segments: Vec::new() }
+    pub(super) fn new(markers: Markers, encoding: Encoding<'a>) -> Self {
+        Self { markers, encoding }
     }
 
-    pub(super) fn segments(&self) -> &[Segment<'a>] {
-        &self.segments
+    /// The ids of all that was written.
+    pub(super) fn finish(&mut self) -> Result<Vec<u32>> {
+        self.encoding.finish()
     }
 
     fn control(&mut self, id: u32) -> &mut Self {
-        self.segments.push(Segment::Control(id));
+        self.encoding.push(Segment::Control(id));
         self
     }
 
     pub(super) fn text(&mut self, text: impl Into<Cow<'a, str>>) -> &mut Self {
-        self.segments.push(Segment::Text(text.into()));
+        self.encoding.push(Segment::Text(text.into()));
         self
     }
 

@@ -2,7 +2,15 @@
 
 /// An attribute's value as it stands in a tag.
 pub(crate) fn escape(value: &str) -> String {
-    value.replace('&', "&amp;").replace('"', "&quot;")
+    let mut escaped = String::with_capacity(value.len() + 5 * value.matches(['&', '"']).count());
+    for c in value.chars() {
+        match c {
+            '&' => escaped.push_str("&amp;"),
+            '"' => escaped.push_str("&quot;"),
+            c => escaped.push(c),
+        }
+    }
+    escaped
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,21 +1,14 @@
 //! Writes earlier tool calls and their results.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
-
-use serde::Deserialize;
 
 use super::render::Writer;
 use crate::{
     Error, Message, Result,
-    json::{self, Json, Members, Style},
+    json::{Json, Kind, Style},
     request::{Arguments, PastCall},
 };
-
-struct Argument {
-    key: String,
-    kind: &'static str,
-    value: String,
-}
 
 pub(super) fn write_calls<'a>(out: &mut Writer<'a>, calls: &'a [PastCall]) {
     if calls.is_empty() {
@@ -25,11 +18,23 @@ pub(super) fn write_calls<'a>(out: &mut Writer<'a>, calls: &'a [PastCall]) {
     for (index, call) in (1usize..).zip(calls) {
         out.open("call", &[("tool", &call.name), ("index", &index.to_string())]);
         match &call.arguments {
-            Arguments::Object(members) => write_arguments(out, members.iter().map(from_member)),
+            Arguments::Object(object) => {
+                for (key, value) in object.json().members_in_order().iter() {
+                    let text = value.text().unwrap_or_else(|| value.dump(Style::SPACED).into());
+                    write_argument(out, key, value.kind(), text);
+                }
+            }
             Arguments::Text(text) if text.is_empty() => {}
-            Arguments::Text(text) => match from_source(text) {
-                Ok(arguments) => write_arguments(out, arguments),
-                Err(_) => _ = out.open("json", &[("type", "object")]).text(text).close("json"),
+            // Each value keeps its source text, so that a generated call replays as the same ids
+            // and the state computed for it can be reused.
+            Arguments::Text(text) => match leading_object(text) {
+                Some(object) => {
+                    for (key, value) in object.pairs() {
+                        let text = value.text().unwrap_or(value.source().into());
+                        write_argument(out, &key.text().unwrap_or_default(), value.kind(), text);
+                    }
+                }
+                None => _ = out.open("json", &[("type", "object")]).text(text).close("json"),
             },
         }
         out.close("call");
@@ -37,31 +42,15 @@ pub(super) fn write_calls<'a>(out: &mut Writer<'a>, calls: &'a [PastCall]) {
     out.close("tools");
 }
 
-fn write_arguments(out: &mut Writer, arguments: impl IntoIterator<Item = Argument>) {
-    for Argument { key, kind, value } in arguments {
-        out.open("argument", &[("key", &key), ("type", kind)]).text(value).close("argument");
-    }
+fn write_argument<'a>(out: &mut Writer<'a>, key: &str, kind: Kind, value: Cow<'a, str>) {
+    out.open("argument", &[("key", key), ("type", kind.name())]).text(value).close("argument");
 }
 
-fn from_member((key, value): &(String, Json)) -> Argument {
-    let text = match value {
-        Json::String(text) => text.clone(),
-        other => other.dump(Style::SPACED),
-    };
-    Argument { key: key.clone(), kind: value.type_name(), value: text }
-}
-
-/// Keeps each value's source text, so that a generated call replays as the same ids and the state
-/// computed for it can be reused. Anything after the object is ignored.
-fn from_source(text: &str) -> serde_json::Result<Vec<Argument>> {
-    let Members(members) = Members::deserialize(&mut serde_json::Deserializer::from_str(text))?;
-    let argument = |(key, raw)| {
-        let kind = json::type_name(raw);
-        let value =
-            if kind == "string" { serde_json::from_str(raw.get())? } else { raw.get().to_owned() };
-        Ok(Argument { key, kind, value })
-    };
-    members.into_iter().map(argument).collect()
+/// The object with which `text` begins, if its keys and strings can be read. The rest is ignored.
+fn leading_object(text: &str) -> Option<Json<'_>> {
+    let object = Json::first_of(text).filter(|json| json.kind() == Kind::Object)?;
+    let is_readable = |json: Json| json.kind() != Kind::String || json.text().is_some();
+    object.pairs().all(|(key, value)| is_readable(key) && is_readable(value)).then_some(object)
 }
 
 /// Pairs results with the calls of the latest assistant message.

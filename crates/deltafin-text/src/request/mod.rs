@@ -2,9 +2,10 @@
 
 mod read;
 
-use std::{fmt, str::FromStr};
+use std::{borrow::Cow, fmt, str::FromStr};
 
-use crate::{Error, Reply, Result, json::Json};
+use crate::json::{Json, JsonBuf};
+use crate::{Error, Reply, Result};
 
 /// How much a model that can think should do so before it answers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -86,7 +87,7 @@ pub(crate) struct PastCall {
 pub(crate) enum Arguments {
     /// The string that the client sent, which need not be JSON.
     Text(String),
-    Object(Vec<(String, Json)>),
+    Object(JsonBuf),
 }
 
 /// One turn of a conversation.
@@ -101,7 +102,7 @@ pub struct Message {
     /// The id of the call that a tool's result answers.
     pub(crate) call_id: Option<String>,
     /// Tools that a system message adds in mid-conversation: an array that is not empty.
-    pub(crate) tools: Option<Json>,
+    pub(crate) tools: Option<JsonBuf>,
 }
 
 impl Message {
@@ -178,16 +179,16 @@ impl ToolChoice {
 /// A declared tool that can be called.
 #[cfg_attr(not(feature = "constraints"), expect(dead_code))]
 pub(crate) struct Function<'a> {
-    pub(crate) name: &'a str,
-    pub(crate) parameters: Option<&'a Json>,
+    pub(crate) name: Cow<'a, str>,
+    pub(crate) parameters: Option<Json<'a>>,
     pub(crate) strict: bool,
 }
 
 impl<'a> Function<'a> {
-    fn of(tool: &'a Json) -> Option<Self> {
+    fn of(tool: Json<'a>) -> Option<Self> {
         let function = tool.get("function")?;
-        let Json::String(name) = function.get("name")? else { return None };
-        let strict = function.get("strict") == Some(&Json::Bool(true));
+        let name = function.get("name")?.text()?;
+        let strict = function.get("strict").is_some_and(|strict| strict.source() == "true");
         (!name.is_empty()).then(|| Self { name, parameters: function.get("parameters"), strict })
     }
 }
@@ -196,7 +197,7 @@ impl<'a> Function<'a> {
 pub(crate) enum ResponseFormat {
     Text,
     JsonObject,
-    JsonSchema(Json),
+    JsonSchema(JsonBuf),
 }
 
 /// The part of a chat request that decides the prompt, and what form the reply may take.
@@ -204,7 +205,7 @@ pub(crate) enum ResponseFormat {
 pub struct ChatRequest {
     pub(crate) messages: Vec<Message>,
     /// An array that is not empty, kept whole because the model sees every field.
-    pub(crate) tools: Option<Json>,
+    pub(crate) tools: Option<JsonBuf>,
     pub(crate) tool_choice: ToolChoice,
     pub(crate) parallel_calls: bool,
     pub(crate) response_format: ResponseFormat,
@@ -250,10 +251,6 @@ impl ChatRequest {
     /// The request's own functions, then those that its messages add.
     pub(crate) fn functions(&self) -> impl Iterator<Item = Function<'_>> {
         let lists = self.tools.iter().chain(self.messages.iter().flat_map(|m| &m.tools));
-        let tools = lists.flat_map(|list| match list {
-            Json::Array(tools) => tools.as_slice(),
-            _ => &[],
-        });
-        tools.filter_map(Function::of)
+        lists.flat_map(|list| list.json().items()).filter_map(Function::of)
     }
 }

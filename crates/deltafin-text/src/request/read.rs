@@ -1,10 +1,13 @@
 //! Reads a request from JSON. Every error names the field, as in `messages[2].content`.
 
+use std::borrow::Cow;
+
 use super::{
     Arguments, ChatRequest, Message, PastCall, ReasoningEffort, ResponseFormat, Role, ToolChoice,
     excerpt,
 };
-use crate::{Error, Result, json::Json};
+use crate::json::{Json, JsonBuf, Kind};
+use crate::{Error, Result};
 
 /// K3's format repeats a call's name in each of its results.
 const MAX_NAME_BYTES: usize = 256;
@@ -12,7 +15,7 @@ const MAX_NAME_BYTES: usize = 256;
 /// A value, and where it stands in the request.
 struct Field<'a> {
     path: String,
-    value: &'a Json,
+    value: Json<'a>,
 }
 
 impl<'a> Field<'a> {
@@ -22,15 +25,17 @@ impl<'a> Field<'a> {
     }
 
     fn expected(&self, wanted: &str) -> Error {
-        match self.value {
-            Json::String(text) => self.error(format!("is {}; it must be {wanted}", excerpt(text))),
-            other => self.error(format!("is a JSON {}; it must be {wanted}", other.type_name())),
+        match self.value.text() {
+            Some(text) => self.error(format!("is {}; it must be {wanted}", excerpt(&text))),
+            None => {
+                self.error(format!("is a JSON {}; it must be {wanted}", self.value.kind().name()))
+            }
         }
     }
 
     /// A member of this object. Null counts as absent.
     fn get(&self, key: &str) -> Result<Option<Self>> {
-        if !matches!(self.value, Json::Object(_)) {
+        if self.value.kind() != Kind::Object {
             return Err(self.expected("an object"));
         }
         let dot = if self.path.is_empty() { "" } else { "." };
@@ -44,33 +49,30 @@ impl<'a> Field<'a> {
         self.get(key)?.ok_or_else(|| self.error(format!("has no `{key}`; add that field")))
     }
 
-    fn text(&self) -> Result<&'a str> {
-        match self.value {
-            Json::String(text) => Ok(text),
-            _ => Err(self.expected("a string")),
-        }
+    fn text(&self) -> Result<Cow<'a, str>> {
+        self.value.text().ok_or_else(|| self.expected("a string"))
     }
 
     fn flag(&self) -> Result<bool> {
-        match self.value {
-            Json::Bool(on) => Ok(*on),
-            _ => Err(self.expected("true or false")),
-        }
+        self.value.source().parse().map_err(|_| self.expected("true or false"))
     }
 
     fn items(&self) -> Result<impl Iterator<Item = Self>> {
-        let Json::Array(items) = self.value else { return Err(self.expected("an array")) };
+        if self.value.kind() != Kind::Array {
+            return Err(self.expected("an array"));
+        }
         let field = |(index, value)| Self { path: format!("{}[{index}]", self.path), value };
-        Ok(items.iter().enumerate().map(field))
+        Ok(self.value.items().enumerate().map(field))
     }
 
     /// The first of these members that is a string with something in it.
     fn first_text(&self, keys: &[&str]) -> Result<Option<String>> {
         for key in keys {
             if let Some(field) = self.get(key)?
-                && !field.text()?.is_empty()
+                && let text = field.text()?
+                && !text.is_empty()
             {
-                return Ok(Some(field.text()?.to_owned()));
+                return Ok(Some(text.into_owned()));
             }
         }
         Ok(None)
@@ -81,7 +83,7 @@ pub(super) fn request(body: &str) -> Result<ChatRequest> {
     let json = Json::parse(body.trim_start_matches('\u{FEFF}')).map_err(|error| {
         Error::request(format!("the request is not valid JSON ({error}); send one JSON object"))
     })?;
-    let root = Field { path: String::new(), value: &json };
+    let root = Field { path: String::new(), value: json };
     let request = ChatRequest {
         messages: root.require("messages")?.items()?.map(message).collect::<Result<_>>()?,
         tools: tools(&root)?,
@@ -94,7 +96,7 @@ pub(super) fn request(body: &str) -> Result<ChatRequest> {
         ToolChoice::Required if request.functions().next().is_none() => {
             Err(Error::request("tool_choice is \"required\" but there are no tools; add some"))
         }
-        ToolChoice::Function(name) if request.functions().all(|known| known.name != name) => {
+        ToolChoice::Function(name) if request.functions().all(|known| known.name != **name) => {
             Err(Error::request(format!(
                 "tool_choice names the function {}, which is not in tools; declare it there",
                 excerpt(name)
@@ -106,7 +108,7 @@ pub(super) fn request(body: &str) -> Result<ChatRequest> {
 
 fn message(field: Field) -> Result<Message> {
     let role = field.require("role")?;
-    let role = match role.text()? {
+    let role = match &*role.text()? {
         "system" | "developer" => Role::System,
         "user" => Role::User,
         "assistant" => Role::Assistant,
@@ -137,17 +139,17 @@ fn message(field: Field) -> Result<Message> {
 }
 
 fn content(field: Field) -> Result<Vec<String>> {
-    match field.value {
-        Json::String(text) => Ok(vec![text.clone()]),
-        Json::Array(_) => field.items()?.map(part).collect(),
+    match field.value.kind() {
+        Kind::String => Ok(vec![field.text()?.into_owned()]),
+        Kind::Array => field.items()?.map(part).collect(),
         _ => Err(field.expected("a string or an array of text parts")),
     }
 }
 
 fn part(field: Field) -> Result<String> {
     let kind = field.require("type")?;
-    match kind.text()? {
-        "text" => Ok(field.require("text")?.text()?.to_owned()),
+    match &*kind.text()? {
+        "text" => Ok(field.require("text")?.text()?.into_owned()),
         "image_url" | "image" => {
             Err(field.error("is an image, and only text is supported; remove the image"))
         }
@@ -159,9 +161,9 @@ fn call(field: Field) -> Result<PastCall> {
     let function = field.require("function")?;
     let arguments = match function.get("arguments")? {
         None => Arguments::Text(String::new()),
-        Some(arguments) => match arguments.value {
-            Json::String(text) => Arguments::Text(text.clone()),
-            Json::Object(members) => Arguments::Object(members.clone()),
+        Some(arguments) => match arguments.value.kind() {
+            Kind::String => Arguments::Text(arguments.text()?.into_owned()),
+            Kind::Object => Arguments::Object(arguments.value.to_buf()),
             _ => return Err(arguments.expected("a string or an object")),
         },
     };
@@ -169,38 +171,38 @@ fn call(field: Field) -> Result<PastCall> {
     if name.text()?.len() > MAX_NAME_BYTES {
         return Err(name.error(format!("is longer than {MAX_NAME_BYTES} bytes; shorten it")));
     }
-    Ok(PastCall { id: field.first_text(&["id"])?, name: name.text()?.to_owned(), arguments })
+    Ok(PastCall { id: field.first_text(&["id"])?, name: name.text()?.into_owned(), arguments })
 }
 
-fn tools(owner: &Field) -> Result<Option<Json>> {
+fn tools(owner: &Field) -> Result<Option<JsonBuf>> {
     let Some(tools) = owner.get("tools")? else { return Ok(None) };
-    if let Some(odd) = tools.items()?.find(|tool| !matches!(tool.value, Json::Object(_))) {
+    if let Some(odd) = tools.items()?.find(|tool| tool.value.kind() != Kind::Object) {
         return Err(odd.expected("an object"));
     }
-    Ok(tools.items()?.next().map(|_| tools.value.clone()))
+    Ok(tools.items()?.next().map(|_| tools.value.to_buf()))
 }
 
 fn tool_choice(field: Field) -> Result<ToolChoice> {
-    match field.text() {
+    match field.text().as_deref() {
         Ok("auto") => Ok(ToolChoice::Auto),
         Ok("required") => Ok(ToolChoice::Required),
         Ok("none") => Ok(ToolChoice::None),
-        _ if field.value.get("function").is_some() => {
-            Ok(ToolChoice::Function(field.require("function")?.require("name")?.text()?.to_owned()))
-        }
+        _ if field.value.get("function").is_some() => Ok(ToolChoice::Function(
+            field.require("function")?.require("name")?.text()?.into_owned(),
+        )),
         _ => Err(field.expected("auto, required, none or an object that names a function")),
     }
 }
 
 fn format(field: Field) -> Result<ResponseFormat> {
     let kind = field.require("type")?;
-    match kind.text()? {
+    match &*kind.text()? {
         "text" => Ok(ResponseFormat::Text),
         "json_object" => Ok(ResponseFormat::JsonObject),
         "json_schema" => {
             let schema = field.require("json_schema")?.require("schema")?;
-            match schema.value {
-                Json::Object(_) => Ok(ResponseFormat::JsonSchema(schema.value.clone())),
+            match schema.value.kind() {
+                Kind::Object => Ok(ResponseFormat::JsonSchema(schema.value.to_buf())),
                 _ => Err(schema.expected("an object")),
             }
         }
@@ -227,7 +229,7 @@ fn effort(root: &Field) -> Result<Option<ReasoningEffort>> {
     if let Some(thinking) = root.get("thinking")? {
         effort = level(&thinking, "effort")?.or(effort);
         if let Some(kind) = thinking.get("type")? {
-            enabled = match kind.text()? {
+            enabled = match &*kind.text()? {
                 "enabled" => Some(true),
                 "disabled" => Some(false),
                 _ => return Err(kind.expected("enabled or disabled")),

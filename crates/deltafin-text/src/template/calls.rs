@@ -35,7 +35,7 @@ pub(crate) fn call_end(name: &str) -> String {
 pub(super) fn write(calls: &[PastCall]) -> String {
     let call = |call: &PastCall| {
         let arguments = match &call.arguments {
-            Arguments::Object(members) => json::Json::Object(members.clone()).dump(Style::SPACED),
+            Arguments::Object(object) => object.json().dump(Style::SPACED),
             Arguments::Text(text) if text.trim().is_empty() => "{}".to_owned(),
             Arguments::Text(text) => match serde_json::from_str::<&RawValue>(text) {
                 Ok(raw) => raw.get().to_owned(),

@@ -18,9 +18,8 @@ const MAX_INDENT: usize = 16;
 
 type JinjaResult<T> = Result<T, minijinja::Error>;
 
-pub(super) fn render(source: &str, variables: &[(&str, Json)]) -> Result<String> {
-    let bytes: usize = variables.iter().map(|(_, value)| value.dump(Style::SPACED).len()).sum();
-    let context = Value::from_pairs(variables.iter().map(|(name, value)| (*name, to_value(value))));
+/// `bytes` is the size of `context`.
+pub(super) fn render(source: &str, context: Value, bytes: usize) -> Result<String> {
     environment(BASE_FUEL + FUEL_PER_BYTE * bytes as u64)
         .and_then(|environment| environment.render_named_str("chat template", source, context))
         .map_err(|error| Error::Template(error.to_string()))
@@ -58,43 +57,39 @@ fn to_json_text(value: &Value, options: Kwargs) -> JinjaResult<String> {
         return Err(failure("tojson does not support ensure_ascii"));
     }
     options.assert_all_used()?;
-    Ok(to_json(value, 0)?.dump(style))
+    let mut source = String::new();
+    write_json(value, 0, &mut source)?;
+    Json::first_of(&source).map(|json| json.dump(style)).ok_or_else(|| failure("it is not JSON"))
 }
 
-fn to_value(json: &Json) -> Value {
-    match json {
-        Json::Null => Value::from(()),
-        Json::Bool(value) => Value::from(*value),
-        Json::String(text) => Value::from(text.as_str()),
-        Json::Number(text) => match text.parse::<i128>() {
-            Ok(integer) => Value::from(integer),
-            Err(_) => Value::from(text.parse().unwrap_or(f64::NAN)),
-        },
-        Json::Array(items) => items.iter().map(to_value).collect(),
-        Json::Object(members) => {
-            Value::from_pairs(members.iter().map(|(key, value)| (key.as_str(), to_value(value))))
-        }
-    }
-}
-
-fn to_json(value: &Value, depth: usize) -> JinjaResult<Json> {
+fn write_json(value: &Value, depth: usize, out: &mut String) -> JinjaResult<()> {
     if depth > 2 * json::MAX_DEPTH {
         return Err(failure("the value is nested too deeply for tojson"));
     }
-    Ok(match value.kind() {
-        ValueKind::Undefined | ValueKind::None => Json::Null,
-        ValueKind::Bool => Json::Bool(value.is_true()),
-        ValueKind::Number if value.is_integer() => Json::Number(value.to_string()),
-        ValueKind::Number => Json::float(value.clone().try_into()?),
-        ValueKind::Seq | ValueKind::Iterable => {
-            let items = value.try_iter()?.map(|item| to_json(&item, depth + 1));
-            Json::Array(items.collect::<JinjaResult<_>>()?)
+    match value.kind() {
+        ValueKind::Undefined | ValueKind::None => out.push_str("null"),
+        ValueKind::Bool => out.push_str(if value.is_true() { "true" } else { "false" }),
+        ValueKind::Number if value.is_integer() => out.push_str(&value.to_string()),
+        // An infinity is what a number beyond the range is read as.
+        ValueKind::Number => {
+            out.push_str(&format!("{:e}", f64::try_from(value.clone())?).replace("inf", "1e999"));
         }
-        ValueKind::Map => {
-            let member =
-                |key: Value| Ok((key.to_string(), to_json(&value.get_item(&key)?, depth + 1)?));
-            Json::Object(value.try_iter()?.map(member).collect::<JinjaResult<_>>()?)
+        kind @ (ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) => {
+            let is_map = kind == ValueKind::Map;
+            out.push(if is_map { '{' } else { '[' });
+            for (index, mut item) in value.try_iter()?.enumerate() {
+                if index > 0 {
+                    out.push(',');
+                }
+                if is_map {
+                    out.push_str(&(json::quote(&item.to_string()) + ":"));
+                    item = value.get_item(&item)?;
+                }
+                write_json(&item, depth + 1, out)?;
+            }
+            out.push(if is_map { '}' } else { ']' });
         }
-        _ => Json::String(value.to_string()),
-    })
+        _ => out.push_str(&json::quote(&value.to_string())),
+    }
+    Ok(())
 }

@@ -23,7 +23,9 @@ use crate::{
 /// Ids index a table. The largest published vocabularies are a sixteenth of this.
 const MAX_ID: u32 = 1 << 22;
 /// The `tokenizers` crate takes over a hundred bytes of memory for each byte that it is given.
-const SLICE_BYTES: usize = 256 << 10;
+const SLICE_BYTES: usize = 8 << 10;
+/// A text without a gap between words is cut after this many bytes all the same.
+const LONGEST_SLICE: usize = 512 << 10;
 
 #[derive(Deserialize)]
 struct File {
@@ -135,20 +137,20 @@ fn build(file: File) -> tokenizers::Result<(Vocabulary, Encoder)> {
     let mut tokenizer = tokenizers::Tokenizer::new(bpe);
     tokenizer.with_normalizer((!file.normalizer.is_null()).then_some(NFC))?;
     tokenizer.with_pre_tokenizer(Some(PreTokenizerWrapper::deserialize(file.pre_tokenizer)?));
-    Ok((vocabulary, Encoder::new(tokenizer, |text| cut_between_words(text, SLICE_BYTES))))
+    Ok((vocabulary, Encoder::Pipeline { tokenizer: tokenizer.into(), cut: cut_between_words }))
 }
 
 /// Cuts a long text before a lone space between two letters or digits. GPT-2's pattern and its
-/// descendants start a new piece there in any case, so the ids do not change. Where `at_least` more
-/// bytes have no such space, it is cut regardless, which may change the ids beside the cut.
-fn cut_between_words(mut text: &str, at_least: usize) -> Vec<&str> {
+/// descendants start a new piece there in any case, so the ids do not change. A cut that is forced
+/// may change the ids beside it.
+fn cut_between_words(mut text: &str) -> Vec<&str> {
     let is_gap =
         |w: &[u8]| w[0].is_ascii_alphanumeric() && w[1] == b' ' && w[2].is_ascii_alphabetic();
     let mut slices = Vec::new();
-    while let Some(tail) = text.as_bytes().get(at_least..) {
-        let end = match tail.windows(3).take(at_least).position(is_gap) {
-            Some(at) => at_least + at + 1,
-            None if tail.len() > at_least => text.ceil_char_boundary(2 * at_least),
+    while let Some(tail) = text.as_bytes().get(SLICE_BYTES..) {
+        let end = match tail.windows(3).take(LONGEST_SLICE - SLICE_BYTES).position(is_gap) {
+            Some(at) => SLICE_BYTES + at + 1,
+            None if text.len() > LONGEST_SLICE => text.ceil_char_boundary(LONGEST_SLICE),
             None => break,
         };
         let (slice, rest) = text.split_at(end);

@@ -4,17 +4,18 @@ pub(crate) mod calls;
 mod jinja;
 mod load;
 mod shield;
+mod values;
 
 use std::path::Path;
 
 use serde_json::Value;
 
 pub(crate) use self::calls::Turn;
+use self::values::Values;
 use crate::{
-    ChatRequest, Error, Message, ReasoningEffort, Result, files,
-    json::Json,
-    request::{Arguments, PastCall, ToolChoice},
-    segments::{Encoder, Segment},
+    ChatRequest, Error, ReasoningEffort, Result, files,
+    request::ToolChoice,
+    segments::{Encoder, Encoding, Segment},
     vocabulary::Vocabulary,
 };
 
@@ -75,33 +76,42 @@ fn source(dir: &Path, config: &Value) -> Result<Option<String>> {
 }
 
 impl Format {
-    pub(crate) fn render(
+    pub(crate) fn encode(
         &self,
         vocabulary: &Vocabulary,
         request: &ChatRequest,
-    ) -> Result<Vec<Segment<'static>>> {
+        mut encoding: Encoding,
+    ) -> Result<Vec<u32>> {
+        for segment in vocabulary.split_at_controls(&self.render(vocabulary, request)?) {
+            encoding.push(match segment {
+                Segment::Control(id) => Segment::Control(id),
+                Segment::Text(text) => Segment::Text(shield::uncover(&text).into()),
+            });
+        }
+        encoding.finish()
+    }
+
+    fn render(&self, vocabulary: &Vocabulary, request: &ChatRequest) -> Result<String> {
         let source = self.source.as_deref().ok_or(Error::NoChatTemplate)?;
         self.refuse_what_it_cannot_express(request)?;
 
-        let mut variables = vec![
-            ("messages", Json::Array(request.messages.iter().map(|m| self.message(m)).collect())),
-            ("add_generation_prompt", Json::Bool(true)),
+        let mut values = Values::new(vocabulary);
+        let messages = request.messages.iter().map(|m| values.message(m, self.call_id.is_some()));
+        let mut variables: Vec<(&str, minijinja::Value)> = vec![
+            ("messages", messages.collect::<Result<_>>()?),
+            ("add_generation_prompt", true.into()),
         ];
-        let tools = request.tools.clone().filter(|_| request.tool_choice != ToolChoice::None);
-        variables.extend(tools.map(|tools| ("tools", tools)));
-        let thinking = request.effort.map(|effort| Json::Bool(effort != ReasoningEffort::None));
-        variables.extend(thinking.map(|thinking| ("enable_thinking", thinking)));
-        for (_, value) in &mut variables {
-            shield::cover_all(vocabulary, value);
+        if let Some(tools) = &request.tools
+            && request.tool_choice != ToolChoice::None
+        {
+            variables.push(("tools", values.json(tools.json())?));
         }
-        variables.extend(self.named_tokens.iter().map(|(name, token)| (*name, text(token))));
-
-        let rendered = jinja::render(source, &variables)?;
-        let segments = vocabulary.split_at_controls(&rendered).into_iter().map(|part| match part {
-            Segment::Control(id) => Segment::Control(id),
-            Segment::Text(text) => Segment::Text(shield::uncover(&text).into()),
-        });
-        Ok(segments.collect())
+        if let Some(effort) = request.effort {
+            variables.push(("enable_thinking", (effort != ReasoningEffort::None).into()));
+        }
+        variables
+            .extend(self.named_tokens.iter().map(|(name, token)| (*name, token.as_str().into())));
+        jinja::render(source, minijinja::Value::from_pairs(variables), values.bytes)
     }
 
     /// A template would drop these without a word.
@@ -117,50 +127,4 @@ impl Format {
             "this model's chat format cannot express {feature}; leave it out, or use Kimi K3"
         )))
     }
-
-    fn message(&self, message: &Message) -> Json {
-        let mut content = message.parts.concat();
-        let calls = match (message.calls.as_slice(), self.call_id) {
-            ([], _) => None,
-            (calls, None) => Some(Json::Array(calls.iter().map(call).collect())),
-            (calls, Some(_)) => {
-                content += &calls::write(calls);
-                None
-            }
-        };
-        object([
-            ("role", Some(text(message.role.name()))),
-            ("content", Some(Json::String(content))),
-            ("name", message.name.as_deref().map(text)),
-            (
-                "reasoning_content",
-                (!message.reasoning.is_empty()).then(|| text(&message.reasoning)),
-            ),
-            ("tool_calls", calls),
-            ("tool_call_id", message.call_id.as_deref().map(text)),
-        ])
-    }
-}
-
-fn text(text: &str) -> Json {
-    Json::String(text.to_owned())
-}
-
-fn object<const N: usize>(members: [(&str, Option<Json>); N]) -> Json {
-    let present = members.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
-    Json::Object(present.collect())
-}
-
-fn call(call: &PastCall) -> Json {
-    // Templates expect an object, where OpenAI's clients send its text.
-    let arguments = match &call.arguments {
-        Arguments::Object(members) => Json::Object(members.clone()),
-        Arguments::Text(source) => Json::parse(source).unwrap_or_else(|_| text(source)),
-    };
-    let function = object([("name", Some(text(&call.name))), ("arguments", Some(arguments))]);
-    object([
-        ("id", call.id.as_deref().map(text)),
-        ("type", Some(text("function"))),
-        ("function", Some(function)),
-    ])
 }

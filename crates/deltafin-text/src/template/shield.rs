@@ -5,26 +5,12 @@
 //! that remain, and the marks are taken out again. Other text passes unchanged, and therefore
 //! encodes exactly as it does elsewhere.
 
-use crate::{json::Json, vocabulary::Vocabulary};
+use crate::vocabulary::Vocabulary;
 
 /// A Unicode noncharacter. Where a client sends one all the same, it travels doubled.
 pub(super) const MARK: char = '\u{FDD0}';
 
-pub(super) fn cover_all(vocabulary: &Vocabulary, value: &mut Json) {
-    match value {
-        Json::String(text) => *text = cover(vocabulary, text),
-        Json::Array(items) => items.iter_mut().for_each(|item| cover_all(vocabulary, item)),
-        Json::Object(members) => {
-            for (key, member) in members {
-                *key = cover(vocabulary, key);
-                cover_all(vocabulary, member);
-            }
-        }
-        Json::Null | Json::Bool(_) | Json::Number(_) => {}
-    }
-}
-
-fn cover(vocabulary: &Vocabulary, text: &str) -> String {
+pub(super) fn cover(vocabulary: &Vocabulary, text: &str) -> String {
     let text = text.replace(MARK, &format!("{MARK}{MARK}"));
     let after_first_char = |at: usize| text.ceil_char_boundary(at + 1);
 
