@@ -67,11 +67,8 @@ fn kda(criterion: &mut Criterion, backends: &[(Isa, Backend)]) {
         KdaWeights::new([&conv; 3], values(12288), &values(96), -5.0).expect("valid shapes");
     for rows in [1, 64] {
         let wide = || activations(rows, 12288);
-        let input = KdaInput {
-            qkv: [wide(), wide(), wide()],
-            decay: wide(),
-            strength: activations(rows, 96),
-        };
+        let input =
+            KdaInput { qkv: [wide(), wide(), wide()], decay: wide(), beta: activations(rows, 96) };
         group.throughput(Throughput::Elements(rows as u64));
         for (isa, backend) in backends {
             let mut state = KdaState::default();

@@ -2,12 +2,10 @@
 #![no_main]
 
 use deltafin_fuzz::folder;
-use deltafin_storage::{
-    ExpertSpec,
-    cache::Usage,
-    install::read_trace,
-    projection::{Rig, Routes, project},
-};
+use deltafin_storage::ExpertSpec;
+use deltafin_cache::Usage;
+use deltafin_install::read_trace;
+use deltafin_storage::projection::{Rig, Routes, project};
 
 libfuzzer_sys::fuzz_target!(|trace: &[u8]| {
     let dir = folder(&[("trace.jsonl", trace)]);

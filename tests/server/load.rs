@@ -1,20 +1,14 @@
 //! Slow answers, many requests, clients that leave, and an engine that fails.
 
-use std::{
-    fs,
-    io::{BufRead, Read, Write},
-    net::TcpStream,
-    thread,
-    time::Duration,
-};
+use std::io::{BufRead, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+use std::{fs, thread};
 
+use deltafin_io::EmulatedDrive;
 use deltafin_server::Options;
-use deltafin_storage::cache::EmulatedDrive;
-use deltafin_tests::{
-    assert_contains,
-    client::{CHAT, Served, TEXT, essence, eventually},
-    fixture, upstream,
-};
+use deltafin_tests::client::{CHAT, Served, TEXT, essence, eventually};
+use deltafin_tests::{assert_contains, fixture, upstream};
 use serde_json::{Value, json};
 
 use crate::{Local, chat, endless, occupy, plus, sandbox, serve, streamed};
@@ -22,7 +16,7 @@ use crate::{Local, chat, endless, occupy, plus, sandbox, serve, streamed};
 /// Every layer with experts takes a tenth of a second or more.
 fn slow() -> Local {
     let drive = EmulatedDrive::new().stalling(1.0, Duration::from_millis(200));
-    let options = Options::default().keep_alive(Duration::from_millis(10)).response_memo(0, 0);
+    let options = Options::default().keep_alive(Duration::from_millis(10)).response_cache(0, 0);
     Local::on_drive(drive, options)
 }
 

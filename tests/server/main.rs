@@ -6,28 +6,24 @@ mod bad_requests;
 mod clients;
 mod command;
 mod connections;
+mod embedding;
 mod load;
 mod prefixes;
 mod protocol;
 mod repairs;
 mod tools;
 
-use std::{
-    io::BufRead,
-    ops::Deref,
-    sync::mpsc,
-    thread::{self, JoinHandle},
-};
+use std::io::BufRead;
+use std::ops::Deref;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
 
 use deltafin_engine::Engine;
+use deltafin_io::{EmulatedDrive, Emulation};
 use deltafin_model::Model;
 use deltafin_server::{Options, Server};
-use deltafin_storage::cache::{EmulatedDrive, Emulation};
-use deltafin_tests::{
-    Sandbox,
-    client::{Client, Served, TEXT},
-    fixture,
-};
+use deltafin_tests::client::{Client, Served, TEXT};
+use deltafin_tests::{Sandbox, fixture};
 use serde_json::{Value, json};
 
 fn sandbox() -> Sandbox {
@@ -50,7 +46,7 @@ struct Local {
 impl Local {
     /// Without the memo, which would hide what the engine does with a repeated request.
     fn plain() -> Self {
-        Self::with(Options::default().response_memo(0, 0))
+        Self::with(Options::default().response_cache(0, 0))
     }
 
     fn with(options: Options) -> Self {
@@ -61,7 +57,10 @@ impl Local {
     fn on_drive(drive: EmulatedDrive, options: Options) -> Self {
         let drives = Emulation::new([drive]).unwrap();
         let model = Model::builder(fixture("tiny-k3")).threads(1).expert_cache(0);
-        Self::on(&model.tune_cache(|cache| cache.emulate(drives)).open().unwrap(), options)
+        Self::on(
+            &model.storage(deltafin_model::OpenOptions::default().emulate(drives)).open().unwrap(),
+            options,
+        )
     }
 
     fn on(model: &Model, options: Options) -> Self {

@@ -186,7 +186,7 @@ fn a_prediction_is_drafted_from_and_changes_nothing() {
 
 #[test]
 fn the_memo_answers_a_deterministic_repeat_without_a_pass() {
-    let server = Local::with(Options::default().response_memo(2, 1 << 20));
+    let server = Local::with(Options::default().response_cache(2, 1 << 20));
     let first = server.complete(&chat("One"));
     let passes = server.metric("passes_total");
     let again = server.complete(&streamed(&chat("One")));
@@ -199,7 +199,7 @@ fn the_memo_answers_a_deterministic_repeat_without_a_pass() {
     server.complete(&chat("One"));
     assert_eq!(server.metric("response_memo_hits_total"), 1.0);
 
-    let small = Local::with(Options::default().response_memo(32, 100));
+    let small = Local::with(Options::default().response_cache(32, 100));
     small.complete(&chat("One"));
     assert_eq!(small.metric("response_memo_bytes"), 0.0);
 }

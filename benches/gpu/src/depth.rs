@@ -6,14 +6,14 @@ use std::time::Instant;
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
+use deltafin_cache::{CacheOptions, Delivery, ExpertCache, ExpertUse};
 use deltafin_kernels::{Backend, Gpu, Target};
 use deltafin_model::{Device, Feed, Model, Settings, Spine, Stats};
-use deltafin_storage::cache::{CacheOptions, EmulatedDrive, Emulation, ExpertCache, Order, Wanted};
 use deltafin_tests::full_size::{EXPERTS, LAYERS};
 use serde_json::{Value, json};
 
-use crate::synthetic::{self, EXPERT_BYTES, Pool};
-use crate::{Random, spread};
+use crate::synthetic::{EXPERT_BYTES, Pool};
+use crate::{Random, spread, synthetic};
 
 const GIB: u64 = 1 << 30;
 const SHORT_PROMPT: usize = 2;
@@ -66,10 +66,9 @@ impl Default for Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     anyhow::ensure!((2..=LAYERS).contains(&options.layers.into()), "give 2 to {LAYERS} layers");
     let dir = tempfile::tempdir_in(&options.dir)?;
-    let pool = Arc::new(Pool::new(options.layers.into(), options.pool.max(1).into())?);
-    let drive = |gb_s: &f64| EmulatedDrive::new().paced(gb_s * 1e9).holding(pool.bytes.clone());
-    let drives = Emulation::new(options.drives.iter().map(drive))?;
-    println!("{}", drives_alone(pool.clone(), drives.clone())?);
+    let pool = Pool::new(options.layers.into(), options.pool.max(1).into(), &options.drives)?;
+    let pool = Arc::new(pool);
+    println!("{}", drives_alone(pool.clone())?);
 
     let weights = synthetic::weights(dir.path(), pool)?;
     let _filling = options.vram.map(fill_card).transpose()?;
@@ -79,7 +78,6 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         .device(if options.cpu { Device::Cpu } else { Device::Auto })
         .spine(Spine::Int8)
         .ram(u64::from(options.ram) * GIB)
-        .tune_cache(|cache| cache.emulate(drives))
         .open()?;
     let opened = json!({
         "name": "open",
@@ -115,14 +113,14 @@ fn fill_card(left: u16) -> Result<Tensor> {
 }
 
 /// Whether this machine can emulate the drives: their rate when nothing else is going on.
-fn drives_alone(pool: Arc<Pool>, drives: Emulation) -> Result<Value> {
-    let cache = ExpertCache::new(pool, CacheOptions::new(0, 64).prefault().emulate(drives))?;
-    let wanted: Vec<_> = (0..EXPERTS).map(|expert| Wanted { expert, rows: 1 }).collect();
+fn drives_alone(pool: Arc<Pool>) -> Result<Value> {
+    let cache = ExpertCache::new(pool, CacheOptions::new(0, 64).prefault())?;
+    let wanted: Vec<_> = (0..EXPERTS).map(|expert| ExpertUse { expert, rows: 1 }).collect();
     let mut gb_s = 0.0;
     // The first round fills the slots and times the drives.
     for wanted in [&wanted[..128], &wanted] {
         let (start, mut fetch) = (Instant::now(), cache.request(1, wanted)?);
-        while !fetch.next(Order::Arrival)?.is_empty() {}
+        while !fetch.next(Delivery::AsReady)?.is_empty() {}
         gb_s = (wanted.len() * EXPERT_BYTES) as f64 / 1e9 / start.elapsed().as_secs_f64();
     }
     Ok(json!({ "name": "one layer's experts from the drives alone", "gb_s": gb_s }))
@@ -132,7 +130,7 @@ fn drives_alone(pool: Arc<Pool>, drives: Emulation) -> Result<Value> {
 fn resident(model: &Model, prompt: &[u32]) -> Result<Value> {
     let mut sequence =
         model.pass([Feed::ids(model.sequence(), prompt)]).finish()?.remove(0).sequence;
-    sequence.mark();
+    sequence.set_rollback_point();
     let mut times = Vec::new();
     for _ in 0..40 {
         let start = Instant::now();
@@ -159,7 +157,7 @@ fn prompt(model: &Model, ids: &[u32], read_s: f64) -> Result<Value> {
         "one_read_of_missed_s": missed_s,
         "passes": stats.passes,
         "read_gb": stats.prefill_expert_bytes as f64 / 1e9,
-        "guesses": [stats.guesses_used, stats.guesses],
+        "guesses": [stats.prefetches_used, stats.prefetches],
         "time": stats.time,
         "drives_busy_s": stats.drives.iter().map(|drive| drive.busy_s).collect::<Vec<_>>(),
     }))
@@ -187,7 +185,7 @@ fn streaming(model: &Model, prompt: &[u32], tokens: usize, read_s: f64) -> Resul
         "share_of_drive_limit": misses * read_s / seconds,
         "hit_rate": 1.0 - misses / total(|s| (s.cache_hits + s.cache_misses) as f64),
         "read_over_missed": total(|s| s.decode_expert_bytes as f64) / (misses * EXPERT_BYTES as f64),
-        "guesses": [total(|s| s.guesses_used as f64), total(|s| s.guesses as f64)],
+        "guesses": [total(|s| s.prefetches_used as f64), total(|s| s.prefetches as f64)],
         "share_waiting_for_drives": total(|s| s.time.expert_wait_s) / seconds,
         "share_with_first_drive_busy": total(|s| s.drives[0].busy_s) / seconds,
         "share_in_experts": total(|s| s.time.experts_s) / seconds,

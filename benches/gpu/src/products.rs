@@ -5,8 +5,8 @@ use std::time::Instant;
 use anyhow::Result;
 use candle_core::Tensor;
 use deltafin_kernels::{
-    Activation, Backend, Gpu, KdaInput, KdaState, KdaWeights, KvCache, Matrix, Mixture, Mlp,
-    Placed, Routes, Scoring, Target, Vector,
+    Activation, Backend, DeviceWeights, Gpu, KdaInput, KdaState, KdaWeights, KvCache, Matrix,
+    Mixture, Mlp, Routes, Scoring, Target, Vector,
 };
 use deltafin_tests::full_size::{HIDDEN, INNER, LATENT};
 use serde_json::json;
@@ -66,7 +66,7 @@ impl Bench {
         rows: usize,
         cols: usize,
         least: usize,
-    ) -> Result<(Vec<Placed>, usize)> {
+    ) -> Result<(Vec<DeviceWeights>, usize)> {
         let (floats, exponents) = (vec![1e-3; rows], vec![120; rows * cols / 32]);
         let (bits, scale_bytes) = match format {
             "int8" => (8, 4 * rows),
@@ -161,8 +161,8 @@ impl Bench {
 
         let (conv, wide) = (self.values(4 * WIDE), self.tensor(rows, WIDE)?);
         let weights = KdaWeights::new([&conv; 3], self.values(WIDE), &self.values(96), -5.0)?;
-        let (qkv, strength) = ([(); 3].map(|()| wide.clone()), self.tensor(rows, 96)?);
-        let (input, mut state) = (KdaInput { qkv, decay: wide, strength }, KdaState::default());
+        let (qkv, beta) = ([(); 3].map(|()| wide.clone()), self.tensor(rows, 96)?);
+        let (input, mut state) = (KdaInput { qkv, decay: wide, beta }, KdaState::default());
         self.time(name("KDA"), (0, 0), |_| self.ops.kda(&input, &weights, &mut state))?;
 
         let (mut cache, q) = (KvCache::latent(512, 64), self.tensor(rows, 96 * 576)?);

@@ -12,8 +12,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use deltafin_io::{AlignedBuf, Location, ReadError, ReadPlan, checksum};
-use deltafin_storage::cache::{ExpertRead, ExpertSource, MatrixPlace, SourceError};
+use deltafin_cache::{ExpertRead, ExpertSource, MatrixPlace, SourceError};
+use deltafin_io::{
+    AlignedBuf, Check, EmulatedDrive, Emulation, Location, ReadError, ReadPlan, Readers, Topology,
+    checksum,
+};
 use deltafin_storage::{OpenOptions, Weights};
 use deltafin_tests::full_size::{self, EXPERTS, INNER, LATENT, LAYERS, Shard, Tensor};
 
@@ -72,7 +75,7 @@ fn fill(tensor: &Tensor, seed: u64, len: usize) -> Vec<u8> {
     let (middle, reach) = match &tensor.name {
         name if name.ends_with("norm.weight") => (1.0, 0.0),
         name if name.contains("embed_tokens") => (0.0, 3f32.sqrt()),
-        name if name.contains("correction_bias") => (0.0, 0.0),
+        name if name.contains("correction_bias") => (1e-3, 0.0),
         _ => (0.0, (3.0 / inputs).sqrt()),
     };
     let (mut random, mut bytes) = (Random(Random(seed).next()), vec![0; len]);
@@ -100,14 +103,15 @@ fn in_parallel<T>(
 
 /// The experts of the first `layers`.
 pub(crate) struct Pool {
-    pub(crate) bytes: Arc<AlignedBuf>,
+    readers: Readers,
     path: Arc<Path>,
     layers: usize,
     checksums: Vec<[u32; PIECES]>,
 }
 
 impl Pool {
-    pub(crate) fn new(layers: usize, experts: usize) -> Result<Self> {
+    /// Each of the drives, whose rates are in GB/s, holds all `experts`.
+    pub(crate) fn new(layers: usize, experts: usize, drives: &[f64]) -> Result<Self> {
         let (mut all, mut checksums) =
             (AlignedBuf::new(experts * EXPERT_BYTES)?, vec![[0; PIECES]; experts]);
         let each = all.chunks_mut(EXPERT_BYTES).zip(&mut checksums).enumerate();
@@ -119,7 +123,11 @@ impl Pool {
             sums.iter_mut().zip(pieces).for_each(|(sum, piece)| *sum = checksum(piece));
             Ok(())
         })?;
-        Ok(Self { bytes: Arc::new(all), path: Path::new("pool").into(), layers, checksums })
+        let (all, path) = (Arc::new(all), PathBuf::from("pool"));
+        let drive = |gb_s: &f64| EmulatedDrive::new().paced(gb_s * 1e9).holding(all.clone());
+        let drives = Emulation::new(drives.iter().map(drive))?;
+        let readers = Readers::new(&Topology::emulate(std::slice::from_ref(&path), &drives)?);
+        Ok(Self { readers, path: path.into(), layers, checksums })
     }
 }
 
@@ -140,8 +148,8 @@ impl ExpertSource for Pool {
         EXPERT_BYTES
     }
 
-    fn volumes(&self) -> Vec<PathBuf> {
-        vec![self.path.to_path_buf()]
+    fn readers(&self) -> &Readers {
+        &self.readers
     }
 
     fn locate(&self, layer: usize, expert: usize) -> Result<Option<ExpertRead>, SourceError> {
@@ -150,7 +158,7 @@ impl ExpertSource for Pool {
         for (piece, &sum) in self.checksums[index].iter().enumerate() {
             let offset = ((index * PIECES + piece) * (EXPERT_BYTES / PIECES)) as u64;
             let copy = Location { volume: 0, path: self.path.clone(), offset };
-            plan.push(EXPERT_BYTES / PIECES, Some(sum), vec![copy]);
+            plan.push(EXPERT_BYTES / PIECES, Check::Whole(sum), vec![copy]);
         }
         let [gate, down, up] = [0, MATRIX, 2 * MATRIX].map(|at| MatrixPlace::Mxfp4 {
             packed: at..at + PACKED,

@@ -1,16 +1,20 @@
 //! The flags that choose a model and the machine's share in running it.
 
-use std::{ffi::OsString, path::Path};
+use std::ffi::OsString;
+use std::path::Path;
 
 use anyhow::Result;
+use deltafin_cache::CacheOptions;
 use deltafin_model::{Builder, Device, Model, Spine};
 use deltafin_spec::Drafters;
-use deltafin_storage::{Upstream, cache::CacheOptions};
+use deltafin_storage::Upstream;
+use deltafin_sys::size;
 use deltafin_text::Tokenizer;
 
-use crate::{
-    compat, drafting::DraftArgs, hub, location, location::ModelArgs, size, terminal::progress::Bar,
-};
+use crate::drafting::DraftArgs;
+use crate::location::ModelArgs;
+use crate::terminal::progress::Bar;
+use crate::{compat, hub, location};
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
@@ -34,7 +38,7 @@ pub(crate) struct EngineArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(crate) ram: Option<u64>,
 
-    /// The most of a graphics card's own memory to use [default: what is free]
+    /// The most of a GPU's own memory to use [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(crate) vram: Option<u64>,
 
@@ -65,7 +69,7 @@ impl EngineArgs {
             .spine(self.spine.unwrap_or_default())
             .ram(self.ram.unwrap_or(u64::MAX))
             .context(self.context.unwrap_or(0))
-            .card_memory(self.vram.unwrap_or(u64::MAX))
+            .vram(self.vram.unwrap_or(u64::MAX))
             .expert_cache(self.expert_cache.unwrap_or(u64::MAX));
         let builder = self.tokenizer.iter().cloned().fold(builder, Builder::tokenizer);
         match self.threads {
@@ -96,7 +100,7 @@ impl EngineArgs {
             .builder(dir)
             .set_aside(for_drafters)
             .tune_cache(tune)
-            .on_plan(|plan| say!("{plan}"));
+            .on_plan(|plan| say!("{}", crate::hints::with_spine_flag(plan)));
         Ok(builder.on_progress(|done, total| bar.set(done, total)).open()?)
     }
 

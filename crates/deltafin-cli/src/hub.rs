@@ -1,12 +1,15 @@
 //! Hugging Face's own variables, which decide where downloads come from and where they are kept.
 
-use std::{env, fs, path::PathBuf, time::Duration};
+use std::env;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use deltafin_hub::{Cache, Hub};
 use deltafin_storage::OpenOptions;
 
-use crate::{compat, location::path_variable};
+use crate::compat;
+use crate::location::path_variable;
 
 /// The cache that Hugging Face's tools share.
 pub(crate) fn cache() -> Result<Cache> {
@@ -22,8 +25,9 @@ pub(crate) fn connect() -> Result<Hub> {
     } else if let Some(path) =
         path_variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))
     {
-        builder =
-            builder.token(fs::read_to_string(&path).ok()).token_source(path.to_string_lossy());
+        builder = builder
+            .token(deltafin_sys::text::read(&path, 1 << 16).ok())
+            .token_source(path.to_string_lossy());
     }
     if let Some(endpoint) = variable("HF_ENDPOINT") {
         builder = builder.endpoint(endpoint);

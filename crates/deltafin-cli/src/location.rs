@@ -1,15 +1,15 @@
 //! Finds the model that the user means.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-};
+use std::env;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use deltafin_hub::STARTER;
 use deltafin_storage::{complete_snapshot, model_folder};
+use deltafin_sys::size;
 
-use crate::{hub, size, terminal::progress::Bar};
+use crate::hub;
+use crate::terminal::progress::Bar;
 
 const KIMI_K3: &str = "kimi-k3";
 const STARTER_NAME: &str = "starter";
@@ -163,7 +163,7 @@ fn fetch_starter() -> Result<PathBuf> {
             "the starter is not downloaded yet and HF_HUB_OFFLINE is set; unset it, or pass --model DIR"
         );
     }
-    say!("Downloading it once ({}) into the Hugging Face cache.", size::human(STARTER.bytes()));
+    say!("Downloading it once ({}) into the Hugging Face cache.", size::decimal(STARTER.bytes()));
     let bar = Bar::bytes("Downloading");
     Ok(cache.fetch(&hub::connect()?, &STARTER, &mut |done, total| bar.set(done, total))?)
 }

@@ -1,11 +1,13 @@
-//! What `chat` and `serve` share: the engine, and the flags of its prefix cache.
+//! What `chat`, `run` and `serve` share: the engine, and the flags of its prefix cache.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use deltafin_engine::Engine;
+use deltafin_sys::size;
 
-use crate::{engine::EngineArgs, location, size};
+use crate::engine::EngineArgs;
+use crate::location;
 
 /// Unless told otherwise, snapshots take this much of a disk, and at most one part in
 /// `FREE_ONE_IN` of what is free on it.
@@ -31,6 +33,10 @@ pub(crate) struct PrefixArgs {
 }
 
 impl PrefixArgs {
+    pub(crate) fn turn_off(&mut self) {
+        (self.prefix_cache, self.prefix_cache_disk) = (Some(0), Some(0));
+    }
+
     fn disk(&self) -> Result<(PathBuf, u64)> {
         let dir = match &self.prefix_cache_dir {
             Some(dir) => dir.clone(),
@@ -61,7 +67,7 @@ impl EngineArgs {
         match prefix.disk() {
             _ if prefix.prefix_cache_disk == Some(0) => {}
             Ok((dir, bytes)) => {
-                say!("snapshots: up to {} in {}", size::human(bytes), dir.display());
+                say!("snapshots: up to {} in {}", size::decimal(bytes), dir.display());
                 builder = builder.prefix_cache_disk(dir, bytes);
             }
             Err(error) => tracing::warn!("no snapshots are kept on disk: {error}"),

@@ -8,10 +8,10 @@ use deltafin_model::Model;
 use deltafin_spec::{ContextDrafter, Drafters};
 use parking_lot::Mutex;
 
-use crate::desk::Desk;
-use crate::engine::Parts;
+use crate::engine::Inner;
 use crate::prefix::PrefixCache;
 use crate::scheduler::Scheduler;
+use crate::status::SharedStatus;
 use crate::{Engine, Error, Result};
 
 /// Choices for an engine. None of them changes an answer.
@@ -55,15 +55,28 @@ impl Builder {
     /// Starts its thread. A folder for snapshots that cannot be used gives a warning.
     pub fn start(self) -> Result<Engine> {
         let Self { model, queue, drafters, memory, disk } = self;
-        let desk = Arc::new(Desk::default());
-        desk.count(|status| status.alive = true);
+        let shared = Arc::new(SharedStatus::default());
+        shared.count(|status| status.alive = true);
         let cache = PrefixCache::new(&model, memory, disk);
-        let scheduler =
-            Scheduler::new(model.clone(), Arc::clone(&desk), cache, drafters, queue > 0);
+        let (inbox, messages) = crossbeam_channel::unbounded();
+        let scheduler = Scheduler::new(
+            model.clone(),
+            Arc::clone(&shared),
+            messages,
+            cache,
+            drafters,
+            queue > 0,
+        );
         let thread = thread::Builder::new().name("engine".into()).stack_size(8 << 20);
         let thread = thread
             .spawn(|| scheduler.run())
-            .map_err(|error| Error::Failed(deltafin_model::Error::Thread(error).to_string()))?;
-        Ok(Engine(Arc::new(Parts { model, queue, desk, thread: Mutex::new(Some(thread)) })))
+            .map_err(|error| Error::Model(deltafin_model::Error::Thread(error).into()))?;
+        Ok(Engine(Arc::new(Inner {
+            model,
+            queue,
+            shared,
+            inbox,
+            thread: Mutex::new(Some(thread)),
+        })))
     }
 }

@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
-use crate::desk::{Desk, Status};
+use crate::status::{SharedStatus, Status};
 use crate::{Error, Event};
 
 type Sink = Box<dyn FnMut(Event) + Send>;
 
 pub(crate) struct Client {
-    desk: Arc<Desk>,
+    shared: Arc<SharedStatus>,
     /// Absent after the last event, and while it is being called.
     sink: Mutex<Option<Sink>>,
     unfinished: AtomicUsize,
@@ -26,7 +26,7 @@ pub(crate) struct Client {
 pub struct Ticket(Arc<Client>);
 
 /// One answer's way to the client. If it is dropped before the answer has ended, the request fails.
-pub(crate) struct Line {
+pub(crate) struct OutputSink {
     client: Arc<Client>,
     pub(crate) choice: usize,
     has_ended: bool,
@@ -34,18 +34,22 @@ pub(crate) struct Line {
 
 impl Ticket {
     /// For a request that has been given a place.
-    pub(crate) fn new(desk: Arc<Desk>, sink: Sink, choices: usize) -> (Self, Vec<Line>) {
+    pub(crate) fn new(
+        shared: Arc<SharedStatus>,
+        sink: Sink,
+        choices: usize,
+    ) -> (Self, Vec<OutputSink>) {
         let client = Arc::new(Client {
-            desk,
+            shared,
             sink: Mutex::new(Some(sink)),
             unfinished: choices.into(),
             has_started: false.into(),
             is_interrupted: false.into(),
             is_over: false.into(),
         });
-        let line = |choice| Line { client: Arc::clone(&client), choice, has_ended: false };
-        let lines = (0..choices).map(line).collect();
-        (Self(client), lines)
+        let output = |choice| OutputSink { client: Arc::clone(&client), choice, has_ended: false };
+        let outputs = (0..choices).map(output).collect();
+        (Self(client), outputs)
     }
 
     /// Ends the answers where they are, within one layer's time. Each still gets its
@@ -73,7 +77,7 @@ impl Client {
     fn close(&self, count: impl FnOnce(&mut Status)) -> bool {
         let was_open = !self.is_over.swap(true, SeqCst);
         if was_open {
-            let mut state = self.desk.state.lock();
+            let mut state = self.shared.state.lock();
             state.held -= 1;
             count(&mut state.status);
         }
@@ -90,13 +94,13 @@ impl Client {
     }
 }
 
-impl Line {
+impl OutputSink {
     pub(crate) fn is_wanted(&self) -> bool {
         !self.client.is_over.load(SeqCst) && !self.client.is_interrupted.load(SeqCst)
     }
 
     pub(crate) fn count(&self, change: impl FnOnce(&mut Status)) {
-        self.client.desk.count(change);
+        self.client.shared.count(change);
     }
 
     pub(crate) fn send(&self, event: Event) {
@@ -142,12 +146,10 @@ impl Line {
     }
 }
 
-impl Drop for Line {
+impl Drop for OutputSink {
     fn drop(&mut self) {
         if !self.has_ended {
-            self.fail(Error::Failed(
-                "the engine lost this request; this is a bug in Deltafin, please report it".into(),
-            ));
+            self.fail(Error::Lost);
         }
     }
 }

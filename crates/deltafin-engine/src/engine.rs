@@ -3,22 +3,25 @@
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use crossbeam_channel::{Receiver, Sender};
 use deltafin_model::Model;
 use parking_lot::Mutex;
 
-use crate::desk::{Desk, State};
-use crate::job::{Job, Order};
+use crate::job::{Job, ValidatedRequest};
+use crate::scheduler::Message;
+use crate::status::{SharedStatus, State};
 use crate::{Builder, Error, Event, Request, Result, Status, Ticket};
 
 /// One model, and the thread that runs it for every request. Clones share them, and dropping the
 /// last [shuts it down](Self::shutdown).
 #[derive(Clone)]
-pub struct Engine(pub(crate) Arc<Parts>);
+pub struct Engine(pub(crate) Arc<Inner>);
 
-pub(crate) struct Parts {
+pub(crate) struct Inner {
     pub(crate) model: Model,
     pub(crate) queue: usize,
-    pub(crate) desk: Arc<Desk>,
+    pub(crate) shared: Arc<SharedStatus>,
+    pub(crate) inbox: Sender<Message>,
     pub(crate) thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -40,32 +43,46 @@ impl Engine {
         request: Request,
         sink: impl FnMut(Event) + Send + 'static,
     ) -> Result<Ticket> {
-        let Parts { model, desk, .. } = &*self.0;
+        let Inner { model, shared, inbox, .. } = &*self.0;
         request.check()?;
-        let order = |choice| Order::new(model, &request, choice).map_err(Error::refusal);
-        let orders = (0..request.choices).map(order).collect::<Result<Vec<_>>>()?;
-
-        let mut state = desk.state.lock();
+        let validate =
+            |choice| ValidatedRequest::new(model, &request, choice).map_err(Error::rejected);
+        let choices = (0..request.choices).map(validate).collect::<Result<Vec<_>>>()?;
+        let mut state = shared.state.lock();
         self.check_room(&state)?;
         state.held += 1;
         state.status.requests += 1;
         let number = state.status.requests;
-        let (ticket, lines) = Ticket::new(Arc::clone(desk), Box::new(sink), orders.len());
-        let jobs = orders.into_iter().zip(lines).map(|(order, line)| Job::new(number, order, line));
-        state.inbox.extend(jobs);
-        desk.bell.notify_one();
+        state.status.waiting += choices.len();
+        let (ticket, outputs) = Ticket::new(Arc::clone(shared), Box::new(sink), choices.len());
+        let jobs = choices
+            .into_iter()
+            .zip(outputs)
+            .map(|(choice, output)| Job::new(number, choice, output));
+        // Under the lock, so that jobs arrive in order and none after the message to stop.
+        let sent = inbox.send(Message::Jobs(jobs.collect()));
+        drop(state);
+        sent.map_err(|_| Error::Stopped)?;
         Ok(ticket)
+    }
+
+    /// The same with a channel for the events, which ends after the last.
+    pub fn stream(&self, request: Request) -> Result<(Ticket, Receiver<Event>)> {
+        let (sender, events) = crossbeam_channel::unbounded();
+        Ok((self.submit(request, move |event| _ = sender.send(event))?, events))
     }
 
     /// What it is doing. This never waits for a layer.
     pub fn status(&self) -> Status {
-        let totals = self.0.model.totals();
-        let state = self.0.desk.state.lock();
+        let totals = self.0.model.counters();
+        let state = self.0.shared.state.lock();
         Status {
             step_s: state.step_began.map_or(0.0, |began| began.elapsed().as_secs_f64()),
-            waiting: state.status.waiting + state.inbox.len(),
-            cache_hits: totals.cache_hits,
-            cache_misses: totals.cache_misses,
+
+            cache_hits: totals.hits,
+            cache_misses: totals.misses,
+            expert_bytes: totals.expert_bytes,
+            spine_bytes: totals.spine_bytes,
             drives: totals.drives,
             ..state.status.clone()
         }
@@ -85,18 +102,20 @@ impl Engine {
     }
 }
 
-impl Parts {
+impl Inner {
     fn shutdown(&self) {
-        self.desk.count(|status| status.alive = false);
-        self.desk.bell.notify_one();
+        self.shared.count(|status| status.alive = false);
+        _ = self.inbox.send(Message::Stop);
         // A sink may hold the last clone, and a thread cannot wait for itself.
         let own = thread::current().id();
         let thread = self.thread.lock().take_if(|thread| thread.thread().id() != own);
-        _ = thread.map(JoinHandle::join);
+        if let Some(thread) = thread {
+            _ = thread.join();
+        }
     }
 }
 
-impl Drop for Parts {
+impl Drop for Inner {
     fn drop(&mut self) {
         self.shutdown();
     }

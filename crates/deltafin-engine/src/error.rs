@@ -8,7 +8,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message describes its variant")]
 pub enum Error {
-    #[error("the queue of {limit} requests is full; try again later, or raise `--queue`")]
+    #[error("the queue of {limit} requests is full; try again later")]
     QueueFull { limit: usize },
 
     #[error("{}", deltafin_model::Error::ContextExceeded {
@@ -22,15 +22,17 @@ pub enum Error {
 
     /// The model could not go on. Other requests may still work.
     #[error("{0}")]
-    Failed(String),
+    Model(std::sync::Arc<deltafin_model::Error>),
+    #[error("the engine lost this request; this is a bug in Deltafin, please report it")]
+    Lost,
 
     #[error("the engine has been shut down; send the request again once it is back")]
     Stopped,
 }
 
 impl Error {
-    pub(crate) fn refusal(error: impl Into<deltafin_model::Error>) -> Self {
-        match error.into() {
+    pub(crate) fn rejected(error: deltafin_model::Error) -> Self {
+        match error {
             deltafin_model::Error::ContextExceeded { tokens, limit, by_memory } => {
                 Self::ContextExceeded { tokens, limit, by_memory }
             }

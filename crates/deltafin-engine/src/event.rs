@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use deltafin_model::text::{self, FinishReason, Reply};
-use deltafin_model::{LayerRoutes, Stats, StopReason};
-use deltafin_spec::DrafterStats;
+use deltafin_model::{DrafterStats, LayerRoutes, Round, Stats, StopReason};
 
 use crate::Error;
 
@@ -46,6 +45,22 @@ pub enum Event {
     /// A layer has run, for a request that [watches](crate::Request::watch_layers) them.
     #[doc(hidden)]
     Layer { took: Duration, routes: Vec<LayerRoutes>, stats: Box<Stats> },
+    /// More about the token that comes next, for a request that [watches](crate::Request::watch_tokens) them.
+    #[doc(hidden)]
+    TokenDetail(Box<TokenDetail>),
+}
+
+/// How a token came about.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct TokenDetail {
+    pub id: u32,
+    /// Those that it was chosen from, if they were asked for.
+    pub logits: Vec<f32>,
+    pub round: Round,
+    /// Whether it is the last token of its pass.
+    pub ends_pass: bool,
+    pub stats: Stats,
 }
 
 /// A chosen token.
@@ -69,7 +84,7 @@ pub struct Token {
 pub struct Outcome {
     /// In OpenAI's terms.
     pub reason: FinishReason,
-    /// In the model's. Absent after a stop string or an [interruption](crate::Ticket::interrupt).
+    /// In the model's. Absent after an [interruption](crate::Ticket::interrupt).
     pub stop: Option<StopReason>,
     /// The tokens that were thinking.
     pub reasoning_tokens: usize,

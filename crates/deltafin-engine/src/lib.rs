@@ -10,8 +10,7 @@
 //! # let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny-k3");
 //! let engine = Engine::builder(&Model::open(dir)?).start()?;
 //! let request = Request::raw(vec![1, 2, 3]).settings(Settings::default().max_new(4));
-//! let (sender, events) = std::sync::mpsc::channel();
-//! let _ticket = engine.submit(request, move |event| _ = sender.send(event))?;
+//! let (_ticket, events) = engine.stream(request)?;
 //! for event in events {
 //!     match event {
 //!         Event::Token { token, .. } => println!("{}", token.id),
@@ -25,23 +24,28 @@
 
 mod builder;
 mod client;
-mod desk;
+
 mod engine;
 mod error;
 mod event;
 mod job;
 mod logprobs;
 mod prefix;
-mod reader;
+
 mod request;
 mod scheduler;
+mod status;
 
 pub use builder::Builder;
 pub use client::Ticket;
-pub use desk::Status;
+
 pub use engine::Engine;
 pub use error::{Error, Result};
-pub use event::{Event, Outcome, Token};
 #[doc(hidden)]
+pub use event::TokenDetail;
+pub use event::{Event, Outcome, Token};
+#[cfg(feature = "fuzzing")]
 pub use prefix::fuzz_snapshot;
 pub use request::{MAX_CHOICES, MAX_TOP_LOGPROBS, Request};
+
+pub use status::Status;

@@ -1,7 +1,7 @@
 //! What is asked of the engine.
 
-use deltafin_model::Settings;
 use deltafin_model::text::{Constraint, Prompt};
+use deltafin_model::{Input, Settings};
 
 use crate::{Error, Result};
 
@@ -15,55 +15,48 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 #[must_use]
 pub struct Request {
     pub(crate) input: Input,
+    /// Present if the input opens a chat turn.
+    pub(crate) chat: Option<Prompt>,
     pub(crate) settings: Settings,
-    pub(crate) stop: Vec<String>,
     pub(crate) constraint: Option<Constraint>,
     pub(crate) prediction: Vec<u32>,
     pub(crate) logprobs: Option<usize>,
     pub(crate) choices: usize,
     pub(crate) watches_layers: bool,
-}
-
-#[derive(Clone)]
-pub(crate) enum Input {
-    Chat(Prompt),
-    Raw(Vec<u32>),
-}
-
-impl Input {
-    pub(crate) fn ids(&self) -> &[u32] {
-        match self {
-            Self::Chat(prompt) => &prompt.ids,
-            Self::Raw(ids) => ids,
-        }
-    }
+    /// Present if tokens are watched, and true if their logits are too.
+    pub(crate) watches_logits: Option<bool>,
 }
 
 impl Request {
     /// A chat turn, whose answer is parsed into thinking, content and tool calls.
     pub fn chat(prompt: Prompt) -> Self {
-        Self::new(Input::Chat(prompt))
+        let request = Self::raw(prompt.ids.clone());
+        Self { chat: Some(prompt), ..request }
     }
 
     /// A text to continue. All of the continuation is content.
     pub fn raw(ids: Vec<u32>) -> Self {
-        Self::new(Input::Raw(ids))
+        Self::from_input(ids.into())
     }
 
-    fn new(input: Input) -> Self {
-        let (settings, stop, constraint, prediction, logprobs) = Default::default();
-        let (choices, watches_layers) = (1, false);
-        Self { input, settings, stop, constraint, prediction, logprobs, choices, watches_layers }
+    /// The same for a prompt that may have spans of embeddings.
+    pub fn from_input(input: Input) -> Self {
+        Self {
+            input,
+            chat: None,
+            settings: Settings::default(),
+            constraint: None,
+            prediction: Vec::new(),
+            logprobs: None,
+            choices: 1,
+            watches_layers: false,
+            watches_logits: None,
+        }
     }
 
     /// How tokens are chosen, and how many at most. A full context ends the answer in any case.
     pub fn settings(self, settings: Settings) -> Self {
         Self { settings, ..self }
-    }
-
-    /// Ends the answer just before the first of these in its content.
-    pub fn stop(self, stop: Vec<String>) -> Self {
-        Self { stop, ..self }
     }
 
     /// Allows only the tokens that `constraint` does.
@@ -90,6 +83,12 @@ impl Request {
     #[doc(hidden)]
     pub fn watch_layers(self, watches_layers: bool) -> Self {
         Self { watches_layers, ..self }
+    }
+
+    /// Reports how every token came about, with its logits or without.
+    #[doc(hidden)]
+    pub fn watch_tokens(self, with_logits: bool) -> Self {
+        Self { watches_logits: Some(with_logits), ..self }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -1,6 +1,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use deltafin_sys::size;
+
 /// The result of a call into this crate.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -46,9 +48,9 @@ pub enum Error {
     Checksum { what: String, expected: String, found: String },
 
     #[error(
-        "{} needs {:.2} GB more but has {:.2} GB free; make room there and run the same command \
+        "{} needs {} more but has {} free; make room there and run the same command \
          again",
-        dir.display(), *needed as f64 / 1e9, *free as f64 / 1e9
+        dir.display(), size::decimal(*needed), size::decimal(*free)
     )]
     NoSpace { dir: PathBuf, needed: u64, free: u64 },
 

@@ -16,22 +16,18 @@
 //! The system's conventions for trusted certificates (`SSL_CERT_FILE`) and proxies (`HTTPS_PROXY`)
 //! apply. Everything else is the caller's to pass in.
 
-mod cache;
+#[cfg(feature = "client")]
 mod client;
 mod digest;
-pub mod disk;
-mod download;
 mod error;
+mod file;
 mod pinned;
-mod range;
-mod repo;
-mod retry;
-mod url;
+mod space;
 
-pub use cache::Cache;
-pub use client::{Hub, HubBuilder};
+#[cfg(feature = "client")]
+pub use client::{Cache, Hub, HubBuilder, RangeReader, Repo};
 pub use digest::{Digest, Hasher};
 pub use error::{Error, Result};
+pub use file::RemoteFile;
 pub use pinned::{DSPARK, KIMI_K3, Pinned, QWEN3_LARGE, QWEN3_SMALL, SMOLLM2, STARTER};
-pub use range::RangeReader;
-pub use repo::{RemoteFile, Repo};
+pub use space::check_space;

@@ -22,11 +22,9 @@ impl Pages {
         let total = len.checked_add(slack).ok_or(io::ErrorKind::OutOfMemory)?;
         let map = MmapRaw::from(MmapOptions::new().len(total.max(1)).no_reserve_swap().map_anon()?);
         let skip = if huge { map.as_ptr().align_offset(HUGE_PAGE) } else { 0 };
-        // Direct reads into huge pages are several times faster. A kernel without them refuses
-        // the advice, and small pages still work.
-        #[cfg(target_os = "linux")]
         if huge {
-            let _ = map.advise_range(memmap2::Advice::HugePage, skip, len);
+            // SAFETY: the range lies within the mapping that was just made.
+            unsafe { deltafin_sys::memory::prefer_huge_pages(map.as_mut_ptr().add(skip), len) };
         }
         Ok(Self { map, skip })
     }

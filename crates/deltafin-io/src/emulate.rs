@@ -29,7 +29,7 @@ pub enum EmulationError {
     Count(usize),
     /// The drives do not match the folders.
     #[error(
-        "the experts lie in {volumes} folders, but {drives} drives are emulated; give one rate for each folder"
+        "the weights lie in {volumes} folders, but {drives} drives are emulated; give one rate for each folder"
     )]
     Mismatch {
         /// The number of folders.

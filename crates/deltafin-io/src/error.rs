@@ -60,6 +60,12 @@ pub struct ReadError {
     pub failures: Vec<CopyFailure>,
 }
 
+impl From<CopyFailure> for ReadError {
+    fn from(failure: CopyFailure) -> Self {
+        Self { failures: vec![failure] }
+    }
+}
+
 impl fmt::Display for ReadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some((first, rest)) = self.failures.split_first() else {

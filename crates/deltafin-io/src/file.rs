@@ -2,12 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::io::Errno;
+use deltafin_sys::file::{PositionedIo, set_direct};
 
 use crate::{AlignedBuf, BLOCK};
 
@@ -21,7 +21,7 @@ const LONGEST_CALL: usize = 1 << 30;
 /// Where the file system refuses them, reads go through the page cache, and the process logs one
 /// warning. Any number of threads may read at once.
 #[derive(Debug)]
-pub struct DirectFile {
+pub(crate) struct DirectFile {
     file: File,
     path: PathBuf,
     direct: AtomicBool,
@@ -29,7 +29,7 @@ pub struct DirectFile {
 
 impl DirectFile {
     /// Opens `path` for reading.
-    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+    pub(crate) fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         let path = path.as_ref();
         let file = File::open(path)?;
         let direct = set_direct(&file, true).is_ok();
@@ -40,7 +40,7 @@ impl DirectFile {
     }
 
     /// The path that was opened.
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.path
     }
 
@@ -54,7 +54,7 @@ impl DirectFile {
     ///
     /// Nothing is copied, but for the two ends, when the address of `out` and `offset` are equal
     /// modulo [`BLOCK`].
-    pub fn read_exact_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
+    pub(crate) fn read_exact_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
         let end = offset.checked_add(out.len() as u64).filter(|&end| end <= i64::MAX as u64);
         end.ok_or(io::ErrorKind::UnexpectedEof)?;
         let lead = (offset % BLOCK as u64) as usize;
@@ -73,7 +73,7 @@ impl DirectFile {
     ///
     /// # Panics
     /// If `scratch` is shorter than `len + 2 * BLOCK` and the widened range does not fit.
-    pub fn read_range<'a>(
+    fn read_range<'a>(
         &self,
         scratch: &'a mut AlignedBuf,
         offset: u64,
@@ -108,7 +108,7 @@ impl DirectFile {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Ok(read) => done += read,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) if was_direct && Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                Err(error) if was_direct && error.kind() == io::ErrorKind::InvalidInput => {
                     // Going on from a short read at the end of a file is unaligned too.
                     if self.file.metadata()?.len() < offset.saturating_add(needed as u64) {
                         return Err(io::ErrorKind::UnexpectedEof.into());
@@ -123,19 +123,6 @@ impl DirectFile {
         }
         Ok(())
     }
-}
-
-/// Makes reads and writes of `file` bypass the page cache, or use it again.
-#[cfg(target_os = "linux")]
-pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
-    use rustix::fs::{OFlags, fcntl_setfl};
-    Ok(fcntl_setfl(file, if direct { OFlags::DIRECT } else { OFlags::empty() })?)
-}
-
-/// Makes reads and writes of `file` bypass the page cache, or use it again.
-#[cfg(target_os = "macos")]
-pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
-    Ok(rustix::fs::fcntl_nocache(file, direct)?)
 }
 
 fn warn_of_page_cache(path: &Path) {

@@ -2,16 +2,19 @@
 //!
 //! A job fills one [`Slot`] of memory from a [`ReadPlan`]: pieces, each with one or more copies.
 //! One scheduler decides which drive reads what, and knows neither threads nor clocks. [`Readers`]
-//! runs it on real or [emulated](Emulation) drives, and [`Simulation`] runs it in virtual time.
-//! [`DirectFile`] is the plain blocking read.
+//! runs it on real drives or, with the `emulation` feature, on paced and faulty ones.
+//! [`Simulation`] runs it in virtual time.
 //!
-//! This crate knows nothing of experts. It is an internal part of `deltafin-storage`.
+//! This crate knows nothing of experts or tensors. It serves Deltafin's own crates, and may change in
+//! any release.
 
 mod buffer;
+#[cfg(feature = "emulation")]
 mod emulate;
 mod error;
 mod file;
 mod open_files;
+mod pending;
 mod piece;
 mod readers;
 mod schedule;
@@ -19,15 +22,15 @@ mod simulate;
 mod slot;
 mod topology;
 mod transfer;
-mod wake;
 
 pub use buffer::AlignedBuf;
+#[cfg(feature = "emulation")]
 pub use emulate::{EmulatedDrive, Emulation, EmulationError};
 pub use error::{Cause, CopyFailure, ReadError, is_first_warning};
-pub use file::{DirectFile, set_direct};
-pub use piece::{Location, Piece, ReadPlan, checksum};
-pub use readers::{Ended, Event, Readers};
-pub use schedule::{DriveStats, Headway, Outcome, Priority};
+pub use pending::Pending;
+pub use piece::{Check, Location, Piece, ReadPlan, checksum};
+pub use readers::{Finished, JobId, Readers};
+pub use schedule::{DriveStats, JobProgress, Outcome, Priority};
 pub use simulate::Simulation;
 pub use slot::Slot;
 pub use topology::Topology;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::DirectFile;
+use crate::file::DirectFile;
 
 /// A quarter of the 256 descriptors that macOS gives a process.
 const MOST_OPEN: usize = 64;

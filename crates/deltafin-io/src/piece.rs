@@ -5,9 +5,34 @@ use std::sync::Arc;
 
 use crate::BLOCK;
 
-/// The CRC-32C of `bytes`, which is what [`Piece::checksum`] holds.
+/// The CRC-32C of `bytes`, which is what a [`Check`] holds.
 pub fn checksum(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
+}
+
+/// What the bytes of a piece are checked against, at every read.
+#[derive(Clone, Debug)]
+pub enum Check {
+    /// Nothing. Readers may cut such a piece into parts, and share them out between its copies.
+    None,
+    /// One checksum of the whole piece.
+    Whole(u32),
+    /// A checksum for each run of this many bytes. The last run may be shorter.
+    Blocks(usize, Arc<[u32]>),
+}
+
+impl Check {
+    pub(crate) fn is_some(&self) -> bool {
+        !matches!(self, Self::None)
+    }
+
+    pub(crate) fn passes(&self, bytes: &[u8]) -> bool {
+        match self {
+            Self::None => true,
+            Self::Whole(sum) => checksum(bytes) == *sum,
+            Self::Blocks(len, sums) => bytes.chunks(*len).map(checksum).eq(sums.iter().copied()),
+        }
+    }
 }
 
 /// One copy of a piece.
@@ -29,9 +54,8 @@ pub struct Piece {
     pub at: usize,
     /// The length, without padding.
     pub len: usize,
-    /// The CRC-32C of those bytes, which every read is checked against. Readers may cut a piece
-    /// that has none into parts, and share them out between its copies.
-    pub checksum: Option<u32>,
+    /// How a read of it is checked.
+    pub check: Check,
     /// The places that hold these bytes.
     pub copies: Vec<Location>,
 }
@@ -63,10 +87,10 @@ impl ReadPlan {
     ///
     /// Copies should start at the same offset within a block. One that differs from the first
     /// still reads correctly, at the cost of a copy in memory.
-    pub fn push(&mut self, len: usize, checksum: Option<u32>, copies: Vec<Location>) -> usize {
+    pub fn push(&mut self, len: usize, check: Check, copies: Vec<Location>) -> usize {
         let lead = copies.first().map_or(0, |copy| (copy.offset % BLOCK as u64) as usize);
         let at = self.reserve(lead.saturating_add(len)).saturating_add(lead);
-        self.pieces.push(Piece { at, len, checksum, copies });
+        self.pieces.push(Piece { at, len, check, copies });
         at
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::schedule::{DriveSet, Read, Scheduler};
-use crate::{DriveStats, Headway, MAX_DRIVES, Outcome, Priority, ReadPlan};
+use crate::{DriveStats, JobProgress, MAX_DRIVES, Outcome, Priority, ReadPlan};
 
 /// Drives that serve reads one after another at a fixed rate, as paced drives do, and move no
 /// bytes. Volume `i` is on drive `i`. The scheduler is not told the rates, and learns them.
@@ -40,7 +40,7 @@ impl<T: AsRef<ReadPlan>> Simulation<T> {
         self.scheduler.submit(id, priority, plan).map(|(_, outcome)| outcome)
     }
 
-    /// Turns a guess into demand.
+    /// Turns a prefetch into demand.
     pub fn promote(&mut self, id: u64) {
         self.scheduler.promote(id);
     }
@@ -75,8 +75,8 @@ impl<T: AsRef<ReadPlan>> Simulation<T> {
     }
 
     /// Estimates how far a job has got.
-    pub fn headway(&self, id: u64) -> Headway {
-        self.scheduler.headway(id, self.now)
+    pub fn progress(&self, id: u64) -> JobProgress {
+        self.scheduler.progress(id, self.now)
     }
 
     /// What each drive has done.

@@ -2,27 +2,33 @@
 
 use std::any::Any;
 use std::io;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::slice;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use rustix::mm;
+use deltafin_sys::memory;
 
 use crate::BLOCK;
 use crate::buffer::Pages;
 
 /// Block-aligned memory that one job reads into. Whoever holds the value owns the bytes.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Slot {
     // First, so that it is dropped while the pages are still there.
     attachment: OnceLock<Box<dyn Any + Send + Sync>>,
-    arena: Arc<Pages>,
+    /// `None` in the default slot, which is empty.
+    arena: Option<Arc<Pages>>,
     offset: usize,
     len: usize,
 }
 
 impl Slot {
+    /// A slot of `len` bytes, rounded up to whole blocks, in an arena of its own.
+    pub fn new(len: usize) -> io::Result<Self> {
+        Ok(Self::arena(len, 1)?.remove(0))
+    }
+
     /// Reserves an arena of `count` slots of `len` bytes, rounded up to whole blocks.
     ///
     /// The slots lie back to back, so small ones share huge pages. They take memory only once
@@ -34,7 +40,7 @@ impl Slot {
         Ok((0..count)
             .map(|index| Self {
                 attachment: OnceLock::new(),
-                arena: arena.clone(),
+                arena: Some(arena.clone()),
                 offset: index * len,
                 len,
             })
@@ -49,24 +55,27 @@ impl Slot {
 
     /// Gives the slot's whole pages back to the system. Its contents are lost.
     pub fn release(&mut self) {
+        self.release_from(0);
+    }
+
+    /// The same for the pages from `offset` on.
+    pub fn release_from(&mut self, offset: usize) {
         self.attachment.take();
-        let page = rustix::param::page_size();
-        let skip = self.start().align_offset(page);
-        let len = self.len.saturating_sub(skip) / page * page;
-        if len == 0 {
+        // SAFETY: the slot is borrowed exclusively.
+        unsafe { self.release_range(offset.min(self.len)..self.len) };
+    }
+
+    /// Does nothing while the slot has an attachment, which may have pinned its pages.
+    ///
+    /// # Safety
+    /// The range must lie within the slot, and nothing may be reading or writing it.
+    pub(crate) unsafe fn release_range(&self, range: Range<usize>) {
+        if self.attachment.get().is_some() {
             return;
         }
-        let start = self.start().wrapping_add(skip).cast();
-        // SAFETY: the pages lie within this slot, which is borrowed exclusively, and they stay
-        // mapped, reading as zeros.
-        #[cfg(target_os = "linux")]
-        let result = unsafe { mm::madvise(start, len, mm::Advice::LinuxDontNeed) };
-        // SAFETY: as above. macOS frees nothing on advice, so fresh pages replace these.
-        #[cfg(target_os = "macos")]
-        let result = unsafe {
-            let access = mm::ProtFlags::READ | mm::ProtFlags::WRITE;
-            mm::mmap_anonymous(start, len, access, mm::MapFlags::PRIVATE | mm::MapFlags::FIXED)
-        };
+        // SAFETY: the arena is an anonymous mapping, and the caller has the range alone.
+        let result =
+            unsafe { memory::release(self.start().wrapping_add(range.start), range.len()) };
         if let Err(error) = result {
             tracing::debug!("a slot's memory could not be given back: {error}");
         }
@@ -86,7 +95,10 @@ impl Slot {
     }
 
     pub(crate) fn start(&self) -> *mut u8 {
-        self.arena.start().wrapping_add(self.offset)
+        match &self.arena {
+            Some(arena) => arena.start().wrapping_add(self.offset),
+            None => std::ptr::dangling_mut(),
+        }
     }
 
     /// The length, without forming a reference to bytes that a drive may be writing.

@@ -1,16 +1,18 @@
 //! Which drive each volume is on.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use crate::schedule::{DEPTH, DriveSet};
-use crate::{EmulatedDrive, Emulation, EmulationError, MAX_DRIVES};
+use crate::MAX_DRIVES;
+use crate::schedule::DriveSet;
+#[cfg(feature = "emulation")]
+use crate::{EmulatedDrive, Emulation, EmulationError};
 
 /// The drives behind a list of volumes.
 #[derive(Clone, Debug)]
 pub struct Topology {
     /// For each volume, the drives that can read it.
     pub(crate) volumes: Vec<DriveSet>,
+    #[cfg(feature = "emulation")]
     pub(crate) emulated: Vec<EmulatedDrive>,
     folders: Vec<PathBuf>,
 }
@@ -21,7 +23,7 @@ impl Topology {
         let mut devices = Vec::new();
         let mut folders = Vec::new();
         let mut drive_of = |folder: &PathBuf| {
-            let device = folder.metadata().ok().map(|metadata| metadata.dev());
+            let device = deltafin_sys::disk::device(folder);
             let known = devices.iter().position(|&other| device.is_some() && other == device);
             if known.is_none() && devices.len() < MAX_DRIVES {
                 devices.push(device);
@@ -29,10 +31,16 @@ impl Topology {
             }
             DriveSet::of(known.unwrap_or(devices.len() - 1))
         };
-        Self { volumes: volumes.iter().map(&mut drive_of).collect(), emulated: Vec::new(), folders }
+        Self {
+            volumes: volumes.iter().map(&mut drive_of).collect(),
+            #[cfg(feature = "emulation")]
+            emulated: Vec::new(),
+            folders,
+        }
     }
 
     /// Puts each folder on its own emulated drive, or a single folder on all of them.
+    #[cfg(feature = "emulation")]
     pub fn emulate(volumes: &[PathBuf], emulation: &Emulation) -> Result<Self, EmulationError> {
         let emulated = emulation.drives.clone();
         let drives = emulated.len();
@@ -49,11 +57,6 @@ impl Topology {
     /// A folder on each drive, in the order of the drives.
     pub fn folders(&self) -> &[PathBuf] {
         &self.folders
-    }
-
-    /// The spare slots that let readers leave one drive behind when all of its reads hang.
-    pub fn spare_slots(&self) -> usize {
-        if self.folders.len() > 1 { DEPTH } else { 0 }
     }
 }
 

@@ -2,10 +2,9 @@
 
 use std::slice;
 
-use crate::emulate::Emulator;
 use crate::open_files::OpenFiles;
 use crate::schedule::{Read, Span};
-use crate::{BLOCK, Cause, Slot, checksum};
+use crate::{BLOCK, Cause, Slot};
 
 /// Reads into `slot`, and returns the index and cause of each span that failed. If there are
 /// checksums to work out, it calls `arrived` first.
@@ -16,7 +15,7 @@ pub(crate) unsafe fn transfer(
     read: &Read,
     slot: &Slot,
     files: &OpenFiles,
-    emulator: Option<&Emulator>,
+    #[cfg(feature = "emulation")] emulator: Option<&crate::emulate::Emulator>,
     arrived: impl FnOnce(),
 ) -> Vec<(usize, Cause)> {
     let origin = read.spans[0].at;
@@ -32,7 +31,8 @@ pub(crate) unsafe fn transfer(
         let lead = first % BLOCK;
         let out = &mut blocks[first - lead - start..last.next_multiple_of(BLOCK) - start];
         let from_file = |out: &mut [u8]| {
-            if let Some(image) = emulator.and_then(Emulator::image) {
+            #[cfg(feature = "emulation")]
+            if let Some(image) = emulator.and_then(|emulator| emulator.image()) {
                 return image.read(&mut out[lead..][..last - first], offset);
             }
             let file = files.get(&read.from.path)?;
@@ -42,32 +42,29 @@ pub(crate) unsafe fn transfer(
                 file.read_exact_at(&mut out[lead..][..last - first], offset)
             }
         };
-        let checked = spans.iter().all(|span| span.checksum.is_some());
-        match emulator {
-            Some(emulator) => emulator.read(out, checked, from_file),
-            None => from_file(out),
+        #[cfg(feature = "emulation")]
+        if let Some(emulator) = emulator {
+            return emulator.read(out, spans.iter().all(|span| span.check.is_some()), from_file);
         }
+        from_file(out)
     };
 
     let mut results = vec![fill(&read.spans).map_err(Cause::from); read.spans.len()];
-    if results[0].is_ok() && read.spans[0].checksum.is_some() {
+    if results[0].is_ok() && read.spans[0].check.is_some() {
         arrived();
     }
     // One bad sector must not condemn the pieces beside it, which may have no other good copy.
     if results.len() > 1 && results[0].is_err() {
         results = read.spans.chunks(1).map(|span| fill(span).map_err(Cause::from)).collect();
     }
-    let check = |span: &Span| match span.checksum {
-        Some(sum) if checksum(&blocks[span.at - start..][..span.len]) != sum => {
-            Err(Cause::Checksum)
+    let mut failures = Vec::new();
+    for (index, (result, span)) in results.into_iter().zip(&read.spans).enumerate() {
+        if let Err(cause) = result {
+            failures.push((index, cause));
+        } else if !span.check.passes(&blocks[span.at - start..][..span.len]) {
+            failures.push((index, Cause::Checksum));
         }
-        _ => Ok(()),
-    };
-    let failures: Vec<_> = (results.into_iter().zip(&read.spans).enumerate())
-        .filter_map(|(index, (result, span))| {
-            Some((index, result.and_then(|()| check(span)).err()?))
-        })
-        .collect();
+    }
     if !failures.is_empty() {
         files.forget(&read.from.path);
     }

@@ -96,8 +96,8 @@ pub struct KdaInput {
     pub qkv: [Tensor; 3],
     /// The decay's logits without their bias, `[rows, heads · dim]`.
     pub decay: Tensor,
-    /// The write strength's logits, `[rows, heads]`.
-    pub strength: Tensor,
+    /// The write beta's logits, `[rows, heads]`.
+    pub beta: Tensor,
 }
 
 impl KdaInput {
@@ -105,7 +105,7 @@ impl KdaInput {
     pub fn map(&self, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
         let [q, k, v] = &self.qkv;
         let qkv = [change(q)?, change(k)?, change(v)?];
-        Ok(Self { qkv, decay: change(&self.decay)?, strength: change(&self.strength)? })
+        Ok(Self { qkv, decay: change(&self.decay)?, beta: change(&self.beta)? })
     }
 }
 
@@ -122,17 +122,16 @@ impl Backend {
         }
         let ([q, k, v], channels) = (&input.qkv, weights.heads * weights.dim);
         op::apply("kda", q, channels, |q, out| {
-            op::borrow(&[k, v, &input.decay, &input.strength], |rest| {
-                let (qkv, decay, strength) = ([q, rest[0], rest[1]], rest[2], rest[3]);
+            op::borrow(&[k, v, &input.decay, &input.beta], |rest| {
+                let (qkv, decay, beta) = ([q, rest[0], rest[1]], rest[2], rest[3]);
                 ensure!(
-                    rest.iter().all(|rows| rows.count == q.count)
-                        && strength.width == weights.heads
+                    rest.iter().all(|rows| rows.count == q.count) && beta.width == weights.heads
                 );
                 ensure!(qkv.iter().all(|rows| rows.width == channels) && decay.width == channels);
                 let (out, each) = (Scattered::new(out), weights.head_state());
                 let states = state.values.first(weights.heads * each).chunks_mut(each);
                 self.pool.each(states.enumerate(), |(head, state)| {
-                    self.isa.run(Head { weights, head, qkv, decay, strength, state, out });
+                    self.isa.run(Head { weights, head, qkv, decay, beta, state, out });
                 });
                 Ok(())
             })
@@ -145,7 +144,7 @@ struct Head<'a> {
     head: usize,
     qkv: [Rows<'a>; 3],
     decay: Rows<'a>,
-    strength: Rows<'a>,
+    beta: Rows<'a>,
     state: &'a mut [f32],
     out: Scattered<'a>,
 }
@@ -155,7 +154,7 @@ impl Kernel for Head<'_> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let Self { weights, head, qkv, decay, strength, state, out } = self;
+        let Self { weights, head, qkv, decay, beta, state, out } = self;
         let (dim, taps) = (weights.dim, weights.taps);
         let channels = head * dim..(head + 1) * dim;
         let (memory, history) = state.split_at_mut(dim * dim);
@@ -176,7 +175,7 @@ impl Kernel for Head<'_> {
                 *alpha = math::exp(bound * sigmoid(rate * (z + bias)));
             }
             let (q, k, v) = (&mixed[..dim], &mixed[dim..2 * dim], &mixed[2 * dim..]);
-            let token = Token { q, k, v, alpha, beta: sigmoid(strength.row(row)[head]) };
+            let token = Token { q, k, v, alpha, beta: sigmoid(beta.row(row)[head]) };
             // SAFETY: the caller has checked `S`, and only this task has this head.
             unsafe {
                 let out = out.part(row * decay.width + channels.start, dim);

@@ -33,7 +33,7 @@ mod twin;
 mod vector;
 
 pub use backend::Backend;
-pub use gpu::{Exposed, Fence, Gpu, Placed, Target};
+pub use gpu::{DeviceWeights, Fence, Gpu, RegisteredMemory, Target};
 pub use kda::{KdaInput, KdaState, KdaWeights};
 pub use kv_cache::KvCache;
 pub use math::Activation;

@@ -142,7 +142,7 @@ impl<'a> Mixture<'a> {
     }
 
     /// Computes these experts for the rows that chose them. Their weights are not needed afterwards,
-    /// except that a GPU must [let go](crate::Placed::wait) of those that it reads in place.
+    /// except that a GPU must [let go](crate::DeviceWeights::wait) of those that it reads in place.
     pub fn add(&mut self, experts: &[(u32, Mlp<'_>)]) -> Result<()> {
         if let Some((gpu, pairs)) = self.backend.gpu.as_ref().zip(self.pairs.as_mut()) {
             return gpu.add_experts(pairs, &self.x, experts, self.activation);

@@ -3,25 +3,26 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use deltafin_cache::{CacheOptions, ExpertCache, ExpertSource, VramCache};
 use deltafin_kernels::{Backend, Gpu, Isa};
-use deltafin_storage::cache::{CacheOptions, ExpertCache, ExpertSource};
 use deltafin_storage::{Encoding, OpenOptions, Weights};
 use deltafin_text::Tokenizer;
 
-use crate::card_cache::CardCache;
-use crate::catalog::Catalog;
-use crate::config::ConfigFile;
-use crate::conveyor::Card;
-use crate::costs::Costs;
-use crate::experts::expose;
-use crate::graph::Graph;
-use crate::k3::K3;
-use crate::ledger::Ledger;
-use crate::model::Parts;
-use crate::plan::{Demand, ExpertDemand};
-use crate::spine::{LOADERS, SpineMemory};
-use crate::transformer::Transformer;
-use crate::{Device, Error, Family, Model, Plan, Result, snapshot};
+use crate::arch::catalog::Catalog;
+use crate::arch::config::ConfigFile;
+use crate::arch::graph::Graph;
+use crate::arch::k3::K3;
+use crate::arch::transformer::Transformer;
+use crate::exec::experts::Experts;
+use crate::exec::experts::discrete::DiscreteExperts;
+use crate::exec::experts::host::HostExperts;
+use crate::exec::experts::unified::UnifiedExperts;
+use crate::exec::model::Inner;
+use crate::exec::snapshot;
+use crate::exec::spine::{LOADERS, SpineMemory};
+use crate::memory::budget::Budget;
+use crate::memory::plan::{ExpertSizes, Requirements};
+use crate::{Device, Error, Family, Model, Plan, Result, Spine};
 
 const MAX_THREADS: usize = 1024;
 
@@ -35,22 +36,8 @@ const TOKENIZER_BYTES_PER_ID: u64 = 800;
 /// The most that one loader holds besides the matrix that it fills.
 const BYTES_PER_LOADER: u64 = 16 << 20;
 /// What a graphics card's driver and libraries take of RAM.
-const CARD_PROCESS_BYTES: u64 = 1 << 30;
+const GPU_PROCESS_BYTES: u64 = 1 << 30;
 const SLOT_ALIGNMENT: u64 = 4096;
-
-/// The format of the *spine*: the weights that every token uses.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Spine {
-    /// Row-int8 if the released spine exceeds 4 GiB, as K3's does. The choice depends on the model
-    /// alone, so that neither free memory nor the layout on disk can change the text.
-    #[default]
-    Auto,
-    /// A signed byte for each weight and a scale for each row: half the size, and lossy.
-    Int8,
-    /// As released.
-    Bf16,
-}
 
 /// Choices for opening a model. Only the spine's format and the device affect its output.
 #[must_use]
@@ -60,7 +47,7 @@ pub struct Builder<'a> {
     threads: Option<usize>,
     spine: Spine,
     ram: u64,
-    card_memory: u64,
+    vram: u64,
     weights: Option<Weights>,
     tokenizer: Option<Tokenizer>,
     expert_cache: u64,
@@ -84,6 +71,21 @@ struct Prepared {
     plan: Plan,
 }
 
+impl Model {
+    /// Opens the model in `dir` with automatic settings.
+    ///
+    /// It plans for nearly all the memory that is available, since whatever the spine leaves becomes
+    /// the expert cache. A model that fits whole takes only what it needs. [`Builder::ram`] sets a limit.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        Self::builder(dir).open()
+    }
+
+    /// Starts choosing how to open the model in `dir`.
+    pub fn builder<'a>(dir: impl AsRef<Path>) -> Builder<'a> {
+        Builder::new(dir.as_ref())
+    }
+}
+
 impl<'a> Builder<'a> {
     pub(crate) fn new(dir: &Path) -> Self {
         Self {
@@ -92,7 +94,7 @@ impl<'a> Builder<'a> {
             threads: None,
             spine: Spine::Auto,
             ram: u64::MAX,
-            card_memory: u64::MAX,
+            vram: u64::MAX,
             weights: None,
             tokenizer: None,
             expert_cache: u64::MAX,
@@ -125,13 +127,13 @@ impl<'a> Builder<'a> {
         Self { ram, ..self }
     }
 
-    /// The same for a graphics card that has memory of its own.
-    pub fn card_memory(self, card_memory: u64) -> Self {
-        Self { card_memory, ..self }
+    /// The same for a GPU that has memory of its own.
+    pub fn vram(self, vram: u64) -> Self {
+        Self { vram, ..self }
     }
 
     /// Takes these weights in place of the folder's, for benchmarks.
-    #[doc(hidden)]
+    #[cfg(feature = "emulation")]
     pub fn weights(self, weights: Weights) -> Self {
         Self { weights: Some(weights), ..self }
     }
@@ -157,7 +159,13 @@ impl<'a> Builder<'a> {
         Self { set_aside, ..self }
     }
 
-    /// How the files are opened.
+    /// Lets a streamed install download the experts that it lacks from `hub`, when they are needed.
+    #[cfg(feature = "download")]
+    pub fn download(self, hub: crate::Hub) -> Self {
+        Self { storage: self.storage.hub(hub), ..self }
+    }
+
+    /// How the files are opened. This replaces what was said about downloads.
     pub fn storage(self, storage: OpenOptions) -> Self {
         Self { storage, ..self }
     }
@@ -188,7 +196,7 @@ impl<'a> Builder<'a> {
         let weights = self.open_weights()?;
         let fingerprint = weights.fingerprint()?;
         let Prepared { gpu, family, config, graph, catalog, encoding, source, plan } =
-            self.prepare(weights, usable_memory())?;
+            self.prepare(weights, deltafin_sys::memory::usable())?;
         let meta_dir = catalog.weights.meta_dir().to_owned();
         let open = || Tokenizer::exists(&meta_dir).then(|| Tokenizer::open(&meta_dir));
         let tokenizer = self.tokenizer.map(Ok).or_else(open).transpose()?;
@@ -202,43 +210,22 @@ impl<'a> Builder<'a> {
         }
 
         let spine =
-            SpineMemory::load(catalog, encoding, &plan.homes, gpu.clone(), self.on_progress)?;
-        let card = gpu.clone().zip(plan.card.as_ref()).zip(source.as_ref());
-        let card = card.map(|((gpu, card), source)| {
-            let (layers, experts) = (source.layers(), source.experts());
-            let cache = CardCache::new(layers, experts, slot_bytes(&**source), card.expert_cache);
-            Arc::new(Card { gpu, cache })
-        });
+            SpineMemory::load(catalog, encoding, &plan.residency, gpu.clone(), self.on_progress)?;
         let options =
             (self.tune_cache)(CacheOptions::new(plan.expert_cache, plan.read_slots).prefault());
-        let cache =
-            source.map(|source| ExpertCache::new(source, options)).transpose()?.map(Arc::new);
-        if let Some((card, cache)) = card.as_ref().zip(cache.as_ref()) {
-            // SAFETY: the result is the slot's attachment.
-            cache.attach(|slot| unsafe { expose(&card.gpu, slot) });
-        }
-        let in_ram = cache.clone();
-        let ram = Ledger::new(plan.of_ram(), move |bytes| {
-            in_ram.iter().for_each(|cache| cache.set_limit(bytes));
-        });
-        let on_card = card.clone();
-        let limit_card = move |bytes| on_card.iter().for_each(|card| card.limit_cache(bytes));
-        let ledger = match plan.card {
-            Some(_) => Ledger::new(plan.clone(), limit_card),
-            None => Arc::clone(&ram),
-        };
+        let (experts, ram, working) =
+            open_experts(source, options, gpu.as_ref(), &plan, graph.shape().top_k)?;
         let ops = gpu.map_or_else(|| Backend::cpu(Isa::best(), plan.threads), Backend::on);
         let ops = ops.map_err(Error::Thread)?;
-        Ok(Model(Arc::new(Parts {
+        Ok(Model(Arc::new(Inner {
             fingerprint: snapshot::fingerprint(&fingerprint, &plan, &ops),
             ops,
-            ledger,
+            working,
             ram,
-            card,
+            experts,
             family,
             graph,
             spine,
-            cache,
             plan,
             tokenizer,
             stop_ids,
@@ -265,9 +252,9 @@ impl<'a> Builder<'a> {
             Family::KimiK3 => Box::new(K3::new(&config, &mut catalog)?),
             _ => Box::new(Transformer::new(&config, family, &mut catalog)?),
         };
-        let outline = graph.outline();
+        let shape = graph.shape();
         let source =
-            outline.experts.as_ref().map(|spec| catalog.weights.experts(spec)).transpose()?;
+            shape.experts.as_ref().map(|spec| catalog.weights.experts(spec)).transpose()?;
 
         let released = || catalog.entries.iter().map(|entry| entry.bytes(Encoding::Bf16));
         let encoding = match self.spine {
@@ -276,24 +263,24 @@ impl<'a> Builder<'a> {
             Spine::Auto | Spine::Int8 => Encoding::RowInt8,
         };
         let experts =
-            outline.experts.as_ref().zip(source.as_ref()).map(|(spec, source)| ExpertDemand {
+            shape.experts.as_ref().zip(source.as_ref()).map(|(spec, source)| ExpertSizes {
                 count: spec.count() as u64,
-                top_k: outline.top_k,
+                top_k: shape.top_k,
                 bytes: spec.expert_bytes() as u64,
                 slot_bytes: slot_bytes(&**source),
             });
         let processor = format!("CPU ({}), {threads} threads", Isa::best().name());
-        let demand = Demand {
+        let needs = Requirements {
             entries: &catalog.entries,
             encoding,
-            costs: Costs::of(&*graph, false),
+            costs: graph.costs(false),
             overhead: PROCESS_BYTES
                 + threads as u64 * BYTES_PER_THREAD
-                + outline.common.vocab as u64 * TOKENIZER_BYTES_PER_ID
+                + shape.common.vocab as u64 * TOKENIZER_BYTES_PER_ID
                 + catalog.vector_bytes,
             loading: LOADERS as u64 * released().max().unwrap_or(0).min(BYTES_PER_LOADER),
             experts: experts.unwrap_or_default(),
-            max_positions: outline.common.max_positions,
+            max_positions: shape.common.max_positions,
             context: self.context,
             set_aside: self.set_aside,
             budget: self.ram.min(available),
@@ -303,8 +290,8 @@ impl<'a> Builder<'a> {
             processor: &processor,
         };
         let plan_on = |device| {
-            let plan = |demand| self.plan_on(device, demand, &*graph, catalog.vector_bytes);
-            plan(demand).or_else(|_| plan(Demand { set_aside: 0, ..demand }))
+            let plan = |needs| self.plan_on(device, needs, &*graph, catalog.vector_bytes);
+            plan(needs).or_else(|_| plan(Requirements { set_aside: 0, ..needs }))
         };
         let (gpu, plan) = match self.device.gpu().map(plan_on) {
             Some(Err(error)) if self.device == Device::Auto => {
@@ -317,45 +304,80 @@ impl<'a> Builder<'a> {
         Ok(Prepared { gpu, family, config, graph, catalog, encoding, source, plan })
     }
 
-    /// Opens `device`, and adapts the CPU's `demand` to it.
+    /// Opens `device`, and adapts the CPU's `needs` to it.
     fn plan_on(
         &self,
         device: Device,
-        demand: Demand<'_>,
-        graph: &dyn Graph,
+        needs: Requirements<'_>,
+        graph: &(dyn Graph + 'static),
         vector_bytes: u64,
     ) -> Result<(Option<Gpu>, Plan)> {
-        let Some(gpu) = device.open()? else { return Ok((None, demand.plan()?)) };
-        let (costs, free) = (Costs::of(graph, true), gpu.free_memory()?);
-        let mut demand = Demand { device, processor: gpu.name(), costs, ..demand };
+        let Some(gpu) = device.open()? else { return Ok((None, needs.plan()?)) };
+        let (costs, free) = (graph.costs(true), gpu.free_memory()?);
+        let mut needs = Requirements { device, processor: gpu.name(), costs, ..needs };
         let plan = if gpu.shares_memory() {
-            demand.overhead += vector_bytes;
-            let mut plan = Demand { budget: demand.budget.min(free), ..demand }.plan()?;
-            plan.beyond_gpu_limit = demand.budget - plan.budget;
+            needs.overhead += vector_bytes;
+            let mut plan = Requirements { budget: needs.budget.min(free), ..needs }.plan()?;
+            plan.beyond_gpu_limit = needs.budget - plan.budget;
             plan
         } else {
             // A matrix passes through RAM whole on its way to the card.
-            let mut sizes: Vec<_> =
-                demand.entries.iter().map(|e| e.bytes(demand.encoding)).collect();
+            let mut sizes: Vec<_> = needs.entries.iter().map(|e| e.bytes(needs.encoding)).collect();
             sizes.sort_unstable();
-            demand.loading += sizes.iter().rev().take(LOADERS).sum::<u64>();
-            demand.overhead += CARD_PROCESS_BYTES;
-            let experts = graph.outline().experts.as_ref().map_or(0, |spec| spec.experts());
-            demand.plan_with_card(self.card_memory.min(free), vector_bytes, experts as u64)?
+            needs.loading += sizes.iter().rev().take(LOADERS).sum::<u64>();
+            needs.overhead += GPU_PROCESS_BYTES;
+            let experts = graph.shape().experts.as_ref().map_or(0, |spec| spec.experts());
+            needs.plan_with_vram(self.vram.min(free), vector_bytes, experts as u64)?
         };
         Ok((Some(gpu), plan))
     }
 }
 
-fn slot_bytes(source: &dyn ExpertSource) -> u64 {
-    (source.slot_bytes() as u64).next_multiple_of(SLOT_ALIGNMENT)
+/// The experts, the budget of RAM, and that of the memory in which the model computes.
+type Opened = (Option<Arc<dyn Experts>>, Arc<Budget>, Arc<Budget>);
+
+/// Chooses how experts are computed, and ties each tier of their cache to the budget of its memory.
+fn open_experts(
+    source: Option<Arc<dyn ExpertSource>>,
+    options: CacheOptions,
+    gpu: Option<&Gpu>,
+    plan: &Plan,
+    top_k: usize,
+) -> Result<Opened> {
+    let (mut experts, mut discrete) = (None::<Arc<dyn Experts>>, None);
+    if let Some(source) = source {
+        let cache = ExpertCache::new(source.clone(), options)?;
+        experts = Some(match (gpu.cloned(), &plan.vram) {
+            (None, _) => Arc::new(HostExperts(cache)),
+            (Some(gpu), None) => Arc::new(UnifiedExperts { cache, gpu }),
+            (Some(gpu), Some(vram)) => {
+                let tier = VramCache::new(
+                    source.layers(),
+                    source.experts(),
+                    slot_bytes(&*source),
+                    vram.expert_cache,
+                );
+                discrete.insert(Arc::new(DiscreteExperts::new(cache, tier, gpu, top_k))).clone()
+            }
+        });
+    }
+    let in_ram = experts.clone();
+    let ram = Budget::new(plan.ram(), move |bytes| {
+        if let Some(experts) = &in_ram {
+            experts.cache().set_limit(bytes);
+        }
+    });
+    let Some(vram) = &plan.vram else { return Ok((experts, ram.clone(), ram)) };
+    let vram = Budget::new(vram.division(), move |bytes| {
+        if let Some(experts) = &discrete {
+            experts.limit_vram(bytes);
+        }
+    });
+    Ok((experts, ram, vram))
 }
 
-/// What is available, less a margin for other programs. Paging costs far more than a smaller
-/// cache, and macOS starts compressing well before memory runs out.
-fn usable_memory() -> u64 {
-    let available = deltafin_storage::memory::available();
-    available - available / if cfg!(target_os = "macos") { 6 } else { 16 }
+fn slot_bytes(source: &dyn ExpertSource) -> u64 {
+    (source.slot_bytes() as u64).next_multiple_of(SLOT_ALIGNMENT)
 }
 
 fn family(config: &ConfigFile) -> Result<Family> {

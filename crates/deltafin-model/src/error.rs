@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::plan::Size;
+use deltafin_sys::size::binary;
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -16,7 +16,7 @@ pub enum Error {
     Storage(#[from] deltafin_storage::Error),
 
     #[error(transparent)]
-    Experts(#[from] deltafin_storage::cache::CacheError),
+    Experts(#[from] deltafin_cache::CacheError),
 
     #[error(transparent)]
     Text(#[from] deltafin_text::Error),
@@ -27,19 +27,19 @@ pub enum Error {
     #[error("{0} has no tokenizer; copy the model's tokenizer files there, or give token ids")]
     NoTokenizer(PathBuf),
 
-    #[error("cannot compute on {device}: {reason}; use `--device cpu`")]
+    #[error("cannot compute on {device}: {reason}; compute on the CPU")]
     NoDevice { device: &'static str, reason: String },
 
     #[error(
-        "this needs at least {} of the graphics card's memory, and {} can be used; close what else \
-         uses the card, raise `--vram`, or use `--device cpu`",
-        Size(*.needed), Size(*.allowed)
+        "this needs at least {} of VRAM, and {} can be used; close what else uses the GPU, allow more, \
+         or compute on the CPU",
+        binary(*.needed), binary(*.allowed)
     )]
-    CardMemory { needed: u64, allowed: u64 },
+    Vram { needed: u64, allowed: u64 },
 
     #[error(
-        "the GPU has run out of memory; close what else uses it, plan for less with `--vram` (`--ram` \
-         on a Mac), or use `--device cpu`"
+        "the GPU has run out of memory; close what else uses it, plan for less of its memory, or \
+         compute on the CPU"
     )]
     GpuFull,
 
@@ -51,14 +51,14 @@ pub enum Error {
 
     #[error(
         "the prompt is too long: it has {tokens} tokens, and {limit} fit {}",
-        if *.by_memory { "in memory; shorten it, or make room with `--context` or `--ram`" }
+        if *.by_memory { "in memory; shorten it, or plan for a longer context or more memory" }
         else { "in the model's context; shorten it" }
     )]
     ContextExceeded { tokens: usize, limit: usize, by_memory: bool },
 
     #[error(
-        "this model needs at least {} of memory, and {} is allowed; raise `--ram` or free some memory",
-        Size(*.needed), Size(*.allowed)
+        "this model needs at least {} of memory, and {} is allowed; allow more or free some",
+        binary(*.needed), binary(*.allowed)
     )]
     Memory { needed: u64, allowed: u64 },
 
@@ -71,18 +71,32 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
 
-    #[error("cannot start a thread: {0}; use fewer `--threads`")]
+    #[error("cannot start a thread: {0}; use fewer threads")]
     Thread(std::io::Error),
+    #[error("the system gives no more memory: {0}; close other programs, or plan for less")]
+    Allocation(std::io::Error),
 
     #[error("a tensor operation failed: {0}; this is a bug in Deltafin, please report it")]
     Internal(String),
 }
 
+impl Error {
+    /// Whether it says that memory is short, so that a smaller pass may succeed.
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::Memory { .. } | Self::Vram { .. } | Self::GpuFull)
+    }
+
+    pub(crate) fn of_tensor(error: &candle_core::Error) -> Self {
+        if deltafin_kernels::Gpu::is_out_of_memory(error) {
+            Self::GpuFull
+        } else {
+            Self::Internal(error.to_string())
+        }
+    }
+}
+
 impl From<candle_core::Error> for Error {
     fn from(error: candle_core::Error) -> Self {
-        match deltafin_kernels::Gpu::is_out_of_memory(&error) {
-            true => Self::GpuFull,
-            false => Self::Internal(error.to_string()),
-        }
+        Self::of_tensor(&error)
     }
 }

@@ -7,12 +7,11 @@ use std::{io, net::IpAddr};
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message describes its variant")]
 pub enum Error {
-    #[error("cannot listen on {host} port {port}: {cause}; choose another `--host` or `--port`")]
+    #[error("cannot listen on {host} port {port}: {cause}; choose another host or port")]
     Bind { host: String, port: u16, cause: io::Error },
 
     #[error(
-        "other machines can reach {0}; set `--api-key`, or pass `--no-api-key` to let anyone use \
-         the model"
+        "other machines can reach {0}; set an API key, or waive it to let anyone use the model"
     )]
     KeyRequired(IpAddr),
 

@@ -15,32 +15,45 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod body;
-mod complete;
+// `http` moves bytes, a `protocol` gives them their meaning, and the `core` knows neither.
+mod core;
 mod error;
-mod guard;
-mod listen;
-mod memo;
-mod metrics;
+mod http;
 mod options;
-mod page;
-mod prepare;
-mod refusal;
-mod reply;
-mod request;
-mod server;
-mod socket;
-mod status;
-mod trace;
+mod protocol;
 
-pub use error::Error;
-pub use options::Options;
-pub use server::Server;
+pub use self::error::Error;
+pub use self::http::Server;
+pub use self::options::Options;
 
 /// Runs the parser of request bodies, for both kinds of request.
-#[doc(hidden)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub fn fuzz_request(bytes: &[u8]) {
-    for route in [request::Route::Chat, request::Route::Text] {
-        let _ = request::Parsed::read(route, bytes);
+    use self::protocol::Protocol;
+    use self::protocol::openai::Route;
+    for route in [Route::Chat, Route::Text] {
+        let _ = protocol::decode(bytes).and_then(|text| route.parse(&text));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::fuzz_request;
+
+    #[test]
+    fn no_cut_or_changed_byte_makes_the_parser_panic() {
+        let body = json!({
+            "messages": [{ "role": "user", "content": "é\\\"\u{1}" }], "prompt": [[1]], "stop": ["世"],
+            "logit_bias": { "1": -1e2 }, "prediction": { "content": [{ "text": "a" }] }, "seed": -1,
+        });
+        let body = body.to_string().into_bytes();
+        for at in 0..body.len() {
+            fuzz_request(&body[..at]);
+            for byte in *b"\"\\[}0\xff" {
+                fuzz_request(&[&body[..at], &[byte], &body[at + 1..]].concat());
+            }
+        }
     }
 }

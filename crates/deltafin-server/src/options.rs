@@ -1,14 +1,14 @@
 //! What a server allows, and whom.
 
-use std::{
-    net::{IpAddr, TcpListener, ToSocketAddrs},
-    sync::Arc,
-    time::Duration,
-};
+use std::net::{IpAddr, TcpListener, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
 
-use deltafin_model::{LayerRoutes, text::ReasoningEffort};
+use deltafin_model::LayerRoutes;
+use deltafin_model::text::ReasoningEffort;
 
-use crate::{Error, trace::Watcher};
+use crate::Error;
+use crate::core::trace::Watcher;
 
 /// A server's limits and its rules of access.
 #[derive(Clone)]
@@ -22,11 +22,12 @@ pub struct Options {
     pub(crate) max_tokens: usize,
     pub(crate) max_request_bytes: usize,
     pub(crate) max_connections: usize,
-    pub(crate) memo_entries: usize,
-    pub(crate) memo_bytes: usize,
+    pub(crate) response_cache_entries: usize,
+    pub(crate) response_cache_bytes: usize,
     pub(crate) keep_alive: Duration,
     pub(crate) patience: Duration,
     pub(crate) grace: Duration,
+    pub(crate) advice: Vec<(String, String)>,
     pub(crate) watcher: Option<Arc<Watcher>>,
 }
 
@@ -42,11 +43,12 @@ impl Default for Options {
             max_tokens: 1_000_000,
             max_request_bytes: 128 << 20,
             max_connections: 1024,
-            memo_entries: 32,
-            memo_bytes: 64 << 20,
+            response_cache_entries: 32,
+            response_cache_bytes: 64 << 20,
             keep_alive: Duration::from_secs(2),
             patience: Duration::from_secs(30),
             grace: Duration::from_secs(5),
+            advice: Vec::new(),
             watcher: None,
         }
     }
@@ -110,10 +112,10 @@ impl Options {
     }
 
     /// How many answers to deterministic requests are remembered, and in how many bytes: 32 in
-    /// 64 MiB by default. Zero for either turns the memo off.
+    /// 64 MiB by default. Zero for either turns that off.
     #[must_use]
-    pub fn response_memo(self, entries: usize, bytes: usize) -> Self {
-        Self { memo_entries: entries, memo_bytes: bytes, ..self }
+    pub fn response_cache(self, entries: usize, bytes: usize) -> Self {
+        Self { response_cache_entries: entries, response_cache_bytes: bytes, ..self }
     }
 
     /// The longest silence in a reply: 2 seconds by default.
@@ -132,6 +134,15 @@ impl Options {
     #[must_use]
     pub fn shutdown_grace(self, grace: Duration) -> Self {
         Self { grace, ..self }
+    }
+
+    /// Adds `advice` to the errors with this `code` that a setting would have avoided, so that a program
+    /// can name its own flag. The codes are `request_too_large`, `server_busy`,
+    /// `context_length_exceeded`, `host_not_allowed` and `origin_not_allowed`.
+    #[must_use]
+    pub fn advice(mut self, code: &str, advice: &str) -> Self {
+        self.advice.push((code.into(), advice.into()));
+        self
     }
 
     /// Reports each layer's routes, and whether it ends a pass, on the engine's thread.

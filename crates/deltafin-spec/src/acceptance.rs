@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use crate::Guess;
+use crate::DraftToken;
 
 /// Confidences are told apart by their odds, which double from one class to the next.
 const CLASSES: usize = 10;
@@ -35,7 +35,7 @@ struct Tally {
 pub(crate) struct Acceptance {
     classes: [Tally; CLASSES],
     /// The latest draft's guesses that have yet to meet their tokens.
-    open: VecDeque<Guess>,
+    open: VecDeque<DraftToken>,
     /// The position of the first of them.
     position: usize,
 }
@@ -55,18 +55,18 @@ impl Acceptance {
         ((class.right + weight * prior) / (class.tries + weight)).min(SUREST)
     }
 
-    pub(crate) fn chances(&self, guesses: &[Guess]) -> Vec<f64> {
+    pub(crate) fn chances(&self, guesses: &[DraftToken]) -> Vec<f64> {
         guesses.iter().map(|guess| self.chance(guess.confidence)).collect()
     }
 
     /// How many of `guesses`, from the first on, have chances that were measured.
-    pub(crate) fn proven(&self, guesses: &[Guess]) -> usize {
-        let tries = |guess: &Guess| self.classes[class(sane(guess.confidence))].tries;
+    pub(crate) fn proven(&self, guesses: &[DraftToken]) -> usize {
+        let tries = |guess: &DraftToken| self.classes[class(sane(guess.confidence))].tries;
         guesses.iter().take_while(|guess| tries(guess) >= PROVEN_TRIES).count()
     }
 
     /// Remembers a draft for the tokens from `position` on, in place of the last one.
-    pub(crate) fn expect(&mut self, position: usize, guesses: &[Guess]) {
+    pub(crate) fn expect(&mut self, position: usize, guesses: &[DraftToken]) {
         (self.position, self.open) = (position, guesses.iter().copied().collect());
     }
 
@@ -111,7 +111,7 @@ mod tests {
     /// Scores `count` single guesses, of which `right` says whether each is right.
     fn observe(record: &mut Acceptance, confidence: f32, count: u32, right: fn(u32) -> bool) {
         for index in 0..count {
-            record.expect(0, &[Guess { id: 1, confidence }]);
+            record.expect(0, &[DraftToken { id: 1, confidence }]);
             record.score(&[right(index).into()]);
         }
     }
@@ -130,7 +130,7 @@ mod tests {
     #[test]
     fn guesses_after_a_wrong_one_are_not_scored() {
         let mut record = Acceptance::default();
-        record.expect(1, &[1, 2, 3, 4].map(|id| Guess { id, confidence: 0.5 }));
+        record.expect(1, &[1, 2, 3, 4].map(|id| DraftToken { id, confidence: 0.5 }));
         record.score(&[7, 1]);
         record.score(&[7, 1, 9, 3, 4]);
         let Tally { tries, right, .. } = record.classes[class(0.5)];

@@ -2,7 +2,7 @@
 
 use deltafin_model::Result;
 
-use crate::{Drafter, Guess, Request};
+use crate::{DraftRequest, DraftToken, Drafter};
 
 /// A longer match than this is no better a sign.
 const LONGEST_MATCH: usize = 96;
@@ -51,7 +51,7 @@ impl Drafter for ContextDrafter {
         self.trails = [Some(start), None];
     }
 
-    fn propose(&mut self, request: Request<'_>) -> Result<Vec<Guess>> {
+    fn propose(&mut self, request: DraftRequest<'_>) -> Result<Vec<DraftToken>> {
         let tokens = request.tokens;
         let [through_prediction, through_context] = &mut self.trails;
         through_context.take_if(|trail| {
@@ -75,8 +75,10 @@ impl Drafter for ContextDrafter {
             _ => return Ok(Vec::new()),
         };
         // The longer a copy has held, the likelier it is to hold for one more token.
-        let guess =
-            |(id, run): (u32, usize)| Guess { id, confidence: run as f32 / (run as f32 + 2.0) };
+        let guess = |(id, run): (u32, usize)| DraftToken {
+            id,
+            confidence: run as f32 / (run as f32 + 2.0),
+        };
         Ok(ids.into_iter().zip(strength..).map(guess).collect())
     }
 }
@@ -123,7 +125,8 @@ mod tests {
     use super::*;
 
     fn draft(drafter: &mut ContextDrafter, tokens: &[u32], limit: usize) -> Vec<u32> {
-        let guesses = drafter.propose(Request { tokens, limit, appetite: &|_, _| true }).unwrap();
+        let guesses =
+            drafter.propose(DraftRequest { tokens, limit, appetite: &|_, _| true }).unwrap();
         guesses.iter().map(|guess| guess.id).collect()
     }
 

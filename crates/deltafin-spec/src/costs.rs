@@ -3,7 +3,7 @@
 //! Rows share the spine and some of their experts, so each doubling of the rows multiplies the time
 //! by between 1 and 2, depending on the model, the cache and the drives. A Kalman filter tracks
 //! `log₂(seconds)` as a level, which drifts as the cache warms or the machine gets busy, plus a
-//! slope for each doubling. One pass of any width thus teaches something about all widths.
+//! slope for each doubling. One pass of any length thus teaches something about all lengths.
 
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ const LEVEL_DRIFT: f64 = 0.05;
 const SLOPE_DRIFT: f64 = 0.005;
 /// How alike neighbouring slopes are.
 const SLOPE_KINSHIP: f64 = 0.7;
-/// A width whose cost is in doubt gets this many standard deviations of credit, so it gets tried.
+/// A length whose cost is in doubt gets this many standard deviations of credit, so it gets tried.
 const OPTIMISM: f64 = 0.25;
 /// A pass that is further off than this many standard deviations was probably disturbed.
 const OUTLIER: f64 = 3.0;

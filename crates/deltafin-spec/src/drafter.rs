@@ -1,12 +1,10 @@
 //! What every drafter is.
 
-use deltafin_model::{Result, Taps};
-
-use crate::DSparkDrafter;
+use deltafin_model::{HiddenStates, Result, Saved};
 
 /// One drafted token.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Guess {
+pub struct DraftToken {
     /// The token, in the target's vocabulary.
     pub id: u32,
     /// The drafter's idea of the chance that it is right if those before it are. It need only rank
@@ -33,18 +31,18 @@ impl Effort {
 
 /// A call for a draft.
 #[derive(Clone, Copy)]
-pub struct Request<'a> {
+pub struct DraftRequest<'a> {
     /// The prompt and the answer so far. The target has chosen the last token, and not yet read it.
     pub tokens: &'a [u32],
     /// The most guesses that can be used.
     pub limit: usize,
-    pub(crate) appetite: &'a dyn Fn(&[Guess], f64) -> bool,
+    pub(crate) appetite: &'a dyn Fn(&[DraftToken], f64) -> bool,
 }
 
-impl Request<'_> {
+impl DraftRequest<'_> {
     /// For a drafter that pays for each guess: whether it is worth going on, at `seconds` a guess,
     /// when the last of `guesses` can be used only once there is another.
-    pub fn wants_more(&self, guesses: &[Guess], seconds: f64) -> bool {
+    pub fn wants_more(&self, guesses: &[DraftToken], seconds: f64) -> bool {
         guesses.len() <= self.limit && (self.appetite)(guesses, seconds)
     }
 }
@@ -57,7 +55,7 @@ pub trait Drafter: Send {
 
     /// Guesses the tokens that come next. Between calls of [`begin`](Self::begin), the request's
     /// tokens only grow.
-    fn propose(&mut self, request: Request<'_>) -> Result<Vec<Guess>>;
+    fn propose(&mut self, request: DraftRequest<'_>) -> Result<Vec<DraftToken>>;
 
     /// A new answer starts, which may resemble `prediction`.
     fn begin(&mut self, _prompt: &[u32], _prediction: &[u32]) {}
@@ -73,12 +71,12 @@ pub trait Drafter: Send {
     }
 
     /// The target's layers that it reads. Only the first drafter that names any is served.
-    fn taps(&self) -> &[usize] {
+    fn hidden_layers(&self) -> &[usize] {
         &[]
     }
 
     /// Takes in those layers' sums, after every pass, whoever drafted for it.
-    fn follow(&mut self, _taps: &Taps) -> Result<()> {
+    fn follow(&mut self, _hidden: &HiddenStates) -> Result<()> {
         Ok(())
     }
 
@@ -87,11 +85,32 @@ pub trait Drafter: Send {
         None
     }
 
-    /// Itself, if it is DSpark, whose cache is saved and restored with the sequence.
-    #[doc(hidden)]
-    fn as_dspark(&mut self) -> Option<&mut DSparkDrafter> {
+    /// What it remembers of its sequence, if the prefix cache is to save and restore that with the
+    /// model's state. Only the first drafter that has any is served.
+    fn state(&mut self) -> Option<&mut dyn DrafterState> {
         None
     }
+}
+
+/// A drafter's memory of one sequence, in pages of 64 positions.
+pub trait DrafterState {
+    /// Differs between any two drafters whose pages could differ.
+    fn fingerprint(&self) -> &str;
+
+    /// The size of one page.
+    fn page_bytes(&self) -> u64;
+
+    /// How many positions it holds.
+    fn positions(&self) -> usize;
+
+    /// Page number `page`.
+    fn save_page(&self, page: usize) -> Result<Vec<Saved>>;
+
+    /// Goes on from the `len` positions that were saved as `pages`.
+    fn restore(&mut self, len: usize, pages: &[&[Saved]]) -> Result<()>;
+
+    /// The sequence goes on from a prefix for which it has no pages.
+    fn miss_prefix(&mut self);
 }
 
 /// Moves a running average towards what was just seen.

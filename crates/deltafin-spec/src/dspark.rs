@@ -2,18 +2,16 @@
 
 use std::time::Instant;
 
-use deltafin_model::{DSpark, DSparkCache, Result, Taps};
+use deltafin_model::{DSpark, DSparkCache, HiddenStates, Result, Saved};
 
 use crate::drafter::blend;
-use crate::{Drafter, Effort, Guess, Request};
+use crate::{DraftRequest, DraftToken, Drafter, DrafterState, Effort};
 
 /// Drafts with [`DSpark`], which must follow every pass of the sequence from its start.
 pub struct DSparkDrafter {
-    #[doc(hidden)]
-    pub dspark: DSpark,
+    dspark: DSpark,
     /// Without one it sits the answer out, since a cache cannot be made from the tokens alone.
-    #[doc(hidden)]
-    pub cache: Option<DSparkCache>,
+    cache: Option<DSparkCache>,
     max_context: usize,
     /// For one block; 0 until one has run.
     seconds: f64,
@@ -38,7 +36,7 @@ impl Drafter for DSparkDrafter {
         "dspark"
     }
 
-    fn propose(&mut self, request: Request<'_>) -> Result<Vec<Guess>> {
+    fn propose(&mut self, request: DraftRequest<'_>) -> Result<Vec<DraftToken>> {
         let Some((cache, (&anchor, read))) = self.cache.as_mut().zip(request.tokens.split_last())
         else {
             return Ok(Vec::new());
@@ -51,7 +49,7 @@ impl Drafter for DSparkDrafter {
         let began = Instant::now();
         let draft = cache.propose(anchor, request.limit)?;
         blend(&mut self.seconds, began.elapsed().as_secs_f64());
-        Ok(draft.into_iter().map(|(id, confidence)| Guess { id, confidence }).collect())
+        Ok(draft.into_iter().map(|(id, confidence)| DraftToken { id, confidence }).collect())
     }
 
     fn effort(&self, _tokens: &[u32]) -> Effort {
@@ -62,12 +60,12 @@ impl Drafter for DSparkDrafter {
         true
     }
 
-    fn taps(&self) -> &[usize] {
-        if self.cache.is_some() { self.dspark.taps() } else { &[] }
+    fn hidden_layers(&self) -> &[usize] {
+        if self.cache.is_some() { self.dspark.hidden_layers() } else { &[] }
     }
 
-    fn follow(&mut self, taps: &Taps) -> Result<()> {
-        self.cache.as_mut().map_or(Ok(()), |cache| cache.append(taps))
+    fn follow(&mut self, hidden: &HiddenStates) -> Result<()> {
+        self.cache.as_mut().map_or(Ok(()), |cache| cache.append(hidden))
     }
 
     fn fork(&self) -> Option<Box<dyn Drafter>> {
@@ -75,7 +73,34 @@ impl Drafter for DSparkDrafter {
         Some(Box::new(Self { max_context, seconds, ..Self::new(&self.dspark) }))
     }
 
-    fn as_dspark(&mut self) -> Option<&mut DSparkDrafter> {
+    fn state(&mut self) -> Option<&mut dyn DrafterState> {
         Some(self)
+    }
+}
+
+impl DrafterState for DSparkDrafter {
+    fn fingerprint(&self) -> &str {
+        self.dspark.fingerprint()
+    }
+
+    fn page_bytes(&self) -> u64 {
+        self.dspark.page_bytes()
+    }
+
+    fn positions(&self) -> usize {
+        self.cache.as_ref().map_or(0, DSparkCache::positions)
+    }
+
+    fn save_page(&self, page: usize) -> Result<Vec<Saved>> {
+        self.cache.as_ref().map_or(Ok(Vec::new()), |cache| cache.save_page(page))
+    }
+
+    fn restore(&mut self, len: usize, pages: &[&[Saved]]) -> Result<()> {
+        self.cache = Some(self.dspark.restore(len, pages)?);
+        Ok(())
+    }
+
+    fn miss_prefix(&mut self) {
+        self.cache = None;
     }
 }

@@ -1,6 +1,6 @@
-//! Drafting: guess the next tokens cheaply, and check them all in one pass over the model.
+//! Speculative decoding: draft the next tokens cheaply, and verify them all in one pass over the model.
 //!
-//! A guess is kept only if it is the token that the model chooses anyway, so the ids and the logits
+//! A draft token is accepted only if it is the token that the model chooses anyway, so the ids and the logits
 //! are those of plain decoding, bit for bit, greedy or sampled.
 //!
 //! ```
@@ -17,8 +17,8 @@
 //! # Ok::<(), deltafin_model::Error>(())
 //! ```
 //!
-//! Each extra row of a pass costs expert reads, so a poor guess loses time. [`Drafters`] picks the
-//! [`Drafter`] and the width for each round, from how often each has been right and from the
+//! Each extra row of a pass costs expert reads, so a poor draft loses time. [`Drafters`] picks the
+//! [`Drafter`] and the length for each round, from how often each has been right and from the
 //! [`PassCosts`] measured so far. [`Session`] runs that loop for one sequence, and
 //! `deltafin-engine` for many.
 
@@ -28,15 +28,20 @@ mod costs;
 mod drafter;
 mod drafters;
 mod dspark;
+mod installed;
+mod length;
 mod session;
+mod speculation;
 mod text;
-mod width;
 
 pub use context::ContextDrafter;
 pub use costs::PassCosts;
-pub use drafter::{Drafter, Effort, Guess, Request};
-pub use drafters::{Draft, DrafterStats, Drafters, MAX_DRAFT};
+pub use drafter::{DraftRequest, DraftToken, Drafter, DrafterState, Effort};
+pub use drafters::{Draft, Drafters, MAX_DRAFT};
 pub use dspark::DSparkDrafter;
-pub use session::{Generation, Round, Session};
+pub use installed::{DrafterKind, DrafterWeights};
+pub use length::DraftLength;
+pub use session::Session;
+#[doc(hidden)]
+pub use speculation::Speculation;
 pub use text::TextDrafter;
-pub use width::Width;

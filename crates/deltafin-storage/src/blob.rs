@@ -1,12 +1,16 @@
-//! One tensor's bytes on disk: read past the page cache, checked where there are checksums, and
-//! taken from another copy where one fails.
+//! One tensor's bytes on disk: checked where there are checksums, and taken from another copy where
+//! one fails.
 
 use std::collections::HashSet;
-use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::{io, mem};
 
-use deltafin_io::{AlignedBuf, BLOCK, Cause, DirectFile, checksum};
+use deltafin_io::{
+    Cause, Check, CopyFailure, Location, Outcome, Pending, Priority, ReadError, ReadPlan, Readers,
+    Slot,
+};
 use parking_lot::Mutex;
 
 use crate::zeros::ZeroRule;
@@ -15,12 +19,14 @@ use crate::{Error, Result, TensorInfo};
 /// The bytes of a spine tensor that one checksum covers: few enough that reading a single row of
 /// the embedding stays cheap.
 pub(crate) const CHECKED_BLOCK: usize = 64 << 10;
-/// The bytes that one read of a long tensor asks for.
-pub(crate) const CHUNK: usize = 4 << 20;
+/// The bytes of a long tensor that are handled at a time.
+pub const CHUNK: usize = 4 << 20;
+/// Checked bytes are shared out between drives in pieces of about this size.
+const PIECE: usize = 1 << 20;
 
 /// Warns once of each damaged file, unless its damage is reported in another way.
 #[derive(Debug, Default)]
-pub(crate) struct Warned(Mutex<HashSet<PathBuf>>);
+pub struct Warned(Mutex<HashSet<PathBuf>>);
 
 impl Warned {
     pub(crate) fn silence(&self, path: PathBuf) {
@@ -30,6 +36,12 @@ impl Warned {
     pub(crate) fn once(&self, path: &Path, problem: &str, repair: &str) {
         if !self.0.lock().contains(path) && deltafin_io::is_first_warning(path) {
             tracing::warn!("{} {problem}, so another copy is used; {repair}", path.display());
+        }
+    }
+
+    pub(crate) fn of_copies(&self, bypassed: &[CopyFailure], repair: &str) {
+        for failure in bypassed {
+            self.once(&failure.path, &failure.cause.to_string(), repair);
         }
     }
 }
@@ -47,54 +59,54 @@ pub(crate) struct Checks {
 }
 
 /// How a blob that no hash vouches for is searched for zeros.
-struct Screen {
+struct ZeroCheck {
     rule: ZeroRule,
     what: String,
     remedy: String,
 }
 
-struct Place {
-    path: PathBuf,
-    offset: u64,
-    file: OnceLock<Result<DirectFile, Cause>>,
-}
-
-impl Place {
-    fn file(&self) -> Result<&DirectFile, Cause> {
-        let file = self.file.get_or_init(|| Ok(DirectFile::open(&self.path)?));
-        file.as_ref().map_err(Cause::clone)
-    }
-
-    fn read(&self, out: &mut [u8], offset: u64) -> Result<(), Cause> {
-        Ok(self.file()?.read_exact_at(out, self.offset + offset)?)
-    }
+/// A part of a blob whose bytes lie together. It ends where the next begins.
+pub(crate) struct Extent {
+    pub(crate) start: u64,
+    /// At least one.
+    pub(crate) copies: Vec<Location>,
 }
 
 /// A run of bytes with one or more copies.
-pub(crate) struct Blob {
-    copies: Vec<Place>,
+pub struct Blob {
+    readers: Readers,
+    /// At least one, ascending from 0.
+    extents: Vec<Extent>,
     len: u64,
     checks: Option<Checks>,
-    screen: Option<Screen>,
+    zeros: Option<ZeroCheck>,
     /// Keeps the bytes in their place for as long as they may be read.
     _lock: Option<Arc<dyn Send + Sync>>,
 }
 
+/// Ranges of a blob that are being read.
+struct Reading {
+    /// Each range, and where it lands in the slot.
+    ranges: Vec<(Range<u64>, usize)>,
+    pending: Pending,
+}
+
 impl Blob {
     /// Bytes in somebody else's file, which has no checksums.
-    pub(crate) fn plain(path: PathBuf, offset: u64, len: u64) -> Self {
-        let copies = vec![Place { path, offset, file: OnceLock::new() }];
-        Self { copies, len, checks: None, screen: None, _lock: None }
+    pub(crate) fn plain(readers: &Readers, location: Location, len: u64) -> Self {
+        let extents = vec![Extent { start: 0, copies: vec![location] }];
+        Self { readers: readers.clone(), extents, len, checks: None, zeros: None, _lock: None }
     }
 
-    /// Bytes in a store: at least one (file, offset), in the order in which they are to be tried.
+    /// Bytes with checksums. Each extent starts on a checked block, and on a block of its file.
     pub(crate) fn checked(
-        copies: impl Iterator<Item = (PathBuf, u64)>,
+        readers: &Readers,
+        extents: Vec<Extent>,
         len: u64,
         checks: Checks,
     ) -> Self {
-        let copies = copies.map(|(path, offset)| Place { path, offset, file: OnceLock::new() });
-        Self { copies: copies.collect(), len, checks: Some(checks), screen: None, _lock: None }
+        let (readers, checks) = (readers.clone(), Some(checks));
+        Self { readers, extents, len, checks, zeros: None, _lock: None }
     }
 
     pub(crate) fn holding(self, lock: Arc<dyn Send + Sync>) -> Self {
@@ -102,14 +114,14 @@ impl Blob {
     }
 
     /// Refuses from now on the zeros that the tensor `name` cannot have.
-    pub(crate) fn screened(self, name: &str, info: &TensorInfo, remedy: &str) -> Self {
+    pub(crate) fn refusing_zeros(self, name: &str, info: &TensorInfo, remedy: &str) -> Self {
         let rule = ZeroRule::tensor(name, info, self.len);
-        Self { screen: Some(Screen { rule, what: name.into(), remedy: remedy.into() }), ..self }
+        Self { zeros: Some(ZeroCheck { rule, what: name.into(), remedy: remedy.into() }), ..self }
     }
 
-    fn screen(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        match &self.screen {
-            Some(Screen { rule, what, remedy }) if rule.is_broken_by(bytes, offset) => {
+    pub(crate) fn check_zeros(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        match &self.zeros {
+            Some(ZeroCheck { rule, what, remedy }) if rule.is_broken_by(bytes, offset) => {
                 let place = self.path().display().to_string();
                 Err(Error::Zeros { what: what.clone(), place, remedy: remedy.clone() })
             }
@@ -118,11 +130,12 @@ impl Blob {
     }
 
     /// Fails if a row of zeros has too many others beside it.
-    pub(crate) fn screen_around(&self, row: usize) -> Result<()> {
-        let Some(screen) = &self.screen else { return Ok(()) };
-        let range = screen.rule.around(row);
-        let len = (range.end - range.start) as usize;
-        self.read(&mut self.scratch(len)?, range.start, len).map(drop)
+    pub(crate) fn check_zeros_around(&self, row: usize) -> Result<()> {
+        if let Some(zeros) = &self.zeros {
+            let range = zeros.rule.around(row);
+            self.read(&mut Slot::default(), range.start, (range.end - range.start) as usize)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -130,125 +143,147 @@ impl Blob {
     }
 
     /// The file of the first copy, for messages.
-    pub(crate) fn path(&self) -> &Path {
-        &self.copies[0].path
+    pub fn path(&self) -> &Path {
+        &self.extents[0].copies[0].path
     }
 
-    /// Memory that [`read`](Self::read) can use for up to `len` bytes.
-    pub(crate) fn scratch(&self, len: usize) -> Result<AlignedBuf> {
-        let margin = self.checks.as_ref().map_or(BLOCK, |checks| checks.block);
-        self.allocate(len + 2 * margin)
+    /// Adds the whole blob to a job that reads other things too, and returns where it lands.
+    pub(crate) fn add_to(&self, plan: &mut ReadPlan) -> Range<usize> {
+        let at = self.add_range(plan, 0..self.len, PIECE);
+        at..at + self.len as usize
     }
 
-    pub(crate) fn allocate(&self, len: usize) -> Result<AlignedBuf> {
-        AlignedBuf::new(len).map_err(Error::io("find memory for", self.path()))
+    pub(crate) fn warn_of(&self, bypassed: &[CopyFailure]) {
+        if let Some(checks) = &self.checks {
+            checks.warned.of_copies(bypassed, &checks.repair);
+        }
     }
 
-    /// Reads any range that lies within the blob.
+    /// Reads any range that lies within the blob. `scratch` is replaced if it is too small. A range
+    /// that starts on a checked block lands at its start.
     pub(crate) fn read<'a>(
         &self,
-        scratch: &'a mut AlignedBuf,
+        scratch: &'a mut Slot,
         offset: u64,
         len: usize,
     ) -> Result<&'a [u8]> {
-        let Some(checks) = &self.checks else {
-            let place = &self.copies[0];
-            let read = place
-                .file()
-                .and_then(|f| Ok(&*f.read_range(scratch, place.offset + offset, len)?));
-            let bytes = read.map_err(|cause| self.unreadable(cause))?;
-            return self.screen(bytes, offset).map(|()| bytes);
-        };
-        let lead = (offset % checks.block as u64) as usize;
-        let start = offset - lead as u64;
-        let end = (offset + len as u64).next_multiple_of(checks.block as u64).min(self.len);
-        self.read_checked(checks, &mut scratch[..(end - start) as usize], start)?;
-        let bytes = &scratch[lead..lead + len];
-        self.screen(bytes, offset).map(|()| bytes)
+        let range = offset..offset + len as u64;
+        let landed = self.read_ranges(scratch, [range])?;
+        Ok(&scratch[landed[0].clone()])
     }
 
-    /// Passes the whole blob to `visit`, in runs that are multiples of `unit` bytes.
-    pub(crate) fn stream(
+    /// Reads several ranges at once, and returns where each lies in `scratch`.
+    pub(crate) fn read_ranges(
         &self,
-        unit: usize,
-        mut visit: impl FnMut(&[u8]) -> Result<()>,
-    ) -> Result<()> {
-        let step = ((CHUNK / unit).max(1) * unit).min(self.len.max(1) as usize);
-        let mut scratch = self.scratch(step)?;
-        (0..self.len).step_by(step).try_for_each(|offset| {
-            visit(self.read(&mut scratch, offset, step.min((self.len - offset) as usize))?)
-        })
+        scratch: &mut Slot,
+        ranges: impl IntoIterator<Item = Range<u64>>,
+    ) -> Result<Vec<Range<usize>>> {
+        let reading = self.start(mem::take(scratch), ranges, PIECE)?;
+        self.finish(reading, scratch)
     }
 
-    /// Reads the whole blob into memory of its own.
-    pub(crate) fn load(&self) -> Result<AlignedBuf> {
-        let mut out = self.allocate(self.len as usize)?;
-        if self.checks.is_none() {
-            // In one call, an unaligned read needs its staging memory only once.
-            self.read_blocks(&mut out, 0)?;
-        } else {
-            for (index, chunk) in out.chunks_mut(CHUNK).enumerate() {
-                self.read_blocks(chunk, (index * CHUNK) as u64)?;
+    /// Passes the whole blob to `visit`, in runs that are multiples of `unit` bytes. Each run is read
+    /// while the one before is visited.
+    pub fn stream(&self, unit: usize, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let step = (CHUNK / unit).max(1) * unit;
+        let (mut scratch, mut ahead) = (Slot::default(), None);
+        for offset in (0..self.len).step_by(step).map(Some).chain([None]) {
+            let mut next = None;
+            if let Some(offset) = offset {
+                let range = offset..self.len.min(offset + step as u64);
+                next = Some(self.start(mem::take(&mut scratch), [range], PIECE)?);
+            }
+            if let Some(reading) = mem::replace(&mut ahead, next) {
+                let landed = self.finish(reading, &mut scratch)?;
+                visit(&scratch[landed[0].clone()])?;
             }
         }
-        self.screen(&out, 0).map(|()| out)
-    }
-
-    /// Fills `out` with a range that starts on a checked block, and ends on one or with the blob.
-    pub(crate) fn read_blocks(&self, out: &mut [u8], offset: u64) -> Result<()> {
-        match &self.checks {
-            Some(checks) => self.read_checked(checks, out, offset),
-            None => self.copies[0].read(out, offset).map_err(|cause| self.unreadable(cause)),
-        }
-    }
-
-    fn read_checked(&self, checks: &Checks, out: &mut [u8], offset: u64) -> Result<()> {
-        // A copy that cannot be read at all should not slow the others to a block a request.
-        let mut skipped = Vec::new();
-        let read = self.copies.iter().any(|place| {
-            place.read(out, offset).map_err(|cause| skipped.push((place, cause))).is_ok()
-        });
-        let first = offset as usize / checks.block;
-        for (index, block) in (first..).zip(out.chunks_mut(checks.block)) {
-            if !read || checksum(block) != checks.sums[index] {
-                self.recover(checks, block, index)?;
-            }
-        }
-        warn(checks, &skipped);
         Ok(())
     }
 
-    fn recover(&self, checks: &Checks, block: &mut [u8], index: usize) -> Result<()> {
-        let mut failures = Vec::new();
-        for place in &self.copies {
-            match place.read(block, (index * checks.block) as u64) {
-                Ok(()) if checksum(block) == checks.sums[index] => {
-                    warn(checks, &failures);
-                    return Ok(());
-                }
-                Ok(()) => failures.push((place, Cause::Checksum)),
-                Err(cause) => failures.push((place, cause)),
+    fn start(
+        &self,
+        mut slot: Slot,
+        ranges: impl IntoIterator<Item = Range<u64>>,
+        piece_bytes: usize,
+    ) -> Result<Reading> {
+        let mut plan = ReadPlan::new();
+        let add =
+            |range: Range<u64>| (range.clone(), self.add_range(&mut plan, range, piece_bytes));
+        let ranges = ranges.into_iter().map(add).collect();
+        if slot.len() < plan.slot_bytes() {
+            // The next ranges of this length may take another block or two, as they happen to lie.
+            let len = plan.slot_bytes() + 2 * CHECKED_BLOCK;
+            slot = Slot::new(len).map_err(Error::io("find memory for", self.path()))?;
+        }
+        Ok(Reading { ranges, pending: self.readers.start(Priority::Demand, plan, slot) })
+    }
+
+    fn finish(&self, reading: Reading, scratch: &mut Slot) -> Result<Vec<Range<usize>>> {
+        let mut finished = reading.pending.wait();
+        let mut bypassed = mem::take(&mut finished.bypassed);
+        // Copies that are damaged in different blocks of one piece still add up to a sound one.
+        if let (Outcome::Failed(error), Some(checks)) = (&finished.outcome, &self.checks)
+            && error.failures.len() > 1
+        {
+            let ranges = reading.ranges.iter().map(|(range, _)| range.clone());
+            finished = self.start(finished.slot, ranges, checks.block)?.pending.wait();
+            bypassed.append(&mut finished.bypassed);
+        }
+        *scratch = finished.slot;
+        if let Outcome::Failed(error) = finished.outcome {
+            return Err(self.unreadable(&error));
+        }
+        self.warn_of(&bypassed);
+        let mut landed = Vec::new();
+        for (range, at) in reading.ranges {
+            let place = at..at + (range.end - range.start) as usize;
+            self.check_zeros(&scratch[place.clone()], range.start)?;
+            landed.push(place);
+        }
+        Ok(landed)
+    }
+
+    /// Returns where the range lands. Checked bytes are widened to whole checked blocks.
+    fn add_range(&self, plan: &mut ReadPlan, range: Range<u64>, piece_bytes: usize) -> usize {
+        let Some(Checks { block, sums, .. }) = &self.checks else {
+            let (copies, _) = self.locate(range.start);
+            return plan.push((range.end - range.start) as usize, Check::None, copies);
+        };
+        let lead = range.start % *block as u64;
+        let lands = plan.slot_bytes() + lead as usize;
+        let step = ((piece_bytes / block).max(1) * block) as u64;
+        let (mut at, end) = (range.start - lead, range.end.next_multiple_of(*block as u64));
+        while at < end.min(self.len) {
+            let (copies, extent_end) = self.locate(at);
+            let len = (end.min(extent_end).min(at + step) - at) as usize;
+            let sums = &sums[at as usize / block..][..len.div_ceil(*block)];
+            plan.push(len, Check::Blocks(*block, sums.into()), copies);
+            at += len as u64;
+        }
+        lands
+    }
+
+    /// The copies of the byte at `offset`, and where its extent ends.
+    fn locate(&self, offset: u64) -> (Vec<Location>, u64) {
+        let next = self.extents.partition_point(|extent| extent.start <= offset);
+        let Extent { start, copies } = &self.extents[next - 1];
+        let shifted =
+            |copy: &Location| Location { offset: copy.offset + offset - start, ..copy.clone() };
+        let end = self.extents.get(next).map_or(self.len, |extent| extent.start);
+        (copies.iter().map(shifted).collect(), end)
+    }
+
+    fn unreadable(&self, error: &ReadError) -> Error {
+        if let Some(Checks { what, repair, .. }) = &self.checks {
+            let (what, repair) = (what.clone(), repair.clone());
+            return Error::Damaged { what, causes: error.to_string(), repair };
+        }
+        match error.failures.first().map(|failure| &failure.cause) {
+            Some(Cause::Io(e)) => {
+                Error::io("read", self.path())(io::Error::new(e.kind(), e.to_string()))
             }
+            cause => Error::bad_file(self.path(), cause.unwrap_or(&Cause::Cut).to_string()),
         }
-        let causes: Vec<_> =
-            failures.iter().map(|(place, why)| format!("{} {why}", place.path.display())).collect();
-        Err(Error::Damaged {
-            what: checks.what.clone(),
-            causes: causes.join(", and "),
-            repair: checks.repair.clone(),
-        })
-    }
-
-    fn unreadable(&self, cause: Cause) -> Error {
-        match cause {
-            Cause::Io(e) => Error::io("read", self.path())(io::Error::new(e.kind(), e.to_string())),
-            _ => Error::bad_file(self.path(), cause.to_string()),
-        }
-    }
-}
-
-fn warn(checks: &Checks, failures: &[(&Place, Cause)]) {
-    for (place, cause) in failures {
-        checks.warned.once(&place.path, &cause.to_string(), &checks.repair);
     }
 }

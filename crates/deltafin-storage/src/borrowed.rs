@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use deltafin_cache::ExpertSource;
+use deltafin_io::Readers;
+
 use crate::blob::Blob;
-use crate::cache::ExpertSource;
 use crate::fingerprint::Fingerprint;
 use crate::layout::Layout;
 use crate::{Contents, Error, ExpertSpec, Result, TensorInfo, Weights};
@@ -19,7 +21,7 @@ struct Borrowed {
 impl Weights {
     /// These weights with other `experts`, and with each key of `aliases` standing for the tensor
     /// that its value names.
-    #[doc(hidden)]
+
     #[must_use]
     pub fn lend(self, aliases: HashMap<String, String>, experts: Arc<dyn ExpertSource>) -> Self {
         Self { layout: Arc::new(Borrowed { lender: self, aliases, experts }) }
@@ -35,6 +37,10 @@ impl Borrowed {
 impl Layout for Borrowed {
     fn meta_dir(&self) -> &Path {
         self.lender.meta_dir()
+    }
+
+    fn readers(&self) -> &Readers {
+        self.lender.readers()
     }
 
     fn tensor(&self, name: &str) -> Option<&TensorInfo> {

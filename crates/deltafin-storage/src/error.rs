@@ -103,9 +103,15 @@ pub enum Error {
     #[error("not enough space: {0}")]
     NoRoom(String),
 
+    /// Two copies would lie on one disk. The text names the drives.
+    #[error("{0}")]
+    SameDisk(String),
+    /// There are more copies than drives.
+    #[error("{0}")]
+    TooFewDrives(String),
     /// What a store lacks could not be downloaded.
     #[error("{0}")]
-    Fetch(crate::cache::SourceError),
+    Download(deltafin_cache::SourceError),
 
     /// The request cannot be met as it stands. The text says what to change.
     #[error("{0}")]
@@ -114,12 +120,14 @@ pub enum Error {
 
 impl Error {
     /// For `map_err`: `action` completes "cannot ... PATH".
-    pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+    #[doc(hidden)]
+    pub fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { action, path: path.to_owned(), cause }
     }
 
     /// `problem` continues a sentence that starts with the path.
-    pub(crate) fn bad_file(path: &Path, problem: impl Into<String>) -> Self {
+    #[doc(hidden)]
+    pub fn bad_file(path: &Path, problem: impl Into<String>) -> Self {
         Self::BadFile { path: path.to_owned(), problem: problem.into() }
     }
 
@@ -135,7 +143,7 @@ fn io_remedy(cause: &io::Error) -> &'static str {
         FileTooLarge => "; use a file system that holds large files, and lift any `ulimit -f`",
         PermissionDenied | ReadOnlyFilesystem => "; check its permissions and how it is mounted",
         NotFound => "; check the path, and that its drive is connected",
-        OutOfMemory => "; close other programs or lower --ram",
+        OutOfMemory => "; close other programs, or give the model less memory",
         _ => "; check the file and its drive",
     }
 }

@@ -2,18 +2,16 @@
 //! fingerprint under which it was computed.
 
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use deltafin_hub::Digest;
 use sha2::{Digest as _, Sha256};
 
-use crate::chores::{NewFile, read_bounded};
+use crate::files::{NewFile, read_bounded};
 
 #[derive(Default)]
-pub(crate) struct Fingerprint(Sha256);
+pub struct Fingerprint(Sha256);
 
 impl Fingerprint {
     pub(crate) fn add(&mut self, bytes: &[u8]) {
@@ -50,10 +48,7 @@ impl Fingerprint {
 
 /// Changes whenever a file is written or replaced. No program can set the change time back.
 pub(crate) fn file_stamp(path: &Path) -> Option<Vec<u8>> {
-    let file = path.metadata().ok()?;
-    let parts =
-        [file.len() as i64, file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
-    Some(parts.iter().flat_map(|part| part.to_le_bytes()).collect())
+    Some(deltafin_sys::file::change_stamp(&path.metadata().ok()?))
 }
 
 pub(crate) const DOWNLOAD_LOG: &str = "downloads.bin";
@@ -80,7 +75,7 @@ impl DownloadLog {
         if let Some(id) = known.filter(|_| self.append(&records(&unlogged))) {
             return id;
         }
-        let id = RandomState::new().hash_one(()).to_le_bytes();
+        let id = deltafin_sys::random_u64().to_le_bytes();
         let written = NewFile::create(&self.0).and_then(|file| {
             file.append(&[&MAGIC[..], &id, &records(stamps)].concat())?;
             file.publish()

@@ -59,7 +59,7 @@ fn rows(bf16: &[u8], cols: usize, out: &mut [u8], scales: &mut Vec<f16>) -> Opti
 
 /// A little-endian BF16 value as `f32`.
 #[inline(always)]
-pub(crate) fn widen(bf16: [u8; 2]) -> f32 {
+pub fn widen(bf16: [u8; 2]) -> f32 {
     f32::from_bits(u32::from(u16::from_le_bytes(bf16)) << 16)
 }
 

@@ -22,11 +22,11 @@ const K3_PARTS: [&str; 6] = [
 
 /// One file of a checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Shard {
+pub struct Shard {
     /// The file's name.
-    pub(crate) name: String,
+    pub name: String,
     /// The file's size.
-    pub(crate) bytes: u64,
+    pub bytes: u64,
 }
 
 /// A tensor of a K3 expert. There are half a million, so it has neither name nor heap memory.
@@ -40,7 +40,7 @@ struct Part {
 
 /// The contents of a checkpoint, gathered from its headers.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Inventory {
+pub struct Inventory {
     /// What shard names are relative to in messages.
     dir: PathBuf,
     shards: Vec<Shard>,
@@ -50,25 +50,25 @@ pub(crate) struct Inventory {
 
 impl Inventory {
     /// An empty inventory. `place`, a folder or a repository, names the checkpoint in messages.
-    pub(crate) fn new(place: impl Into<PathBuf>) -> Self {
+    pub fn new(place: impl Into<PathBuf>) -> Self {
         Self { dir: place.into(), ..Self::default() }
     }
 
     /// Adds a shard of `file_bytes` bytes from its JSON header, padding included.
-    pub(crate) fn add_header(&mut self, name: &str, file_bytes: u64, json: &[u8]) -> Result<()> {
+    pub fn add_header(&mut self, name: &str, file_bytes: u64, json: &[u8]) -> Result<()> {
         let tensors = header::parse(&self.dir.join(name), self.shards.len(), file_bytes, json)?;
         self.add_shard(name, file_bytes);
         tensors.into_iter().try_for_each(|(name, info)| self.add_tensor(&name, info))
     }
 
     /// Adds a shard without tensors, and returns its index.
-    pub(crate) fn add_shard(&mut self, name: &str, bytes: u64) -> usize {
+    pub fn add_shard(&mut self, name: &str, bytes: u64) -> usize {
         self.shards.push(Shard { name: name.to_owned(), bytes });
         self.shards.len() - 1
     }
 
     /// Adds a tensor of a shard that is already listed. Its length must be that of its shape.
-    pub(crate) fn add_tensor(&mut self, name: &str, info: TensorInfo) -> Result<()> {
+    pub fn add_tensor(&mut self, name: &str, info: TensorInfo) -> Result<()> {
         let ShardRange { shard, offset, .. } = info.range;
         let earlier = match (k3_part(name), &info.shape[..]) {
             (Some((id, index)), &[rows, cols]) if rows.max(cols) <= u32::MAX as usize => {
@@ -89,21 +89,21 @@ impl Inventory {
     }
 
     /// The shards, in the order in which they were added.
-    pub(crate) fn shards(&self) -> &[Shard] {
+    pub fn shards(&self) -> &[Shard] {
         &self.shards
     }
 
     /// Every tensor but those of K3's experts.
-    pub(crate) fn tensors(&self) -> &BTreeMap<String, TensorInfo> {
+    pub fn tensors(&self) -> &BTreeMap<String, TensorInfo> {
         &self.tensors
     }
 
-    pub(crate) fn path(&self, shard: usize) -> PathBuf {
+    pub fn path(&self, shard: usize) -> PathBuf {
         self.dir.join(&self.shards[shard].name)
     }
 
     /// Divides the tensors into spine and experts, checking each expert against `spec`.
-    pub(crate) fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {
+    pub fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {
         spec.check()?;
         let mut spine = self.tensors.clone();
         let mut starts = Vec::new();
@@ -193,22 +193,22 @@ pub(crate) fn expect(
 
 /// A model's spine tensors and experts, with their places in the released checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Contents {
-    pub(crate) spec: ExpertSpec,
-    pub(crate) shards: Vec<Shard>,
-    pub(crate) spine: BTreeMap<String, TensorInfo>,
+pub struct Contents {
+    pub spec: ExpertSpec,
+    pub shards: Vec<Shard>,
+    pub spine: BTreeMap<String, TensorInfo>,
     /// Shard and offset of each part of each expert.
     pub(crate) starts: Vec<(u32, u64)>,
 }
 
 impl Contents {
     /// The files that [`ShardRange::shard`] counts.
-    pub(crate) fn shards(&self) -> &[Shard] {
+    pub fn shards(&self) -> &[Shard] {
         &self.shards
     }
 
     /// The runs that make up an expert's released bytes, in order, with neighbours joined.
-    pub(crate) fn expert_ranges(&self, layer: usize, expert: usize) -> Result<Vec<ShardRange>> {
+    pub fn expert_ranges(&self, layer: usize, expert: usize) -> Result<Vec<ShardRange>> {
         let sizes = self.spec.part_bytes();
         let starts = &self.starts[self.spec.index(layer, expert)? * sizes.len()..];
         let mut ranges: Vec<ShardRange> = Vec::new();

@@ -1,16 +1,19 @@
 //! What every arrangement of weights on disk offers.
 
-use std::path::Path;
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+
+use deltafin_cache::{ExpertSource, Usage};
+use deltafin_io::{Location, Readers};
+use deltafin_sys::disk::device;
 
 use crate::blob::Blob;
-use crate::cache::{ExpertSource, Usage};
 use crate::fingerprint::Fingerprint;
-use crate::store::Origin;
-use crate::{Contents, Error, ExpertSpec, Result, TensorInfo};
+use crate::{Contents, Error, ExpertSpec, Origin, Result, TensorInfo};
 
 /// A ready-made row-int8 matrix.
-pub(crate) struct Int8Blobs {
+pub struct Int8Blobs {
     /// `rows * cols` signed bytes.
     pub(crate) values: Blob,
     /// `rows` little-endian `f16` values.
@@ -19,12 +22,33 @@ pub(crate) struct Int8Blobs {
     pub(crate) is_sidecar: bool,
 }
 
+impl Int8Blobs {
+    pub(crate) fn warn_of_damage(&self) {
+        warn_of_int8(self.values.path());
+    }
+}
+
+/// Says, once, that an int8 file is passed over.
+pub(crate) fn warn_of_int8(path: &Path) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        tracing::warn!(
+            "the int8 form in {} is damaged or was made from other weights, so that matrix is \
+             quantised afresh; delete its files and run `deltafin convert-spine-int8`",
+            path.display()
+        );
+    });
+}
+
 /// A checkpoint, an upstream install or a store.
 ///
 /// Methods that take a name are called only for tensors that [`tensor`](Self::tensor) knows.
-pub(crate) trait Layout: Send + Sync {
+pub trait Layout: Send + Sync {
     /// The folder with `config.json` and the tokenizer.
     fn meta_dir(&self) -> &Path;
+
+    /// What reads its files, the experts' included.
+    fn readers(&self) -> &Readers;
 
     /// A spine tensor's type and shape.
     fn tensor(&self, name: &str) -> Option<&TensorInfo>;
@@ -68,4 +92,39 @@ pub(crate) trait Layout: Send + Sync {
     fn usage(&self) -> Option<Usage> {
         None
     }
+}
+
+/// A checkpoint or an upstream install.
+pub trait InPlace: Layout {
+    /// Every tensor but those of K3's experts.
+    fn tensors(&self) -> &BTreeMap<String, TensorInfo>;
+
+    /// The volume of the model's own folder, where its sidecars lie.
+    fn home_volume(&self) -> usize;
+
+    /// Where a file in that folder starts.
+    fn location(&self, path: &Path) -> Location {
+        Location { volume: self.home_volume(), path: path.into(), offset: 0 }
+    }
+
+    /// The first `len` bytes of such a file.
+    fn file(&self, path: &Path, len: u64) -> Blob {
+        Blob::plain(self.readers(), self.location(path), len)
+    }
+}
+
+/// Whether `name` can be joined to a folder without leaving it.
+pub(crate) fn is_file_name(name: &str) -> bool {
+    (1..=230).contains(&name.len())
+        && !name.starts_with('.')
+        && !name.contains(|c: char| c == '/' || c.is_control())
+}
+
+/// One of `volumes` that is on the same drive as `folder`, which is added if there is none.
+pub(crate) fn volume_on_device(volumes: &mut Vec<PathBuf>, folder: &Path) -> usize {
+    if let Some(volume) = volumes.iter().position(|known| device(known) == device(folder)) {
+        return volume;
+    }
+    volumes.push(folder.to_owned());
+    volumes.len() - 1
 }

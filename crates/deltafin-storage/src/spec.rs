@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::path::Path;
 
+use deltafin_cache::{ExpertRead, MatrixPlace};
 use deltafin_io::ReadPlan;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::cache::{ExpertRead, MatrixPlace};
-use crate::chores::read_bounded;
+use crate::files::read_bounded;
 use crate::zeros::ZeroRule;
 use crate::{Error, Result};
 
@@ -55,18 +55,16 @@ impl ExpertSpec {
     }
 
     /// The experts that the `config.json` in `meta_dir` describes.
-    pub(crate) fn in_folder(meta_dir: &Path) -> Result<Self> {
+    pub fn in_folder(meta_dir: &Path) -> Result<Self> {
         let path = meta_dir.join("config.json");
         Self::from_config(&path, &read_bounded(&path, MAX_CONFIG_BYTES)?)
     }
 
     /// The experts that the text of a `config.json` describes. `path` names it in errors.
     pub fn from_config(path: &Path, config: &[u8]) -> Result<Self> {
-        if config.iter().take(4).any(|&byte| byte == 0) {
-            return Err(Error::bad_file(path, "is UTF-16 or binary, and must be UTF-8"));
-        }
-        let config = config.strip_prefix("\u{feff}".as_bytes()).unwrap_or(config);
-        let config: Value = serde_json::from_slice(config)
+        let config =
+            deltafin_sys::text::decode(config).map_err(|e| Error::bad_file(path, e.to_string()))?;
+        let config: Value = serde_json::from_str(&config)
             .map_err(|e| Error::bad_file(path, format!("is not valid JSON ({e})")))?;
         let number = |object: &Value, key: &str| {
             let number = object[key].as_u64().and_then(|n| usize::try_from(n).ok());
@@ -122,6 +120,11 @@ impl ExpertSpec {
         Err(Error::Invalid(format!(
             "config.json is not supported: {problem}; use the file that came with the weights"
         )))
+    }
+
+    /// Whether these are K3's experts, which are not among the tensors of the spine's listing.
+    pub fn is_k3(&self) -> bool {
+        self.kind == ExpertKind::K3
     }
 
     /// The layers that have routed experts.
@@ -212,7 +215,7 @@ impl ExpertSpec {
     }
 
     /// Refuses an expert in `slot` that has a run of zeros which no trained weight has.
-    pub(crate) fn screen(
+    pub(crate) fn check_zeros(
         &self,
         (layer, expert): (usize, usize),
         read: &ExpertRead,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// The element type of a stored tensor, under its safetensors name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
-pub(crate) enum Dtype {
+pub enum Dtype {
     Bool,
     U8,
     I8,
@@ -25,7 +25,7 @@ pub(crate) enum Dtype {
 
 impl Dtype {
     /// Bytes in a tensor of this type and `shape`, unless that overflows.
-    pub(crate) fn bytes(self, shape: &[usize]) -> Option<u64> {
+    pub fn bytes(self, shape: &[usize]) -> Option<u64> {
         let element: u64 = match self {
             Self::Bool | Self::U8 | Self::I8 => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
@@ -44,22 +44,22 @@ impl fmt::Display for Dtype {
 
 /// A run of bytes in one of a checkpoint's shards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct ShardRange {
+pub struct ShardRange {
     /// Index into [`Inventory::shards`](crate::Inventory::shards).
-    pub(crate) shard: usize,
+    pub shard: usize,
     /// Offset from the start of the file.
-    pub(crate) offset: u64,
+    pub offset: u64,
     /// Length in bytes.
-    pub(crate) len: u64,
+    pub len: u64,
 }
 
 /// A tensor as it was released.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct TensorInfo {
+pub struct TensorInfo {
     /// The element type.
-    pub(crate) dtype: Dtype,
+    pub dtype: Dtype,
     /// The dimensions, outermost first.
-    pub(crate) shape: Vec<usize>,
+    pub shape: Vec<usize>,
     /// Where it lies in the checkpoint.
-    pub(crate) range: ShardRange,
+    pub range: ShardRange,
 }

@@ -4,74 +4,35 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use deltafin_hub::Hub;
+use deltafin_cache::{ExpertSource, Usage};
+use deltafin_io::Readers;
 
 use crate::blob::Blob;
-use crate::cache::{ExpertSource, Usage};
+use crate::checkpoint::Checkpoint;
 use crate::fingerprint::Fingerprint;
 use crate::inventory::expect;
-use crate::layout::Layout;
-use crate::sidecar::{self, WithSidecars};
-use crate::spine::{self, Encoding, SpineMatrix, Table};
-use crate::store::{self, Fetch, Store};
-use crate::{Dtype, Error, ExpertSpec, Result, TensorInfo, Upstream, model_folder};
+use crate::layout::{InPlace, Layout};
+use crate::sidecar::WithSidecars;
+use crate::spine::{Encoding, MatrixSet, MatrixSource, SpineMatrix, Table};
+use crate::store::Store;
+use crate::{
+    Dtype, Error, ExpertSpec, OpenOptions, Result, TensorInfo, Upstream, model_folder, spine, store,
+};
 
 /// The most rows or columns in a matrix, and the most values in a vector.
 pub(crate) const MAX_DIMENSION: usize = 1 << 24;
 
-/// Choices that apply when weights are opened.
-#[derive(Clone, Default)]
-pub struct OpenOptions {
-    pub(crate) expert_dirs: Vec<PathBuf>,
-    pub(crate) hub: Option<Hub>,
-    pub(crate) fetch: Option<Arc<dyn Fetch>>,
-    pub(crate) allow_zeros: bool,
-}
-
-impl OpenOptions {
-    /// Adds a folder that holds more of an upstream install's expert files, or copies of them.
-    #[must_use]
-    pub fn expert_dir(mut self, dir: impl Into<PathBuf>) -> Self {
-        self.expert_dirs.push(dir.into());
-        self
-    }
-
-    /// Takes a checkpoint's holes for weights, so that the real model's layout can be planned and
-    /// read without its 1.5 TB.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn allow_zeros(mut self) -> Self {
-        self.allow_zeros = true;
-        self
-    }
-
-    /// Lets a model that lacks experts download them from `hub` when they are first needed.
-    #[must_use]
-    pub fn hub(mut self, hub: Hub) -> Self {
-        self.fetch = Some(store::from_hub(hub.clone()));
-        self.hub = Some(hub);
-        self
-    }
-}
-
-impl fmt::Debug for OpenOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OpenOptions")
-            .field("expert_dirs", &self.expert_dirs)
-            .field("hub", &self.hub)
-            .finish_non_exhaustive()
-    }
-}
-
 /// The layouts that we read.
-pub(crate) enum Kind {
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Kind {
     Checkpoint,
     Upstream,
     Store,
 }
 
 impl Kind {
-    pub(crate) fn of(dir: &Path) -> Result<Self> {
+    /// The layout of the folder `dir`.
+    pub fn of(dir: &Path) -> Result<Self> {
         let refuse =
             |reason: &str| Err(Error::NotAModel { path: dir.to_owned(), reason: reason.into() });
         match dir.metadata() {
@@ -91,6 +52,19 @@ impl Kind {
             Self::Checkpoint
         })
     }
+}
+
+pub(crate) fn open_in_place(dir: &Path, options: &OpenOptions) -> Result<Box<dyn InPlace>> {
+    Ok(match Kind::of(dir)? {
+        Kind::Checkpoint => Box::new(Checkpoint::open(dir, options)?),
+        Kind::Upstream => Box::new(Upstream::open(dir, options)?),
+        Kind::Store => {
+            return Err(Error::Invalid(format!(
+                "{} is a store, which has int8 and scale4 already; there is nothing to convert",
+                dir.display()
+            )));
+        }
+    })
 }
 
 /// The folder that holds the configuration and tokenizer of the model in `dir`.
@@ -171,20 +145,34 @@ impl Weights {
         cols: usize,
         encoding: Encoding,
     ) -> Result<SpineMatrix> {
-        check_dimensions(name, &[rows, cols])?;
-        let blob = self.released(name, Dtype::Bf16, &[rows, cols])?;
-        if encoding == Encoding::Bf16 {
-            return SpineMatrix::released(&blob);
+        self.matrix_set([(name, rows, cols)], encoding)?.load()
+    }
+
+    /// Prepares to read these matrices together, any number of times. Each is a name, rows and columns.
+    pub fn matrix_set<'a>(
+        &self,
+        matrices: impl IntoIterator<Item = (&'a str, usize, usize)>,
+        encoding: Encoding,
+    ) -> Result<MatrixSet> {
+        let mut sources = Vec::new();
+        for (name, rows, cols) in matrices {
+            check_dimensions(name, &[rows, cols])?;
+            let released = self.released(name, Dtype::Bf16, &[rows, cols])?;
+            let int8 = if encoding == Encoding::RowInt8 { self.layout.int8(name)? } else { None };
+            sources.push(MatrixSource { name: name.to_owned(), cols, released, int8 });
         }
-        if let Some(stored) = self.layout.int8(name)? {
-            match SpineMatrix::stored_int8(name, &stored) {
-                // Small weights beside a large one round to zero. The released ones will tell.
-                Err(Error::Zeros { .. }) if !stored.is_sidecar => {}
-                Err(_) if stored.is_sidecar => sidecar::warn_of_int8(stored.values.path()),
-                result => return result,
-            }
-        }
-        SpineMatrix::quantised(name, &blob, cols)
+        Ok(MatrixSet::new(self.readers(), sources, encoding))
+    }
+
+    /// What reads the weights. Its own count of bytes is of everything but the expert cache's reads.
+    pub fn readers(&self) -> &Readers {
+        self.layout.readers()
+    }
+
+    /// The layout, for Deltafin's own crates.
+    #[doc(hidden)]
+    pub fn layout(&self) -> &dyn Layout {
+        &*self.layout
     }
 
     /// Checks that [`matrix`](Self::matrix) will find this matrix, without reading it.
@@ -196,10 +184,10 @@ impl Weights {
     /// A BF16 matrix to be read a row at a time.
     pub fn table(&self, name: &str, rows: usize, cols: usize) -> Result<Table> {
         check_dimensions(name, &[rows, cols])?;
-        Table::new(name, self.released(name, Dtype::Bf16, &[rows, cols])?, rows, cols)
+        Ok(Table::new(name, self.released(name, Dtype::Bf16, &[rows, cols])?, rows, cols))
     }
 
-    /// The routed experts, for an [expert cache](crate::cache). Each must be as `spec` says.
+    /// The routed experts, for an [expert cache](deltafin_cache::ExpertCache). Each must be as `spec` says.
     pub fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
         spec.check()?;
         self.layout.experts(spec)

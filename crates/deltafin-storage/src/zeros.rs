@@ -7,7 +7,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
-use rustix::fs::{SeekFrom, seek};
+use deltafin_sys::file::{allocated_bytes, next_hole};
 
 use crate::TensorInfo;
 
@@ -122,8 +122,7 @@ pub(crate) fn find_hole(path: &Path, tensors: &[(u64, ZeroRule)]) -> Option<Rang
     let file = File::open(path).ok()?;
     let (len, mut at) = (file.metadata().ok()?.len(), 0);
     while at < len {
-        let start = seek(&file, SeekFrom::Hole(at)).ok()?;
-        let end = seek(&file, SeekFrom::Data(start)).unwrap_or(len);
+        let Range { start, end } = next_hole(&file, at).ok()?;
         let mut allowed = deltafin_io::BLOCK as u64;
         for (offset, rule) in tensors {
             let [from, to] = [start, end].map(|at| at.saturating_sub(*offset).min(rule.len));
@@ -140,8 +139,7 @@ pub(crate) fn find_hole(path: &Path, tensors: &[(u64, ZeroRule)]) -> Option<Rang
 /// Whether a file that holds one tensor or expert has such a hole. An install has 85,000 of these,
 /// so one whose blocks add up to its length is not opened.
 pub(crate) fn has_hole(path: &Path, metadata: &std::fs::Metadata, rule: Option<ZeroRule>) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    metadata.blocks() * 512 < metadata.len()
+    allocated_bytes(metadata) < metadata.len()
         && find_hole(path, rule.map(|rule| (0, rule)).as_slice()).is_some()
 }
 

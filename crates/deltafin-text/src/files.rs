@@ -1,7 +1,8 @@
 //! Reads tokenizer files, which may have passed through an editor or a checkout on Windows.
 
-use std::{fs, io, path::Path};
+use std::path::Path;
 
+use deltafin_sys::text::{self, TextError};
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
@@ -11,25 +12,14 @@ const MAX_BYTES: u64 = 64 << 20;
 
 /// The file's text, without a byte order mark and with Unix line ends.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let unreadable = |cause| Error::Read { path: path.to_owned(), cause };
-    let metadata = fs::metadata(path).map_err(unreadable)?;
-    if !metadata.is_file() {
-        return Err(unreadable(io::Error::other("it is not a regular file")));
-    }
-    if metadata.len() > MAX_BYTES {
-        return Err(Error::damaged(path, "it is larger than the limit of 64 MiB"));
-    }
-    let bytes = fs::read(path).map_err(unreadable)?;
-    if let [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] = bytes[..] {
-        return Err(Error::damaged(path, "it was saved as UTF-16, not UTF-8"));
-    }
-    let text = str::from_utf8(&bytes).map_err(|error| {
-        Error::damaged(path, format_args!("byte {} is not UTF-8", error.valid_up_to()))
+    let text = text::read(path, MAX_BYTES).map_err(|error| match error {
+        TextError::Io(cause) => Error::Read { path: path.to_owned(), cause },
+        other => Error::damaged(path, format_args!("it {other}")),
     })?;
     if text.starts_with("version https://git-lfs") {
         return Err(Error::damaged(path, "it is a Git LFS pointer, not the file itself"));
     }
-    Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

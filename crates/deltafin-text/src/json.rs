@@ -19,7 +19,7 @@ pub struct Json<'a>(&'a str);
 
 /// A [`Json`] that owns its text.
 #[derive(Clone, Debug)]
-pub(crate) struct JsonBuf(Box<str>);
+pub struct JsonBuf(Box<str>);
 
 impl JsonBuf {
     pub(crate) fn json(&self) -> Json<'_> {

@@ -26,7 +26,6 @@
 //! # Ok::<(), deltafin_text::Error>(())
 //! ```
 
-mod answer;
 #[cfg(feature = "constraints")]
 mod constraint;
 mod decoder;
@@ -41,14 +40,16 @@ mod segments;
 mod stop;
 mod template;
 mod tokenizer;
+mod turn;
 mod vocabulary;
 
-pub use answer::AnswerParser;
 #[cfg(feature = "constraints")]
 pub use constraint::Constraint;
 pub use decoder::Decoder;
 pub use error::{Error, Result};
 pub use parser::{Event, FinishReason, Parser, Reply, ToolCall};
-pub use request::{ChatRequest, Message, ReasoningEffort};
+pub use request::{ChatRequest, Message, ReasoningEffort, ResponseFormat, Tool, ToolChoice};
 pub use stop::StopStrings;
 pub use tokenizer::{Controls, Prompt, Tokenizer};
+
+pub use turn::TurnParser;

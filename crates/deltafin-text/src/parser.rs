@@ -1,7 +1,5 @@
 //! Turns the ids of a generated chat turn into reasoning, content and tool calls as they arrive.
 
-use std::hash::{BuildHasher, RandomState};
-
 use crate::{Tokenizer, k3, template};
 
 /// A piece of a reply. Text is never empty, and never ends inside a character.
@@ -30,7 +28,7 @@ pub struct ToolCall {
 
 impl ToolCall {
     pub(crate) fn new(name: String, arguments: String) -> Self {
-        Self { id: format!("call_{:016x}", RandomState::new().hash_one(())), name, arguments }
+        Self { id: format!("call_{:016x}", deltafin_sys::random_u64()), name, arguments }
     }
 }
 

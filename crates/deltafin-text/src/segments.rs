@@ -25,7 +25,7 @@ pub(crate) enum Segment<'a> {
 /// separately.
 pub(crate) enum Encoder {
     /// Merges the bytes of each match of `pieces`.
-    Pieces { bpe: BPE, pieces: SysRegex, cut: fn(&str) -> Vec<&str> },
+    Pieces { bpe: Box<BPE>, pieces: SysRegex, cut: fn(&str) -> Vec<&str> },
     /// The steps of a `tokenizer.json`.
     Pipeline { tokenizer: Box<tokenizers::Tokenizer>, cut: fn(&str) -> Vec<&str> },
 }

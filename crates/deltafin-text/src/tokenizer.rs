@@ -135,6 +135,7 @@ impl Tokenizer {
     /// K3 is told of a `response_format` or a forced call. A Jinja template has no place for
     /// either, so there they take effect through a constraint alone.
     pub fn encode_chat(&self, request: &ChatRequest) -> Result<Prompt> {
+        request.check()?;
         if request.messages.is_empty() {
             return Err(Error::request("the conversation is empty; send at least one message"));
         }

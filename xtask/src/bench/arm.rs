@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::limit::{Limit, evict};
-use super::workshop::{self, Workshop};
+use super::setup::{self, Setup};
 use crate::shell;
 
 pub(super) struct Arm {
@@ -79,11 +79,11 @@ impl Arm {
 }
 
 /// Runs the arms in turn, in reverse every other round, so that drift hits them alike.
-pub(super) fn alternate(workshop: &Workshop, arms: &mut [Arm]) -> Result<()> {
-    for round in 0..workshop.runs {
+pub(super) fn alternate(setup: &Setup, arms: &mut [Arm]) -> Result<()> {
+    for round in 0..setup.runs {
         for turn in 0..arms.len() {
             // Usage counts from an earlier run would tell the cache what is coming.
-            workshop::remove(&workshop.dir.join("state"))?;
+            setup::remove(&setup.dir.join("state"))?;
             arms[if round % 2 == 0 { turn } else { arms.len() - 1 - turn }].run()?;
         }
     }
@@ -120,16 +120,17 @@ impl Request {
         command
     }
 
-    /// `deltafin run` on the CPU, without drafts.
-    pub(super) fn deltafin(&self, workshop: &Workshop) -> Command {
-        let mut command = self.on(workshop.program("deltafin"), "run");
+    /// `deltafin run` on the CPU, without drafts or snapshots.
+    pub(super) fn deltafin(&self, setup: &Setup) -> Command {
+        let mut command = self.on(setup.program("deltafin"), "run");
         command.args(["--json", "--device", "cpu", "--draft", "off"]);
+        command.args(["--prefix-cache", "0", "--prefix-cache-disk", "0"]);
         command
     }
 
     /// The tokens of a run with no limit, cache or emulation, which every arm of ours must repeat.
-    pub(super) fn plain_ids(&self, workshop: &Workshop) -> Result<Value> {
-        let output = shell::read(self.deltafin(workshop).args(["--expert-cache", "0"]))?;
+    pub(super) fn plain_ids(&self, setup: &Setup) -> Result<Value> {
+        let output = shell::read(self.deltafin(setup).args(["--expert-cache", "0"]))?;
         Ok(serde_json::from_str::<Value>(&output)?["output_ids"].take())
     }
 }

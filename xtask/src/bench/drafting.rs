@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::arm::{Arm, alternate};
 use super::report::{Report, paired};
-use super::workshop::Workshop;
+use super::setup::Setup;
 
 const DRIVE_GB_S: &str = "3";
 /// A quarter of the starter's experts.
@@ -44,16 +44,16 @@ const VARIED: [Prompt; 10] = [
 /// Runs plain decoding and `auto` in turn on each prompt, each from a cold cache, and adds their
 /// speeds to `report`. Returns every ratio.
 fn compare(
-    workshop: &Workshop,
+    setup: &Setup,
     report: &mut Report,
     prompts: &[Prompt],
     (max_new, temperature): (usize, f32),
 ) -> Result<Vec<f64>> {
-    let (starter, drafter) = (workshop.starter()?, workshop.starter_drafter()?);
+    let (starter, drafter) = (setup.starter()?, setup.starter_drafter()?);
     let mut all = Vec::new();
     for &(name, chat, text) in prompts {
         let mut arms = [None, Some(&drafter)].map(|drafter| {
-            let mut probe = workshop.program("probe");
+            let mut probe = setup.program("probe");
             probe
                 .arg("paced")
                 .arg(&starter)
@@ -66,7 +66,7 @@ fn compare(
             }
             Arm::new(format!("{name}, {}", drafter.map_or("plain", |_| "auto")), probe)
         });
-        alternate(workshop, &mut arms)?;
+        alternate(setup, &mut arms)?;
         let [plain, auto] = &arms;
         ensure!(auto.has_the_tokens_of(plain), "{name}: drafting changed the tokens");
         let speeds = [plain.stat("decode_tok_s")?, auto.stat("decode_tok_s")?];
@@ -94,41 +94,41 @@ fn paced_report(what: &str, prompts: &[Prompt], (max_new, temperature): (usize, 
     )
 }
 
-pub(super) fn copying(workshop: &Workshop) -> Result<Report> {
+pub(super) fn copying(setup: &Setup) -> Result<Report> {
     const SETTINGS: (usize, f32) = (80, 0.0);
     let edit = format!("{CODE}\nRename `result` to `merged`. Reply with the code only.");
     let quote = format!("{CODE}\nRepeat this code exactly. Reply with the code only.");
     let prompts = [("Editing code", true, &*edit), ("Quoting code", true, &*quote)];
     let mut report = paced_report("editing and quoting", &prompts, SETTINGS);
-    compare(workshop, &mut report, &prompts, SETTINGS)?;
+    compare(setup, &mut report, &prompts, SETTINGS)?;
     Ok(report)
 }
 
-pub(super) fn varied_greedy(workshop: &Workshop) -> Result<Report> {
-    varied(workshop, "ten prompts, greedy", 0.0)
+pub(super) fn varied_greedy(setup: &Setup) -> Result<Report> {
+    varied(setup, "ten prompts, greedy", 0.0)
 }
 
-pub(super) fn varied_sampled(workshop: &Workshop) -> Result<Report> {
-    varied(workshop, "ten prompts, sampled", 0.8)
+pub(super) fn varied_sampled(setup: &Setup) -> Result<Report> {
+    varied(setup, "ten prompts, sampled", 0.8)
 }
 
-fn varied(workshop: &Workshop, what: &str, temperature: f32) -> Result<Report> {
+fn varied(setup: &Setup, what: &str, temperature: f32) -> Result<Report> {
     let mut report = paced_report(what, &VARIED, (32, temperature));
-    let ratios = compare(workshop, &mut report, &VARIED, (32, temperature))?;
+    let ratios = compare(setup, &mut report, &VARIED, (32, temperature))?;
     report.add("`auto` ÷ plain", "All ten", &ratios);
     Ok(report)
 }
 
-pub(super) fn widths(workshop: &Workshop) -> Result<Report> {
+pub(super) fn widths(setup: &Setup) -> Result<Report> {
     const ACCEPTANCES: [f64; 3] = [0.5, 0.8, 0.95];
     const WIDTHS: [usize; 4] = [1, 3, 7, 15];
     const MAX_NEW: usize = 97;
-    let (slice, mut probe) = (workshop.slice()?, workshop.program("probe"));
+    let (slice, mut probe) = (setup.slice()?, setup.program("probe"));
     probe.arg("known").arg(&slice).arg(format!("--max-new={MAX_NEW}"));
     probe.args(ACCEPTANCES.map(|acceptance| format!("--acceptances={acceptance}")));
     probe.args(WIDTHS.map(|width| format!("--widths={width}")));
     let mut arms = [Arm::new("Widths", probe).limited(8, &slice)];
-    alternate(workshop, &mut arms)?;
+    alternate(setup, &mut arms)?;
 
     let mut report = Report::new(
         "K3 slice under an 8 GiB limit, with a drafter of known acceptance: speed ÷ plain",

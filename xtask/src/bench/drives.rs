@@ -1,11 +1,13 @@
-//! How well the drives are used: the store, lookahead, and several unequal drives.
+//! How well the drives are used: the store, prefetch, and several unequal drives.
+
+use std::path::PathBuf;
 
 use anyhow::Result;
 use serde_json::json;
 
 use super::arm::{Arm, Request, alternate};
 use super::report::{Report, paired};
-use super::workshop::Workshop;
+use super::setup::Setup;
 
 /// The rates of four real drives, in GB/s. Paced drives keep their proportions.
 const RIG: [f64; 4] = [13.6, 7.1, 7.1, 5.7];
@@ -20,22 +22,21 @@ pub(super) fn rates(drives: usize) -> String {
 
 /// The checksummed store beside the checkpoint that it was packed from: on the real disk, and on a
 /// drive that is slow enough to be the limit.
-pub(super) fn store(workshop: &Workshop) -> Result<Report> {
+pub(super) fn store(setup: &Setup) -> Result<Report> {
     const SLOW_DRIVE: &str = "1.5";
-    let layouts =
-        [("Checkpoint in place", workshop.slice()?), ("Checksummed store", workshop.store(1)?)];
+    let layouts = [("Checkpoint in place", setup.slice()?), ("Checksummed store", setup.store(1)?)];
     let plain =
-        |max_new| Request::random(layouts[0].1.clone(), "int8", 4, max_new).plain_ids(workshop);
+        |max_new| Request::random(layouts[0].1.clone(), "int8", 4, max_new).plain_ids(setup);
     let (long, short, mut arms) = (plain(33)?, plain(7)?, Vec::new());
     for (name, model) in &layouts {
-        let deltafin = Request::random(model.clone(), "int8", 4, 33).deltafin(workshop);
+        let deltafin = Request::random(model.clone(), "int8", 4, 33).deltafin(setup);
         arms.push(Arm::new(*name, deltafin).limited(8, model).expecting(&long));
         let mut probe =
-            Request::random(model.clone(), "int8", 4, 7).on(workshop.program("probe"), "run");
+            Request::random(model.clone(), "int8", 4, 7).on(setup.program("probe"), "run");
         probe.args(["--drives", SLOW_DRIVE, "--expert-cache", "0"]);
         arms.push(Arm::new(*name, probe).expecting(&short));
     }
-    alternate(workshop, &mut arms)?;
+    alternate(setup, &mut arms)?;
 
     let settings = json!({ "limit_gib": 8, "prompt_tokens": 4, "max_new": [33, 7], "slow_drive_gb_s": SLOW_DRIVE });
     let mut report = Report::new("K3 slice: the store against the checkpoint", settings);
@@ -51,20 +52,20 @@ pub(super) fn store(workshop: &Workshop) -> Result<Report> {
     Ok(report)
 }
 
-pub(super) fn lookahead(workshop: &Workshop) -> Result<Report> {
+pub(super) fn prefetch(setup: &Setup) -> Result<Report> {
     const DRIVE: &str = "3";
     const QUARTER: u64 = 24 * 8 * (3 << 20);
     let text = "The water cycle describes how water moves around the Earth. It begins when";
     let prompt = ["--prompt".into(), text.into()];
-    let request = Request { model: workshop.starter()?, spine: "bf16", prompt, max_new: 48 };
-    let plain = request.plain_ids(workshop)?;
+    let request = Request { model: setup.starter()?, spine: "bf16", prompt, max_new: 48 };
+    let plain = request.plain_ids(setup)?;
     let mut arms =
-        [("With lookahead", None), ("Without", Some("--no-lookahead"))].map(|(name, flag)| {
-            let mut probe = request.on(workshop.program("probe"), "run");
+        [("With prefetch", None), ("Without", Some("--no-prefetch"))].map(|(name, flag)| {
+            let mut probe = request.on(setup.program("probe"), "run");
             probe.args(["--drives", DRIVE, "--expert-cache", &QUARTER.to_string()]).args(flag);
             Arm::new(name, probe).expecting(&plain)
         });
-    alternate(workshop, &mut arms)?;
+    alternate(setup, &mut arms)?;
 
     let settings = json!({ "drive_gb_s": DRIVE, "expert_cache": QUARTER, "prompt": text, "max_new": request.max_new });
     let mut report = Report::new(
@@ -83,7 +84,7 @@ pub(super) fn lookahead(workshop: &Workshop) -> Result<Report> {
     let right = paired(&with.stat("guesses_used")?, &with.stat("guesses")?, |used, all| {
         100.0 * used / all.max(1.0)
     });
-    report.add("Right guesses, %", &with.name, &right);
+    report.add("Useful prefetches, %", &with.name, &right);
     report.add(
         "Gain",
         &with.name,
@@ -92,31 +93,71 @@ pub(super) fn lookahead(workshop: &Workshop) -> Result<Report> {
     Ok(report)
 }
 
-pub(super) fn full_copies(workshop: &Workshop) -> Result<Report> {
+pub(super) fn full_copies(setup: &Setup) -> Result<Report> {
     let title = "K3 slice on emulated drives, a full copy on each: share of their summed rate";
     drive_use(
-        workshop,
+        setup,
         title,
-        Request::random(workshop.slice()?, "int8", 4, 5),
+        Request::random(setup.slice()?, "int8", 4, 5),
         &[1, 2, 3, 4].map(|drives| (drives, drives)),
     )
 }
 
-pub(super) fn stripes(workshop: &Workshop) -> Result<Report> {
+pub(super) fn stripes(setup: &Setup) -> Result<Report> {
     let title = "K3 slice on emulated drives, one striped copy: share of their summed rate";
-    drive_use(workshop, title, Request::random(workshop.store(4)?, "int8", 4, 5), &[(4, 1)])
+    drive_use(setup, title, Request::random(setup.store(4)?, "int8", 4, 5), &[(4, 1)])
 }
 
-/// Only the bytes of experts that were needed count, not those of wrong guesses.
+/// With too little memory for the spine, each pass reads some of it again. Those bytes count.
+pub(super) fn streamed_spine(setup: &Setup) -> Result<Report> {
+    const RAM: u64 = 5 << 29;
+    let layouts = [("A full copy on each", setup.slice()?), ("One striped copy", setup.store(4)?)];
+    let request = |model: &PathBuf| Request::random(model.clone(), "int8", 4, 5);
+    let plain = request(&layouts[0].1).plain_ids(setup)?;
+    let mut arms = Vec::new();
+    for (name, model) in &layouts {
+        let mut probe = request(model).on(setup.program("probe"), "run");
+        probe.args(["--drives", &rates(4), "--ram", &RAM.to_string()]);
+        arms.push(Arm::new(*name, probe).expecting(&plain));
+    }
+    alternate(setup, &mut arms)?;
+
+    let settings = json!({ "proportions": RIG, "sum_gb_s": PACED_SUM, "ram": RAM, "prompt_tokens": 4, "max_new": 5 });
+    let title =
+        "K3 slice with a streamed spine on four emulated drives: share of their summed rate";
+    let mut report = Report::new(title, settings);
+    for arm in &arms {
+        add_shares(&mut report, arm)?;
+        let spine = paired(
+            &arm.stat("decode_spine_bytes")?,
+            &arm.stat("decode_needed_gb")?,
+            |spine, all| 100.0 * spine / 1e9 / all,
+        );
+        report.add("Spine's part of the bytes, %", &arm.name, &spine);
+    }
+    Ok(report)
+}
+
+fn add_shares(report: &mut Report, arm: &Arm) -> Result<()> {
+    for (measure, stat) in
+        [("Decode, %", "decode_needed_gb_s"), ("Prefill, %", "prefill_needed_gb_s")]
+    {
+        let shares: Vec<_> = arm.stat(stat)?.iter().map(|rate| 100.0 * rate / PACED_SUM).collect();
+        report.add(measure, &arm.name, &shares);
+    }
+    Ok(())
+}
+
+/// Only the bytes of experts that were needed count, not those of wasted prefetches.
 fn drive_use(
-    workshop: &Workshop,
+    setup: &Setup,
     title: &str,
     request: Request,
     drives_and_copies: &[(usize, usize)],
 ) -> Result<Report> {
-    let plain = request.plain_ids(workshop)?;
+    let plain = request.plain_ids(setup)?;
     let arm = |&(drives, copies): &(usize, usize)| {
-        let mut probe = request.on(workshop.program("probe"), "run");
+        let mut probe = request.on(setup.program("probe"), "run");
         probe.args([
             "--drives",
             &rates(drives),
@@ -129,18 +170,12 @@ fn drive_use(
             .expecting(&plain)
     };
     let mut arms: Vec<_> = drives_and_copies.iter().map(arm).collect();
-    alternate(workshop, &mut arms)?;
+    alternate(setup, &mut arms)?;
 
     let settings = json!({ "proportions": RIG, "sum_gb_s": PACED_SUM, "expert_cache": 0, "prompt_tokens": 4, "max_new": 5 });
     let mut report = Report::new(title, settings);
     for arm in &arms {
-        for (measure, stat) in
-            [("Decode, %", "decode_needed_gb_s"), ("Prefill, %", "prefill_needed_gb_s")]
-        {
-            let shares: Vec<_> =
-                arm.stat(stat)?.iter().map(|rate| 100.0 * rate / PACED_SUM).collect();
-            report.add(measure, &arm.name, &shares);
-        }
+        add_shares(&mut report, arm)?;
         for (measure, projected, measured) in [
             ("Decode rate, projected ÷ measured", "projected_tok_s", "decode_tok_s"),
             ("Prefill time, projected ÷ measured", "projected_first_token_s", "first_token_s"),

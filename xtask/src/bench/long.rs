@@ -5,22 +5,22 @@ use serde_json::json;
 
 use super::arm::{Arm, alternate};
 use super::report::Report;
-use super::workshop::Workshop;
+use super::setup::Setup;
 use crate::shell::root;
 
 const TOKENS: usize = 4000;
 
 /// The yardstick for the end of a long answer is a sequence that reached the same length by one
 /// prefill: it has the same attention to do, and no history.
-pub(super) fn long_runs(workshop: &Workshop) -> Result<Report> {
+pub(super) fn long_runs(setup: &Setup) -> Result<Report> {
     let models =
-        [("Starter", workshop.starter()?), ("Tiny K3", root().join("tests/fixtures/tiny-k3"))];
+        [("Starter", setup.starter()?), ("Tiny K3", root().join("tests/fixtures/tiny-k3"))];
     let mut arms = models.map(|(name, model)| {
-        let mut probe = workshop.program("probe");
+        let mut probe = setup.program("probe");
         probe.arg("long").arg(model).arg(TOKENS.to_string());
         Arm::new(name, probe)
     });
-    alternate(workshop, &mut arms)?;
+    alternate(setup, &mut arms)?;
 
     let mut report = Report::new(
         "4,000 generated tokens, and prompts of 400 and 4,000",

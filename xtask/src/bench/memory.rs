@@ -5,21 +5,21 @@ use serde_json::json;
 
 use super::arm::{Arm, Request, alternate};
 use super::report::Report;
-use super::workshop::Workshop;
+use super::setup::Setup;
 
 /// The control group only watches. Its peak counts the page cache too, so it is an upper bound.
-pub(super) fn peaks(workshop: &Workshop) -> Result<Report> {
+pub(super) fn peaks(setup: &Setup) -> Result<Report> {
     const WATCHED_GIB: u64 = 16;
-    let request = Request::random(workshop.slice()?, "int8", 48, 3);
-    let plain = request.plain_ids(workshop)?;
+    let request = Request::random(setup.slice()?, "int8", 48, 3);
+    let plain = request.plain_ids(setup)?;
     let mut arms = ["2.5G", "4G", "8G"].map(|ram| {
-        let mut deltafin = request.deltafin(workshop);
+        let mut deltafin = request.deltafin(setup);
         deltafin.args(["--ram", ram]);
         Arm::new(format!("--ram {ram}"), deltafin)
             .limited(WATCHED_GIB, &request.model)
             .expecting(&plain)
     });
-    alternate(workshop, &mut arms)?;
+    alternate(setup, &mut arms)?;
 
     let settings =
         json!({ "prompt_tokens": 48, "max_new": request.max_new, "spine": request.spine });

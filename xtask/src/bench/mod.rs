@@ -11,8 +11,8 @@ mod peer;
 mod projection;
 mod report;
 mod serving;
+mod setup;
 mod soak;
-mod workshop;
 
 use std::path::PathBuf;
 
@@ -20,9 +20,9 @@ use anyhow::Result;
 use clap::builder::PossibleValuesParser;
 
 use self::report::Report;
-use self::workshop::Workshop;
+use self::setup::Setup;
 
-type Suite = fn(&Workshop) -> Result<Report>;
+type Suite = fn(&Setup) -> Result<Report>;
 
 /// Those that need llama.cpp's copy of the slice come before those that need our store of it,
 /// because the two take turns on the disk.
@@ -31,7 +31,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("slice-prefill", peer::slice_prefill),
     ("slice-memory", peer::slice_in_memory),
     ("starter-memory", peer::starter_in_memory),
-    ("lookahead", drives::lookahead),
+    ("prefetch", drives::prefetch),
     ("drives", drives::full_copies),
     ("draft-copying", drafting::copying),
     ("draft-greedy", drafting::varied_greedy),
@@ -47,6 +47,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("server-soak", soak::mixed_requests),
     ("store", drives::store),
     ("stripes", drives::stripes),
+    ("streamed-spine", drives::streamed_spine),
 ];
 
 #[derive(clap::Args)]
@@ -66,11 +67,11 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let workshop = Workshop::new(args.work, args.programs, args.runs.into())?;
+    let setup = Setup::new(args.work, args.programs, args.runs.into())?;
     for (name, suite) in SUITES {
         if args.suites.is_empty() || args.suites.iter().any(|wanted| wanted == name) {
             eprintln!("== {name}");
-            suite(&workshop)?.publish(name, &workshop.build())?;
+            suite(&setup)?.publish(name, &setup.build())?;
         }
     }
     Ok(())

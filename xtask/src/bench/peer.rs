@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::arm::{Arm, Request, alternate};
 use super::report::{Report, paired};
-use super::workshop::{self, Workshop};
+use super::setup::{self, Setup};
 
 /// Bytes of all the slice's experts.
 const SLICE_EXPERTS: f64 = 3.0 * 256.0 * 17_547_264.0;
@@ -30,7 +30,7 @@ enum Phase {
     Prefill,
 }
 
-pub(super) fn slice_decode(workshop: &Workshop) -> Result<Report> {
+pub(super) fn slice_decode(setup: &Setup) -> Result<Report> {
     let title = "K3 slice streamed from disk under an 8 GiB limit: decode";
     let duel = Duel {
         title,
@@ -41,10 +41,10 @@ pub(super) fn slice_decode(workshop: &Workshop) -> Result<Report> {
         phases: &[Phase::Decode],
         warm: false,
     };
-    Ok(duel.on_slice(workshop)?.0)
+    Ok(duel.on_slice(setup)?.0)
 }
 
-pub(super) fn slice_prefill(workshop: &Workshop) -> Result<Report> {
+pub(super) fn slice_prefill(setup: &Setup) -> Result<Report> {
     let title = "K3 slice streamed from disk under an 8 GiB limit: a 512-token prompt";
     let duel = Duel {
         title,
@@ -55,7 +55,7 @@ pub(super) fn slice_prefill(workshop: &Workshop) -> Result<Report> {
         phases: &[Phase::Prefill],
         warm: false,
     };
-    let (mut report, ours) = duel.on_slice(workshop)?;
+    let (mut report, ours) = duel.on_slice(setup)?;
     let shares: Vec<_> =
         ours.stat("prefill_expert_bytes")?.iter().map(|read| read / SLICE_EXPERTS).collect();
     ensure!(shares.iter().all(|&share| share <= 1.0), "the prefill read an expert twice");
@@ -64,7 +64,7 @@ pub(super) fn slice_prefill(workshop: &Workshop) -> Result<Report> {
 }
 
 /// The prompt is long enough to bring nearly every expert into memory.
-pub(super) fn slice_in_memory(workshop: &Workshop) -> Result<Report> {
+pub(super) fn slice_in_memory(setup: &Setup) -> Result<Report> {
     let title = "K3 slice in memory: decode";
     let duel = Duel {
         title,
@@ -75,10 +75,10 @@ pub(super) fn slice_in_memory(workshop: &Workshop) -> Result<Report> {
         phases: &[Phase::Decode],
         warm: false,
     };
-    Ok(duel.on_slice(workshop)?.0)
+    Ok(duel.on_slice(setup)?.0)
 }
 
-pub(super) fn starter_in_memory(workshop: &Workshop) -> Result<Report> {
+pub(super) fn starter_in_memory(setup: &Setup) -> Result<Report> {
     let (title, phases) =
         ("Starter model in memory, BF16: a 512-token prompt", &[Phase::Decode, Phase::Prefill]);
     let duel = Duel {
@@ -90,36 +90,36 @@ pub(super) fn starter_in_memory(workshop: &Workshop) -> Result<Report> {
         phases,
         warm: true,
     };
-    let request = Request::random(workshop.starter()?, "bf16", duel.prompt_tokens, duel.max_new);
-    Ok(duel.run(workshop, &request, &workshop.starter_gguf()?)?.0)
+    let request = Request::random(setup.starter()?, "bf16", duel.prompt_tokens, duel.max_new);
+    Ok(duel.run(setup, &request, &setup.starter_gguf()?)?.0)
 }
 
 impl Duel {
-    fn on_slice(&self, workshop: &Workshop) -> Result<(Report, Arm)> {
-        let request = Request::random(workshop.slice()?, "int8", self.prompt_tokens, self.max_new);
-        self.run(workshop, &request, &workshop.slice_gguf()?)
+    fn on_slice(&self, setup: &Setup) -> Result<(Report, Arm)> {
+        let request = Request::random(setup.slice()?, "int8", self.prompt_tokens, self.max_new);
+        self.run(setup, &request, &setup.slice_gguf()?)
     }
 
     /// The report, and our arm.
-    fn run(&self, workshop: &Workshop, request: &Request, gguf: &Path) -> Result<(Report, Arm)> {
-        let mut probe = request.on(workshop.program("probe"), "run");
+    fn run(&self, setup: &Setup, request: &Request, gguf: &Path) -> Result<(Report, Arm)> {
+        let mut probe = request.on(setup.program("probe"), "run");
         probe.arg("--warm");
-        let command = if self.warm { probe } else { request.deltafin(workshop) };
+        let command = if self.warm { probe } else { request.deltafin(setup) };
         let ours = Arm::new("Deltafin", command).limited(self.gib, &request.model);
-        let mut arms = vec![ours.expecting(&request.plain_ids(workshop)?)];
+        let mut arms = vec![ours.expecting(&request.plain_ids(setup)?)];
         for &repack in self.repack {
-            let mut peer = workshop.script("peer_bench.py")?;
+            let mut peer = setup.script("peer_bench.py")?;
             peer.arg(gguf).args(&request.prompt).args(repack.then_some("--repack"));
             peer.args([
                 "--max-new",
                 &self.max_new.to_string(),
                 "--threads",
-                &workshop::threads().to_string(),
+                &setup::threads().to_string(),
             ]);
             let name = if repack { "llama.cpp, repacked" } else { "llama.cpp, mapped" };
             arms.push(Arm::new(name, peer).limited(self.gib, gguf));
         }
-        alternate(workshop, &mut arms)?;
+        alternate(setup, &mut arms)?;
 
         let settings = json!({
             "limit_gib": self.gib, "prompt_tokens": self.prompt_tokens, "max_new": self.max_new,

@@ -4,23 +4,23 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::report::Report;
-use super::workshop::Workshop;
+use super::setup::Setup;
 use crate::shell;
 
-pub(super) fn plain(workshop: &Workshop) -> Result<Report> {
-    project(workshop, "plain", "")
+pub(super) fn plain(setup: &Setup) -> Result<Report> {
+    project(setup, "plain", "")
 }
 
-pub(super) fn drafts(workshop: &Workshop) -> Result<Report> {
-    project(workshop, "drafts", " with drafts")
+pub(super) fn drafts(setup: &Setup) -> Result<Report> {
+    project(setup, "drafts", " with drafts")
 }
 
-pub(super) fn streams(workshop: &Workshop) -> Result<Report> {
-    project(workshop, "streams", " with eight requests at once")
+pub(super) fn streams(setup: &Setup) -> Result<Report> {
+    project(setup, "streams", " with eight requests at once")
 }
 
-fn project(workshop: &Workshop, workload: &str, what: &str) -> Result<Report> {
-    let output = shell::read(workshop.program("probe").args(["project", workload]))?;
+fn project(setup: &Setup, workload: &str, what: &str) -> Result<Report> {
+    let output = shell::read(setup.program("probe").args(["project", workload]))?;
     let rigs: Vec<Value> = serde_json::from_str(&output)?;
     let title = format!("Projection, not a measurement: the full Kimi K3{what}");
     let mut report = Report::new(title, rigs.clone().into());

@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{chart, workshop};
+use super::{chart, setup};
 use crate::shell::{self, root};
 
 pub(super) struct Report {
@@ -142,7 +142,7 @@ fn hardware() -> Value {
     json!({
         "system": format!("{} {}", std::env::consts::OS, std::env::consts::ARCH),
         "processor": field("/proc/cpuinfo", "model name"),
-        "threads": workshop::threads(),
+        "threads": setup::threads(),
         "avx512": flags.contains("avx512f"),
         "virtual": flags.contains("hypervisor"),
         "memory": field("/proc/meminfo", "MemTotal"),

@@ -6,13 +6,13 @@ use serde_json::json;
 use super::arm::{Arm, alternate};
 use super::drafting::CACHE;
 use super::report::{Report, paired};
-use super::workshop::Workshop;
+use super::setup::Setup;
 
-pub(super) fn second_turn(workshop: &Workshop) -> Result<Report> {
-    let mut probe = workshop.program("probe");
-    probe.arg("second-turn").arg(workshop.starter()?).arg(&workshop.dir);
+pub(super) fn second_turn(setup: &Setup) -> Result<Report> {
+    let mut probe = setup.program("probe");
+    probe.arg("second-turn").arg(setup.starter()?).arg(&setup.dir);
     let mut arms = [Arm::new("second turn", probe)];
-    alternate(workshop, &mut arms)?;
+    alternate(setup, &mut arms)?;
     let stat = |arm: &str, name: &str| arms[0].samples(&format!("/{arm}/stats/{name}"));
     let tokens = stat("cold", "prompt_tokens")?.pop().context("nothing was run")?;
     let mut report = Report::new(
@@ -30,23 +30,23 @@ pub(super) fn second_turn(workshop: &Workshop) -> Result<Report> {
     Ok(report)
 }
 
-pub(super) fn streams(workshop: &Workshop) -> Result<Report> {
+pub(super) fn streams(setup: &Setup) -> Result<Report> {
     const MAX_NEW: usize = 16;
     const DRIVE_GB_S: &str = "1";
-    let starter = workshop.starter()?;
+    let starter = setup.starter()?;
     let mut report = Report::new(
         "Starter on an emulated drive: eight requests",
         json!({ "drive_gb_s": DRIVE_GB_S, "expert_caches": [0, CACHE], "max_new": MAX_NEW }),
     );
     for (row, cache) in [("No expert cache", 0), ("A quarter cached", CACHE)] {
         let mut arms = [1, 8].map(|at_once| {
-            let mut probe = workshop.program("probe");
+            let mut probe = setup.program("probe");
             probe.arg("streams").arg(&starter).args(["--drives", DRIVE_GB_S]);
             probe.args([format!("--at-once={at_once}"), format!("--max-new={MAX_NEW}")]);
             probe.arg(format!("--expert-cache={cache}"));
             Arm::new(format!("{at_once} at once, {row}"), probe)
         });
-        alternate(workshop, &mut arms)?;
+        alternate(setup, &mut arms)?;
         let [one, eight] = &arms;
         ensure!(eight.has_the_tokens_of(one), "batching changed the tokens");
         let speeds = [one.stat("tok_s")?, eight.stat("tok_s")?];

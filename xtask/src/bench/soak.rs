@@ -4,17 +4,17 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::report::Report;
-use super::workshop::Workshop;
+use super::setup::Setup;
 use crate::shell;
 
 /// `soak` fails at the first reply that is wrong or hangs, so a report means that there was none.
-pub(super) fn mixed_requests(workshop: &Workshop) -> Result<Report> {
-    let deltafin = workshop.program("deltafin");
+pub(super) fn mixed_requests(setup: &Setup) -> Result<Report> {
+    let deltafin = setup.program("deltafin");
     let run = |_| -> Result<Value> {
-        let printed = shell::read(workshop.program("soak").arg(deltafin.get_program()))?;
+        let printed = shell::read(setup.program("soak").arg(deltafin.get_program()))?;
         Ok(serde_json::from_str(&printed)?)
     };
-    let runs = (0..workshop.runs).map(run).collect::<Result<Vec<_>>>()?;
+    let runs = (0..setup.runs).map(run).collect::<Result<Vec<_>>>()?;
 
     let settings = json!({ "clients": runs[0]["clients"], "flags": runs[0]["flags"] });
     let mut report = Report::new("Tiny K3: the server under mixed requests", settings);

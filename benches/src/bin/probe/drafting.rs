@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use deltafin_io::Emulation;
 use deltafin_model::text::{ChatRequest, Message};
 use deltafin_model::{Device, Model, Settings, Spine};
 use deltafin_spec::{
-    ContextDrafter, Drafter, Drafters, Guess, Request, Session, TextDrafter, Width,
+    ContextDrafter, DraftLength, DraftRequest, DraftToken, Drafter, Drafters, Session, TextDrafter,
 };
-use deltafin_storage::cache::Emulation;
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
@@ -47,7 +47,7 @@ pub(crate) fn paced(args: Paced) -> Result<Value> {
     let model = Model::builder(&args.model)
         .device(Device::Cpu)
         .expert_cache(args.expert_cache)
-        .tune_cache(|options| options.emulate(args.drives))
+        .storage(deltafin_model::OpenOptions::default().emulate(args.drives))
         .open()?;
     let prompt = if args.chat {
         // The template's own system message has today's date in it.
@@ -80,11 +80,11 @@ impl Drafter for Rigged {
         "rigged"
     }
 
-    fn propose(&mut self, request: Request<'_>) -> deltafin_model::Result<Vec<Guess>> {
+    fn propose(&mut self, request: DraftRequest<'_>) -> deltafin_model::Result<Vec<DraftToken>> {
         let guess = |(position, &id): (usize, &u32)| {
             // Multiples of the golden ratio spread the misses, so that a short run has its share.
             let is_right = (position as f64 * 0.618_033_988_75).fract() < self.acceptance;
-            Guess { id: id ^ u32::from(!is_right), confidence: self.acceptance as f32 }
+            DraftToken { id: id ^ u32::from(!is_right), confidence: self.acceptance as f32 }
         };
         Ok(self.tokens.iter().enumerate().skip(request.tokens.len()).map(guess).collect())
     }
@@ -114,11 +114,11 @@ pub(crate) fn known(args: &Known) -> Result<Value> {
             speed(
                 Drafters::default()
                     .with(Rigged { tokens: tokens.clone(), acceptance })
-                    .width(width),
+                    .draft_length(width),
             )
         };
-        let auto = rigged(Width::Auto)?;
-        let fixed = widths.iter().map(|&width| rigged(Width::Fixed(width)));
+        let auto = rigged(DraftLength::Auto)?;
+        let fixed = widths.iter().map(|&width| rigged(DraftLength::Fixed(width)));
         rows.push(json!({ "auto": auto, "fixed": fixed.collect::<Result<Vec<_>>>()? }));
         plain.push(speed(Drafters::default())?);
     }

@@ -1,5 +1,5 @@
 //! The arms of `cargo xtask bench` that need what the `deltafin` command does not offer: paced
-//! drives, lookahead turned off, and generation that ignores stop ids. Each prints one JSON object.
+//! drives, prefetch turned off, and generation that ignores stop ids. Each prints one JSON object.
 
 mod drafting;
 mod full_k3;
@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use deltafin_io::{EmulatedDrive, Emulation};
 use deltafin_model::{Device, Feed, Model, Settings, Spine};
-use deltafin_storage::cache::{CacheOptions, EmulatedDrive, Emulation};
 use deltafin_storage::projection::Rig;
 use deltafin_storage::store::{DriveOptions, Pack, StoreOptions};
 use deltafin_storage::{ExpertSpec, OpenOptions, Weights};
@@ -61,7 +61,10 @@ struct Request {
     #[arg(long, default_value_t = u64::MAX)]
     expert_cache: u64,
     #[arg(long)]
-    no_lookahead: bool,
+    no_prefetch: bool,
+    /// In bytes
+    #[arg(long)]
+    ram: Option<u64>,
     /// Runs the prompt once beforehand, in another session, so that its experts are in memory
     #[arg(long)]
     warm: bool,
@@ -90,15 +93,18 @@ fn run(args: Request) -> Result<Value> {
     let expert_gb = spec.expert_bytes() as f64 / 1e9;
     let rates: Vec<_> = args.drives.iter().map(|rate| rate * 1e9).collect();
     let drives = rates.iter().map(|&rate| EmulatedDrive::new().paced(rate));
-    let emulation = (!rates.is_empty()).then(|| Emulation::new(drives)).transpose()?;
-    let model = Model::builder(&args.model)
+    let mut builder = Model::builder(&args.model)
         .device(Device::Cpu)
         .spine(if args.spine == "int8" { Spine::Int8 } else { Spine::Bf16 })
         .expert_cache(args.expert_cache)
-        .tune_cache(|options| {
-            emulation.into_iter().fold(options, CacheOptions::emulate).lookahead(!args.no_lookahead)
-        })
-        .open()?;
+        .tune_cache(|options| options.prefetch(!args.no_prefetch));
+    if !rates.is_empty() {
+        builder = builder.storage(OpenOptions::default().emulate(Emulation::new(drives)?));
+    }
+    if let Some(ram) = args.ram {
+        builder = builder.ram(ram);
+    }
+    let model = builder.open()?;
     let prompt = args
         .prompt
         .map_or(Ok(args.prompt_ids), |text| anyhow::Ok(model.tokenizer()?.encode(&text)?))?;
@@ -118,10 +124,11 @@ fn run(args: Request) -> Result<Value> {
         (serde_json::to_value(&last)?, last.cache_misses - first.cache_misses);
     stats["decode_hits"] = json!(last.cache_hits - first.cache_hits);
     stats["decode_misses"] = json!(misses);
-    stats["prefill_needed_gb_s"] =
-        json!(first.cache_misses as f64 * expert_gb / last.first_token_s);
-    stats["decode_needed_gb_s"] =
-        json!(misses as f64 * expert_gb / (last.elapsed_s - last.first_token_s));
+    let prefill_gb = first.cache_misses as f64 * expert_gb + last.prefill_spine_bytes as f64 / 1e9;
+    let decode_gb = misses as f64 * expert_gb + last.decode_spine_bytes as f64 / 1e9;
+    stats["decode_needed_gb"] = json!(decode_gb);
+    stats["prefill_needed_gb_s"] = json!(prefill_gb / last.first_token_s);
+    stats["decode_needed_gb_s"] = json!(decode_gb / (last.elapsed_s - last.first_token_s));
     if let Some(copies) = args.project {
         let rig = Rig::new(&rates).copies(copies).cache_bytes(model.plan().expert_cache);
         let figures = project::run(&spec, rig, &generation.take_routes(), [&first, &last])?;

@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use deltafin_engine::{Engine, Event, Outcome, Request};
+use deltafin_io::Emulation;
 use deltafin_model::text::{ChatRequest, Message, Prompt};
 use deltafin_model::{Device, Model, Settings};
 use deltafin_spec::Drafters;
-use deltafin_storage::cache::Emulation;
 use serde_json::{Value, json};
 
 const FIRST_TURN_TOKENS: usize = 2000;
@@ -118,7 +118,7 @@ pub(crate) fn streams(args: Streams) -> Result<Value> {
     let model = Model::builder(&args.model)
         .device(Device::Cpu)
         .expert_cache(args.expert_cache)
-        .tune_cache(|options| options.emulate(args.drives))
+        .storage(deltafin_model::OpenOptions::default().emulate(args.drives))
         .open()?;
     let engine = Engine::builder(&model).drafters(Drafters::default()).start()?;
     let prompts = QUESTIONS.map(|question| prompt(&model, &[Message::user(question)]));

@@ -3,9 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use deltafin_storage::install::Drafter;
+use deltafin_install::DrafterFiles;
 
-use crate::{hub, location::ModelArgs, terminal::progress::Bar};
+use crate::hub;
+use crate::location::ModelArgs;
+use crate::terminal::progress::Bar;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -20,19 +22,19 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     let root = args.model.folder()?;
     let action = if args.check { check } else { install };
-    Drafter::QWEN.into_iter().try_for_each(|drafter| action(drafter, &drafter.dir(&root)))
+    DrafterFiles::QWEN.into_iter().try_for_each(|drafter| action(drafter, &drafter.dir(&root)))
 }
 
-pub(crate) fn install(drafter: Drafter, dir: &Path) -> Result<()> {
+pub(crate) fn install(drafter: DrafterFiles, dir: &Path) -> Result<()> {
     if !drafter.is_at(dir) {
         let bar = Bar::long(drafter.name());
         drafter.install(&hub::online()?, dir, &|done, total| bar.set(done, total))?;
-        crate::care::shield(dir);
+        crate::long_jobs::exclude_from_backups(dir);
     }
     outln!("{} is in {}.", drafter.name(), dir.display())
 }
 
-pub(crate) fn check(drafter: Drafter, dir: &Path) -> Result<()> {
+pub(crate) fn check(drafter: DrafterFiles, dir: &Path) -> Result<()> {
     if let Some(path) = drafter.damaged_files(dir).first() {
         bail!(
             "{} is missing or damaged; delete it if it is there, and run the same command without \

@@ -4,9 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use deltafin_storage::store::{self, Changes, DriveOptions};
+use deltafin_sys::size;
 
 use super::pack::{CopyArgs, parse_drive};
-use crate::{care, location::ModelArgs, size, terminal::progress::Bar};
+use crate::location::ModelArgs;
+use crate::terminal::progress::Bar;
 
 #[derive(clap::Args)]
 #[command(
@@ -95,7 +97,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         changes = changes.allow_same_disk(copies.allow_same_disk);
         changes = copies.spare.into_iter().fold(changes, Changes::spare);
         changes = copies.usage(&dir)?.into_iter().fold(changes, Changes::usage);
-        care::stay_awake();
+        crate::long_jobs::keep_awake();
         let (checking, moving) = (Bar::long("Checking"), Bar::long("Moving"));
         let moved = store::rebalance(
             &dir,
@@ -104,8 +106,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
             &|done, total| moving.set(done, total),
         )?;
         drop((checking, moving));
-        store::status(&dir)?.drives.iter().for_each(|drive| care::shield(&drive.folder));
-        say!("Moved {}.", size::human(moved));
+        store::status(&dir)?
+            .drives
+            .iter()
+            .for_each(|drive| crate::long_jobs::exclude_from_backups(&drive.folder));
+        say!("Moved {}.", size::decimal(moved));
     }
     outln!("{}", store::status(&dir)?)
 }

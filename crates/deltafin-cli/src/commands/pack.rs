@@ -1,22 +1,17 @@
 //! `deltafin pack`: makes a store from weights on disk.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Once,
-};
+use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use anyhow::{Context, Result};
-use deltafin_storage::{
-    Weights,
-    cache::Usage,
-    install::Drafter,
-    store::{self, DriveOptions, Pack, StoreOptions},
-};
+use deltafin_cache::Usage;
+use deltafin_install::DrafterFiles;
+use deltafin_storage::Weights;
+use deltafin_storage::store::{self, DriveOptions, Pack, StoreOptions};
+use deltafin_sys::size;
 
-use crate::{
-    care, compat, location, size,
-    terminal::{self, progress::Bar},
-};
+use crate::terminal::progress::Bar;
+use crate::{compat, location, terminal};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -90,19 +85,21 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
     options = options.allow_same_disk(args.copies.allow_same_disk);
     options = args.copies.spare.into_iter().fold(options, StoreOptions::spare);
     options = args.copies.usage(&args.source)?.into_iter().fold(options, StoreOptions::usage);
-    let drafters = Drafter::installed(&args.source);
+    let drafters = DrafterFiles::installed(&args.source);
     let extra = drafters.iter().map(|drafter| drafter.missing_bytes(&drafter.dir(&args.out))).sum();
     let pack = Pack::new(&source, &options.reserve(extra))?;
     if args.dry_run {
         return outln!("{}", pack.plan());
     }
     say!("{}", pack.plan());
-    care::stay_awake();
+    crate::long_jobs::keep_awake();
     let bar = Bar::long("Packing");
     let (drives, shielded) = (pack.plan().status().drives, Once::new());
     pack.run(&|done, total| {
         // The folders exist by now, and the indexing of what goes into them has not begun.
-        shielded.call_once(|| drives.iter().for_each(|drive| care::shield(&drive.folder)));
+        shielded.call_once(|| {
+            drives.iter().for_each(|drive| crate::long_jobs::exclude_from_backups(&drive.folder))
+        });
         bar.set(done, total);
     })?;
     drop(bar);

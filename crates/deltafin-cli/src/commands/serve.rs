@@ -5,14 +5,12 @@ use std::sync::Mutex;
 use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use deltafin_server::{Options, Server};
+use deltafin_sys::size;
 use deltafin_text::ReasoningEffort;
 
-use crate::{
-    engine::EngineArgs,
-    generate::{RouterTrace, TraceArgs},
-    serving::PrefixArgs,
-    size,
-};
+use crate::engine::EngineArgs;
+use crate::generate::{RouterTrace, TraceArgs};
+use crate::serving::PrefixArgs;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -111,7 +109,9 @@ impl Args {
             .reasoning_effort(self.reasoning_effort.unwrap_or_default())
             .max_tokens(limits.max_tokens)
             .max_request_bytes(limits.max_request_bytes)
-            .response_memo(limits.response_memo_entries, limits.response_memo_bytes);
+            .response_cache(limits.response_memo_entries, limits.response_memo_bytes);
+        let advise = |options: Options, (code, advice): (&str, &str)| options.advice(code, advice);
+        let options = crate::hints::SERVER.into_iter().fold(options, advise);
         let options = self.api_key.iter().fold(options, Options::api_key);
         let options = self.allow_host.iter().fold(options, Options::allow_host);
         let options = self.allow_origin.iter().fold(options, Options::allow_origin);

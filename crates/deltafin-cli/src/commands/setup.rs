@@ -4,22 +4,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use deltafin_hub::KIMI_K3;
-use deltafin_storage::{
-    Upstream,
-    install::{self, Drafter, Extent, Setup, SetupOptions},
-    store::{self, DriveOptions, Status, StoreOptions},
-};
+use deltafin_install::{Extent, InstallRequest, Setup, Target};
+use deltafin_storage::Upstream;
+use deltafin_storage::store::{self, DriveOptions};
+use deltafin_sys::size;
 
-use super::{
-    drafters,
-    pack::{CopyArgs, parse_drive},
-};
-use crate::{
-    care, compat, hub,
-    location::{self, ModelArgs},
-    size,
-    terminal::{self, progress::Bar},
-};
+use super::drafters;
+use super::pack::{CopyArgs, parse_drive};
+use crate::location::ModelArgs;
+use crate::terminal::progress::Bar;
+use crate::{compat, hub, location, terminal};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -131,101 +125,65 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }
         say!("{news}");
     }
-    let mut job = Job::new(&dir, args.workers.into());
-    job.store = args.drives.into_iter().fold(job.store, StoreOptions::drive);
-    job.store = args.copies.copies.into_iter().fold(job.store, StoreOptions::copies);
-    job.store = job.store.allow_same_disk(args.copies.allow_same_disk);
-    job.store = args.copies.spare.into_iter().fold(job.store, StoreOptions::spare);
-    job.store = args.copies.usage(&dir)?.into_iter().fold(job.store, StoreOptions::usage);
-    let streams = args.stream || args.disk_budget.is_some();
-    job.extent = args.full.then_some(Extent::Full).or(streams.then_some(Extent::Stream));
-    (job.repo, job.revision, job.budget) = (args.repo, args.revision, args.disk_budget);
-    (job.dspark, job.qwen, job.dry_run) = (!args.no_dspark, args.include_qwen, args.dry_run);
-    job.run()
+    let mut installer = Installer::new(&dir, args.workers.into());
+    let request = &mut installer.request;
+    let mut store = request.store.clone().allow_same_disk(args.copies.allow_same_disk);
+    for drive in args.drives {
+        store = store.drive(drive);
+    }
+    if let Some(copies) = args.copies.copies {
+        store = store.copies(copies);
+    }
+    if let Some(spare) = args.copies.spare {
+        store = store.spare(spare);
+    }
+    if let Some(usage) = args.copies.usage(&dir)? {
+        store = store.usage(usage);
+    }
+    if args.full {
+        request.extent = Some(Extent::Full);
+    } else if args.stream || args.disk_budget.is_some() {
+        request.extent = Some(Extent::Stream);
+    }
+    (request.repo, request.revision, request.budget) = (args.repo, args.revision, args.disk_budget);
+    (request.store, request.dspark, request.qwen) = (store, !args.no_dspark, args.include_qwen);
+    installer.dry_run = args.dry_run;
+    installer.run()
 }
 
 /// What to install where. Upstream's download commands are variations of it.
-pub(crate) struct Job {
-    dir: PathBuf,
-    store: StoreOptions,
-    workers: usize,
-    repo: Option<String>,
-    revision: Option<String>,
-    budget: Option<u64>,
-    dspark: bool,
-    qwen: bool,
-    pub(crate) extent: Option<Extent>,
+pub(crate) struct Installer {
+    pub(crate) request: InstallRequest,
     pub(crate) dry_run: bool,
     /// Stops once the configuration and the tokenizer are there.
     pub(crate) meta_only: bool,
 }
 
-impl Job {
+impl Installer {
     /// Kimi K3 without drafters, or the rest of what `dir` has.
     pub(crate) fn new(dir: &Path, workers: usize) -> Self {
-        Self {
-            dir: dir.to_owned(),
-            store: StoreOptions::new(dir),
-            workers,
-            repo: None,
-            revision: None,
-            budget: None,
-            dspark: false,
-            qwen: false,
-            extent: None,
-            dry_run: false,
-            meta_only: false,
-        }
+        Self { request: InstallRequest::new(dir, workers), dry_run: false, meta_only: false }
     }
 
     pub(crate) fn run(&self) -> Result<()> {
-        let status = store::status(&self.dir).ok();
-        if status.is_none() && Upstream::is_at(&self.dir) {
-            return self.complete_upstream();
-        }
-        if !store::is_store(&self.dir) && self.dir.join("config.json").exists() {
-            bail!(
-                "{} holds a checkpoint already; run it in place with --model, make a store of it \
-                 with `deltafin pack`, or name an empty folder",
-                self.dir.display()
-            );
-        }
-        let origin = status.as_ref().and_then(|status| status.origin.as_ref());
-        let id = self.repo.as_ref().or(origin.map(|o| &o.repo)).map_or(KIMI_K3.id, |id| id);
-        // A branch may move during a download that takes days.
-        let begun = origin.filter(|origin| origin.repo == id).map(|origin| &origin.revision);
-        let usual = if id == KIMI_K3.id { KIMI_K3.commit } else { "main" };
-        let revision = self.revision.as_ref().or(begun).map_or(usual, |revision| revision);
-
-        // A store that was packed from a checkpoint does not say where it is from.
-        let is_packed = origin.is_none() && status.as_ref().is_some_and(is_complete);
-        if is_packed && self.repo.is_none() && self.revision.is_none() {
-            self.tell(&format!("{} is complete already.", self.dir.display()))?;
-            return self.add_drafters(holds_kimi_k3(&self.dir));
-        }
-        let is_done = begun.is_some_and(|begun| begun == revision)
-            && status.as_ref().is_some_and(|status| is_complete(status) && status.checked);
-        let repo = if is_done { hub::connect() } else { hub::online() }?.repo(id, revision)?;
-        if let Some(begun) = begun.filter(|&begun| begun != repo.commit()) {
-            bail!(
-                "{} holds {id} at {begun}, not at {}; leave --revision out to go on with that, or \
-                 name another folder",
-                self.dir.display(),
-                repo.commit()
-            );
-        }
-        let drafters = self.drafters(id == KIMI_K3.id);
-        let extra = drafters.iter().map(|d| d.missing_bytes(&d.dir(&self.dir))).sum();
-        let options = SetupOptions::new(self.store.clone().reserve(extra)).workers(self.workers);
-        let options = self.extent.into_iter().fold(options, SetupOptions::extent);
-        let options = self.budget.into_iter().fold(options, SetupOptions::disk_budget);
-        say!("Looking at {id} at {}.", repo.commit());
-        let setup = Setup::new(&repo, &options)?;
+        let request = &self.request;
+        let source = match request.target()? {
+            Target::Upstream => return self.complete_upstream(),
+            Target::Complete => {
+                self.tell(&format!("{} is complete already.", request.dir.display()))?;
+                return self.add_drafters(request.holds_kimi_k3());
+            }
+            Target::Store(source) => source,
+        };
+        let hub = if source.needs_hub() { hub::online() } else { hub::connect() }?;
+        let repo = request.resolve(&hub, &source)?;
+        say!("Looking at {} at {}.", repo.id(), repo.commit());
+        let setup = request.plan(&repo)?;
         self.describe(&setup)?;
         if !self.dry_run {
             self.download(setup)?;
         }
-        self.add_drafters(id == KIMI_K3.id)
+        self.add_drafters(source.is_kimi_k3())
     }
 
     fn describe(&self, setup: &Setup) -> Result<()> {
@@ -234,29 +192,36 @@ impl Job {
         }
         let (status, evicted) = (setup.plan().status(), setup.plan().evicted_bytes());
         if evicted > 0 {
-            let bytes = size::human(evicted);
+            let bytes = size::decimal(evicted);
             self.tell(&format!(
                 "To drop: {bytes} of the experts used longest ago, for the budget."
             ))?;
-        } else if self.budget.is_some() && status.finished && !status.sparse {
+        } else if self.request.budget.is_some() && status.finished && !status.sparse {
             tracing::warn!("the store is complete, and stays so; --disk-budget has no effect");
         }
         let what = match setup.extent() {
             Extent::Stream => "the spine; each expert follows when it is first used",
             _ => "the whole model",
         };
-        let bytes = size::human(setup.plan().missing_bytes());
+        let bytes = size::decimal(setup.plan().missing_bytes());
         self.tell(&format!("To download: {bytes}, for {what}.\n{}", setup.plan()))
     }
 
     fn download(&self, setup: Setup) -> Result<()> {
         let (extent, is_long) = (setup.extent(), setup.plan().missing_bytes() > 0);
         let download = setup.start()?;
-        download.status().drives.iter().for_each(|drive| care::shield(&drive.folder));
+        download
+            .status()
+            .drives
+            .iter()
+            .for_each(|drive| crate::long_jobs::exclude_from_backups(&drive.folder));
         if self.meta_only {
-            return outln!("The configuration and tokenizer are in {}.", self.dir.display());
+            return outln!(
+                "The configuration and tokenizer are in {}.",
+                self.request.dir.display()
+            );
         }
-        care::stay_awake();
+        crate::long_jobs::keep_awake();
         if is_long {
             say!("You can stop at any time; the same command goes on from there.");
         }
@@ -265,9 +230,9 @@ impl Job {
             .run(&|done, all| downloading.set(done, all), &|done, all| checking.set(done, all))?;
         drop((downloading, checking));
 
-        let dir = terminal::quoted(&self.dir);
+        let dir = terminal::quoted(&self.request.dir);
         outln!("Installed. Run it with `deltafin --model {dir}`.")?;
-        if extent == Extent::Stream && store::status(&self.dir)?.sparse {
+        if extent == Extent::Stream && store::status(&self.request.dir)?.sparse {
             outln!("`deltafin setup --full --model {dir}` downloads the rest, and checks it all.")?;
         }
         Ok(())
@@ -275,47 +240,44 @@ impl Job {
 
     /// What an upstream install has is never downloaded again, and never changed.
     fn complete_upstream(&self) -> Result<()> {
-        let dir = self.dir.display();
-        if self.revision.is_some() || self.repo.as_ref().is_some_and(|repo| repo != KIMI_K3.id) {
-            bail!(
-                "{dir} is an upstream install; name another folder with --model for another model"
-            );
-        }
-        let install = Upstream::open(&self.dir, &compat::open_options())?;
+        let dir = self.request.dir.display();
+
+        let install = Upstream::open(&self.request.dir, &compat::open_options())?;
         let (spine, mut experts) = (install.missing_spine_bytes(), install.missing_experts()?);
         self.tell(&format!(
             "{dir} is an upstream install, which runs in place. It lacks {} experts and {} of its \
              spine.\n`deltafin pack` would make a store of it, with checksums and on several drives.",
             experts.len(),
-            size::human(spine)
+            size::decimal(spine)
         ))?;
         // It may be a streamed install by choice, or have its other experts on an unplugged drive.
-        if self.extent != Some(Extent::Full) && !experts.is_empty() {
+        if self.request.extent != Some(Extent::Full) && !experts.is_empty() {
             self.tell("Missing experts are fetched on first use, or all at once with --full.")?;
             experts.clear();
         }
         if !self.dry_run && !self.meta_only && (spine > 0 || !experts.is_empty()) {
             let online = compat::open_options().hub(hub::online()?);
-            care::stay_awake();
+            crate::long_jobs::keep_awake();
             let bar = Bar::long("Downloading");
             let progress = |done, total| bar.set(done, total);
-            Upstream::open(&self.dir, &online)?.fetch_spine(self.workers, &progress)?;
-            install::fetch_experts(&self.dir, &online, &experts, self.workers, &progress)?;
+            Upstream::open(&self.request.dir, &online)?
+                .fetch_spine(self.request.workers, &progress)?;
+            deltafin_install::fetch_experts(
+                &self.request.dir,
+                &online,
+                &experts,
+                self.request.workers,
+                &progress,
+            )?;
         }
-        self.add_drafters(holds_kimi_k3(&self.dir))
-    }
-
-    /// DSpark reads Kimi K3's hidden states, so it is of no use to another model.
-    fn drafters(&self, is_kimi_k3: bool) -> Vec<Drafter> {
-        let dspark = (self.dspark && is_kimi_k3).then_some(Drafter::DSPARK);
-        dspark.into_iter().chain(Drafter::QWEN.into_iter().filter(|_| self.qwen)).collect()
+        self.add_drafters(self.request.holds_kimi_k3())
     }
 
     fn add_drafters(&self, is_kimi_k3: bool) -> Result<()> {
-        self.drafters(is_kimi_k3).into_iter().try_for_each(|drafter| {
-            let dir = drafter.dir(&self.dir);
+        self.request.drafters(is_kimi_k3).into_iter().try_for_each(|drafter| {
+            let dir = drafter.dir(&self.request.dir);
             if self.dry_run {
-                let bytes = size::human(drafter.missing_bytes(&dir));
+                let bytes = size::decimal(drafter.missing_bytes(&dir));
                 return outln!(
                     "To download: {bytes}, for {} in {}.",
                     drafter.name(),
@@ -334,14 +296,4 @@ impl Job {
         say!("{text}");
         Ok(())
     }
-}
-
-fn is_complete(status: &Status) -> bool {
-    status.finished && status.experts_present == status.experts
-}
-
-fn holds_kimi_k3(dir: &Path) -> bool {
-    let config = KIMI_K3.files().into_iter().find(|file| file.name == "config.json");
-    let meta = deltafin_storage::meta_dir(dir).ok();
-    config.zip(meta).is_some_and(|(config, meta)| config.is_intact_at(&meta.join(&config.name)))
 }

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use deltafin_hub::STARTER;
-use deltafin_storage::{
-    Upstream, Weights, install,
-    store::{self, Repair},
-};
+use deltafin_storage::store::{self, Repair};
+use deltafin_storage::{Upstream, Weights};
 
-use crate::{care, compat, hub, location::ModelArgs, terminal::progress::Bar};
+use crate::location::ModelArgs;
+use crate::terminal::progress::Bar;
+use crate::{compat, hub};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -35,7 +35,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let dir = args.model.existing()?;
-    care::stay_awake();
+    crate::long_jobs::keep_awake();
     if hub::cache().is_ok_and(|cache| cache.find(&STARTER).as_ref() == Some(&dir)) {
         return starter(&dir);
     }
@@ -89,7 +89,7 @@ fn in_place(dir: &Path, args: &Args) -> Result<()> {
     };
     let bar = Bar::long("Verifying");
     let progress = |done, total| bar.set(done, total);
-    let audit = install::audit(dir, &hub::open_options(), repo.as_ref(), &progress)?;
+    let audit = deltafin_install::audit(dir, &hub::open_options(), repo.as_ref(), &progress)?;
     drop(bar);
     audit.problems.iter().for_each(|problem| say!("{problem}"));
     let printed = outln!("{audit}");

@@ -3,11 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use deltafin_storage::{cache::Usage, install};
+use deltafin_cache::Usage;
+use deltafin_sys::size;
 use serde_json::json;
 
 use super::setup::Workers;
-use crate::{care, compat, hub, location::ModelArgs, size, terminal::progress::Bar};
+use crate::location::ModelArgs;
+use crate::terminal::progress::Bar;
+use crate::{compat, hub};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -40,7 +43,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     let dir = args.model.folder()?;
     let options = args.upstream.open_options();
-    let (spec, mut missing) = install::missing_experts(&dir, &options)?;
+    let (spec, mut missing) = deltafin_install::missing_experts(&dir, &options)?;
     let traces = if args.traces.is_empty() { usual_traces(&dir) } else { args.traces };
     if traces.is_empty() && !missing.is_empty() {
         bail!(
@@ -50,7 +53,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         );
     }
     let mut usage = Usage::new(spec.layers(), spec.experts());
-    traces.iter().try_for_each(|trace| install::read_trace(trace, &mut usage))?;
+    traces.iter().try_for_each(|trace| deltafin_install::read_trace(trace, &mut usage))?;
     let uses = |&(layer, expert): &(usize, usize)| usage.count(layer, expert) as u64;
     let absent = missing.len();
     missing.retain(|id| uses(id) > 0);
@@ -59,10 +62,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut fetched = 0;
     let chosen = &missing[..args.fetch.unwrap_or(0).min(missing.len())];
     if !chosen.is_empty() {
-        care::stay_awake();
+        crate::long_jobs::keep_awake();
         let (online, bar) = (options.hub(hub::online()?), Bar::long("Downloading"));
         let progress = |done, total| bar.set(done, total);
-        fetched = install::fetch_experts(&dir, &online, chosen, args.workers.into(), &progress)?;
+        fetched =
+            deltafin_install::fetch_experts(&dir, &online, chosen, args.workers.into(), &progress)?;
         if fetched < chosen.len() {
             say!("The disk budget is used up; `deltafin setup --disk-budget SIZE` changes it.");
         }
@@ -76,7 +80,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let report = json!({ "missing": absent, "wanted": wanted, "fetched": fetched, "top": top });
         return outln!("{report}");
     }
-    let bytes = size::human((missing.len() * spec.expert_bytes()) as u64);
+    let bytes = size::decimal((missing.len() * spec.expert_bytes()) as u64);
     outln!(
         "{absent} experts were not on disk; the traces use {} of them ({bytes}).",
         missing.len()

@@ -1,29 +1,20 @@
 //! Upstream's commands that have no place of their own in ours.
 
-use std::{
-    ops::RangeInclusive,
-    path::{Path, PathBuf},
-};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use deltafin_install::{DrafterFiles, Extent};
 use deltafin_model::{Model, Spine};
-use deltafin_storage::{
-    Upstream,
-    install::{self, Drafter, Extent},
-    sidecar::{self, SCALE4_DIR},
-    store,
-};
+use deltafin_storage::sidecar::{self, SCALE4_DIR};
+use deltafin_storage::{Upstream, store};
+use deltafin_sys::size;
 
-use crate::{
-    commands::{
-        drafters,
-        setup::{Job, Workers},
-    },
-    engine, hub,
-    location::ModelArgs,
-    size,
-    terminal::{self, progress::Bar},
-};
+use crate::commands::drafters;
+use crate::commands::setup::{Installer, Workers};
+use crate::location::ModelArgs;
+use crate::terminal::progress::Bar;
+use crate::{engine, hub, terminal};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -146,7 +137,7 @@ impl ConvertExperts {
         )?;
         drop(bar);
         if is_elsewhere && !is_taken {
-            std::os::unix::fs::symlink(&out, &usual).with_context(|| {
+            deltafin_sys::file::symlink(&out, &usual).with_context(|| {
                 format!("cannot make the link {}; move {} there", usual.display(), out.display())
             })?;
         }
@@ -222,32 +213,38 @@ fn layer_range(text: &str) -> Result<RangeInclusive<usize>, &'static str> {
 impl FetchWeights {
     fn run(self) -> Result<()> {
         let dir = self.model.folder()?;
-        let mut job = Job::new(&dir, self.workers.into());
+        let mut installer = Installer::new(&dir, self.workers.into());
         let is_whole = !self.spine_only && self.layers.is_empty();
-        job.extent = Some(if is_whole { Extent::Full } else { Extent::Stream });
-        job.dry_run = self.dry_run;
-        job.run()?;
+        installer.request.extent = Some(if is_whole { Extent::Full } else { Extent::Stream });
+        installer.dry_run = self.dry_run;
+        installer.run()?;
         if self.layers.is_empty() {
             return Ok(());
         }
-        let (spec, mut missing) = match install::missing_experts(&dir, &super::open_options()) {
-            Err(_) if self.dry_run => return outln!("Those layers' experts would follow."),
-            found => found?,
-        };
+        let (spec, mut missing) =
+            match deltafin_install::missing_experts(&dir, &super::open_options()) {
+                Err(_) if self.dry_run => return outln!("Those layers' experts would follow."),
+                found => found?,
+            };
         let (has, asked) = (spec.layers(), &self.layers);
         if asked.iter().any(|range| !has.contains(range.start()) || !has.contains(range.end())) {
             let dir = terminal::quoted(&dir);
             bail!("{dir} has experts in layers {} to {}; name only those", has.start, has.end - 1);
         }
         missing.retain(|(layer, _)| asked.iter().any(|range| range.contains(layer)));
-        let bytes = size::human((missing.len() * spec.expert_bytes()) as u64);
+        let bytes = size::decimal((missing.len() * spec.expert_bytes()) as u64);
         if self.dry_run {
             return outln!("To download: {bytes}, for {} experts of those layers.", missing.len());
         }
         let (online, bar) = (super::open_options().hub(hub::online()?), Bar::long("Downloading"));
         let progress = |done, total| bar.set(done, total);
-        let count =
-            install::fetch_experts(&dir, &online, &missing, self.workers.into(), &progress)?;
+        let count = deltafin_install::fetch_experts(
+            &dir,
+            &online,
+            &missing,
+            self.workers.into(),
+            &progress,
+        )?;
         drop(bar);
         outln!("Fetched {count} of the {} experts that those layers lacked.", missing.len())
     }
@@ -272,9 +269,9 @@ pub(crate) struct SetupK3 {
 
 impl SetupK3 {
     fn run(self) -> Result<()> {
-        let mut job = Job::new(&self.model.folder()?, self.workers.into());
-        (job.meta_only, job.dry_run) = (self.meta_only, self.check);
-        job.run()
+        let mut installer = Installer::new(&self.model.folder()?, self.workers.into());
+        (installer.meta_only, installer.dry_run) = (self.meta_only, self.check);
+        installer.run()
     }
 }
 
@@ -296,9 +293,9 @@ impl SetupDspark {
     fn run(self) -> Result<()> {
         let dir = match self.destination {
             Some(dir) => dir,
-            None => Drafter::DSPARK.dir(&self.model.folder()?),
+            None => DrafterFiles::DSPARK.dir(&self.model.folder()?),
         };
         let action = if self.check { drafters::check } else { drafters::install };
-        action(Drafter::DSPARK, &dir)
+        action(DrafterFiles::DSPARK, &dir)
     }
 }

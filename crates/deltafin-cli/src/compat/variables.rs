@@ -1,13 +1,17 @@
 //! The `K3_*` variables. Those that are not named here tuned the old engine, and are ignored.
 
-use std::{env, ffi::OsString};
+use std::env;
+use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 use clap::error::ErrorKind;
 use deltafin_hub::{HubBuilder, KIMI_K3};
 use deltafin_storage::OpenOptions;
+use deltafin_sys::size;
 
-use crate::{drafting::Choice, hub::variable, location::path_variable, size};
+use crate::drafting::Choice;
+use crate::hub::variable;
+use crate::location::path_variable;
 
 /// A variable, the flag that it stands for, and that flag's value for the variable's.
 type Mapping = (&'static str, &'static str, fn(String) -> Option<String>);

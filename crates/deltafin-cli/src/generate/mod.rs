@@ -5,23 +5,25 @@ mod settings;
 mod trace;
 mod view;
 
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
-use deltafin_engine::{Engine, Event, Request};
-use deltafin_model::{LayerRoutes, Model, Settings, Stats, Step, StopReason};
-use deltafin_spec::{DrafterStats, Generation, Session};
-use deltafin_text::{Prompt, Reply, StopStrings};
+use crossbeam_channel::RecvTimeoutError;
+use deltafin_engine::{Engine, Event, Request, TokenDetail};
+use deltafin_model::{DrafterStats, LayerRoutes, Model, Settings, Stats, StopReason};
+use deltafin_text::{Reply, StopStrings};
 
 use self::report::LayerProfile;
+use crate::engine::EngineArgs;
+use crate::interrupt::Catch;
+use crate::terminal::progress::Bar;
+
 pub(crate) use self::{
     report::totals,
     settings::SamplingArgs,
     trace::{RouterTrace, TraceArgs},
     view::ReplyView,
 };
-use crate::{engine::EngineArgs, interrupt::Catch, terminal::progress::Bar};
 
 /// How soon Ctrl-C is noticed while the engine says nothing.
 const POLL: Duration = Duration::from_millis(20);
@@ -44,7 +46,6 @@ pub(crate) struct InstrumentArgs {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Ending {
     Model(StopReason),
-    StopString,
     Interrupted,
 }
 
@@ -53,8 +54,8 @@ impl Ending {
         match self {
             Self::Model(StopReason::MaxNew) => "max_new",
             Self::Model(StopReason::ContextFull) => "context_full",
+            Self::Model(StopReason::StopString) => "stop",
             Self::Model(_) => "eos",
-            Self::StopString => "stop",
             Self::Interrupted => "interrupted",
         }
     }
@@ -63,16 +64,23 @@ impl Ending {
 pub(crate) struct Outcome {
     pub(crate) ending: Ending,
     pub(crate) stats: Stats,
+    /// The whole turn, if it was a chat.
+    pub(crate) reply: Option<Reply>,
     drafters: Vec<DrafterStats>,
     profile: Option<LayerProfile>,
+}
+
+/// More of an answer.
+pub(crate) enum Piece<'a> {
+    /// A token, for a request that watches them. Its text follows.
+    Token(&'a TokenDetail),
+    Text(Vec<deltafin_text::Event>),
 }
 
 /// Runs generations, one after another, with the same settings.
 pub(crate) struct Driver {
     settings: Settings,
-    /// Each answer's reader takes a copy.
-    pub(crate) stops: StopStrings,
-    stop_strings: Vec<String>,
+
     stats: bool,
     layer_profile: bool,
     trace: Option<RouterTrace>,
@@ -88,7 +96,9 @@ struct Watch<'a> {
 
 impl Watch<'_> {
     fn progress(&self, done: f64) {
-        self.bar.iter().for_each(|bar| bar.set((done * 1e6) as u64, 1_000_000));
+        if let Some(bar) = &self.bar {
+            bar.set((done * 1e6) as u64, 1_000_000);
+        }
     }
 
     fn wants_layers(&self) -> bool {
@@ -96,7 +106,9 @@ impl Watch<'_> {
     }
 
     fn layer(&mut self, took: Duration, routes: Vec<LayerRoutes>, stats: &Stats) -> Result<()> {
-        self.profile.iter_mut().for_each(|profile| profile.record(took, stats));
+        if let Some(profile) = &mut self.profile {
+            profile.record(took, stats);
+        }
         let ends_pass = routes.last().is_some_and(|last| last.layer + 1 == self.layers);
         self.trace.as_mut().map_or(Ok(()), |trace| trace.record(routes, ends_pass))
     }
@@ -109,72 +121,34 @@ impl Driver {
         sampling: &mut SamplingArgs,
         instruments: &InstrumentArgs,
     ) -> Result<Self> {
-        let stops = StopStrings::new(&sampling.stop)?;
+        StopStrings::new(&sampling.stop)?;
         let trace = RouterTrace::open(&instruments.trace, &engine.model)?;
         Ok(Self {
             settings: sampling.settle().trace_routes(trace.is_some()),
             stats: instruments.stats,
             layer_profile: instruments.layer_profile,
-            stop_strings: sampling.stop.clone(),
-            stops,
+
             trace,
         })
     }
 
-    /// Continues `prompt` until the model, a limit or Ctrl-C ends it, or `on_token` says that it has
-    /// met a stop string.
-    pub(crate) fn generate(
-        &mut self,
-        model: &Model,
-        session: &mut Session,
-        (prompt, prediction): (&[u32], &[u32]),
-        stop: &Catch,
-        mut on_token: impl FnMut(u32, &Generation) -> Result<bool>,
-    ) -> Result<Outcome> {
-        let mut generation = session.generate_like(prompt, &self.settings, prediction)?;
-        let mut watch = self.watch(model);
-        let ending = loop {
-            let began = Instant::now();
-            match generation.step()? {
-                Step::Working { done } => {
-                    watch.progress(done);
-                    if watch.wants_layers() {
-                        watch.layer(
-                            began.elapsed(),
-                            generation.take_routes(),
-                            &generation.stats(),
-                        )?;
-                    }
-                }
-                Step::Token(id) => {
-                    watch.bar = None;
-                    if on_token(id, &generation)? {
-                        break Ending::StopString;
-                    }
-                }
-                Step::Done(reason) => break Ending::Model(reason),
-                _ => {}
-            }
-            if stop.is_requested() {
-                break Ending::Interrupted;
-            }
-        };
-        let drafters = generation.drafters().to_vec();
-        Ok(Outcome { ending, stats: generation.stats(), drafters, profile: watch.profile })
+    /// Whether it records every layer's routes, which a prompt that is not computed again has none of.
+    pub(crate) fn is_tracing(&self) -> bool {
+        self.trace.is_some()
     }
 
-    /// Has `engine` answer a chat turn, and shows it, until it ends or Ctrl-C ends it.
-    pub(crate) fn converse(
+    /// Has `engine` answer `request`, until the answer ends or Ctrl-C ends it.
+    pub(crate) fn generate(
         &mut self,
         engine: &Engine,
-        prompt: Prompt,
+        request: Request,
         stop: &Catch,
-        view: &mut ReplyView,
-    ) -> Result<(Outcome, Option<Reply>)> {
-        let request =
-            Request::chat(prompt).settings(self.settings.clone()).stop(self.stop_strings.clone());
+        mut show: impl FnMut(Piece) -> Result<()>,
+    ) -> Result<Outcome> {
+        let request = request.settings(self.settings.clone());
         // No other request can suffer, so the engine waits for the screen and the trace.
-        let (mut watch, (sender, events)) = (self.watch(engine.model()), mpsc::sync_channel(0));
+        let (mut watch, (sender, events)) =
+            (self.watch(engine.model()), crossbeam_channel::bounded(0));
         let request = request.watch_layers(watch.wants_layers());
         let ticket = engine.submit(request, move |event| _ = sender.send(event))?;
         let outcome = loop {
@@ -184,13 +158,17 @@ impl Driver {
             match events.recv_timeout(POLL) {
                 Ok(Event::Prefill { done }) => watch.progress(done.into()),
                 Ok(Event::Layer { took, routes, stats }) => watch.layer(took, routes, &stats)?,
+                Ok(Event::TokenDetail(detail)) => {
+                    watch.bar = None;
+                    show(Piece::Token(&detail))?;
+                }
                 Ok(Event::Token { text, .. }) => {
                     watch.bar = None;
-                    view.show(text)?;
+                    show(Piece::Text(text))?;
                 }
                 Ok(Event::Finished { text, outcome, .. }) => {
                     watch.bar = None;
-                    view.show(text)?;
+                    show(Piece::Text(text))?;
                     break *outcome;
                 }
                 Ok(Event::Failed(error)) => return Err(error.into()),
@@ -198,13 +176,9 @@ impl Driver {
                 Err(RecvTimeoutError::Disconnected) => Err(deltafin_engine::Error::Stopped)?,
             }
         };
-        let deltafin_engine::Outcome { stop: reason, reply, stats, drafters, .. } = outcome;
-        let ending = match reason {
-            Some(reason) => Ending::Model(reason),
-            None if stop.is_requested() => Ending::Interrupted,
-            None => Ending::StopString,
-        };
-        Ok((Outcome { ending, stats, drafters, profile: watch.profile }, reply))
+        let deltafin_engine::Outcome { stop, reply, stats, drafters, .. } = outcome;
+        let ending = stop.map_or(Ending::Interrupted, Ending::Model);
+        Ok(Outcome { ending, stats, reply, drafters, profile: watch.profile })
     }
 
     fn watch(&mut self, model: &Model) -> Watch<'_> {

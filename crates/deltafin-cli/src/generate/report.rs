@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use deltafin_model::Stats;
-use deltafin_spec::DrafterStats;
-
-use crate::size;
+use deltafin_model::{DrafterStats, Stats};
+use deltafin_sys::size;
 
 fn ratio(a: f64, b: f64) -> f64 {
     if b > 0.0 { a / b } else { 0.0 }
@@ -29,7 +27,7 @@ pub(crate) fn totals(stats: &Stats) -> String {
 
 /// Where the time went, and what the cache and each drive did.
 pub(super) fn summary(stats: &Stats, drafters: &[DrafterStats]) -> String {
-    let Stats { time, cache_hits, cache_misses, guesses, guesses_used, .. } = stats;
+    let Stats { time, cache_hits, cache_misses, prefetches, prefetches_used, .. } = stats;
     let total = time.spine_s + time.spine_wait_s + time.experts_s + time.expert_wait_s;
     let share = |seconds: f64| format!("{seconds:.3}s ({:.0}%)", 100.0 * ratio(seconds, total));
     let mut lines = vec![
@@ -41,22 +39,24 @@ pub(super) fn summary(stats: &Stats, drafters: &[DrafterStats]) -> String {
             share(time.spine_wait_s),
         ),
         format!(
-            "[prefill] tokens={} reused={} first_token={:.3}s speed={:.2} token/s read={}",
+            "[prefill] tokens={} reused={} first_token={:.3}s speed={:.2} token/s read={} spine_read={}",
             stats.prompt_tokens,
             stats.cached_tokens,
             stats.first_token_s,
             stats.prefill_tok_s,
-            size::human(stats.prefill_expert_bytes),
+            size::decimal(stats.prefill_expert_bytes),
+            size::decimal(stats.prefill_spine_bytes),
         ),
         format!(
-            "[decode] tokens={} speed={:.4} token/s read={}",
+            "[decode] tokens={} speed={:.4} token/s read={} spine_read={}",
             stats.generated.saturating_sub(1),
             stats.decode_tok_s,
-            size::human(stats.decode_expert_bytes),
+            size::decimal(stats.decode_expert_bytes),
+            size::decimal(stats.decode_spine_bytes),
         ),
         format!(
             "[cache] hits={cache_hits} misses={cache_misses} hit_rate={:.1}% \
-             lookahead_used={guesses_used}/{guesses}",
+             lookahead_used={prefetches_used}/{prefetches}",
             100.0 * ratio(*cache_hits as f64, (cache_hits + cache_misses) as f64),
         ),
     ];
@@ -69,8 +69,8 @@ pub(super) fn summary(stats: &Stats, drafters: &[DrafterStats]) -> String {
         format!(
             "[drive] busy={:.0}% read={} rate_while_busy={}/s path={}",
             100.0 * ratio(drive.busy_s, total.max(stats.elapsed_s)).min(1.0),
-            size::human(drive.bytes),
-            size::human(ratio(drive.bytes as f64, drive.busy_s) as u64),
+            size::decimal(drive.bytes),
+            size::decimal(ratio(drive.bytes as f64, drive.busy_s) as u64),
             drive.path.display(),
         )
     }));

@@ -1,7 +1,5 @@
 //! The flags that shape an answer.
 
-use std::hash::{BuildHasher, RandomState};
-
 use deltafin_model::Settings;
 use deltafin_text::{ChatRequest, Message, ReasoningEffort};
 
@@ -45,7 +43,7 @@ impl SamplingArgs {
     /// Picks a seed if one is needed, and says what the user would not expect.
     pub(super) fn settle(&mut self) -> Settings {
         if self.temperature > 0.0 && self.seed.is_none() {
-            let seed = RandomState::new().hash_one(()) >> 32;
+            let seed = deltafin_sys::random_u64() >> 32;
             say!("Sampling with --seed {seed}.");
             self.seed = Some(seed);
         } else if self.temperature == 0.0 && (self.top_p < 1.0 || self.top_k > 0) {
@@ -56,6 +54,7 @@ impl SamplingArgs {
             .temperature(self.temperature)
             .top_p(self.top_p)
             .top_k(self.top_k)
+            .stop(&self.stop)
             .seed(self.seed.unwrap_or_default());
         match self.thinking_budget {
             Some(tokens) => settings.thinking_budget(tokens),

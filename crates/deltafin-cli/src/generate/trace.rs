@@ -1,15 +1,13 @@
 //! `--router-trace`: the experts that each layer chose, in upstream's format.
 
-use std::{
-    fs::{File, OpenOptions},
-    io::{self, Write},
-    mem,
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
-};
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::mem;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use deltafin_model::LayerRoutes;
+use deltafin_sys::file::OpenOptionsExt;
 use serde_json::json;
 
 use crate::location::ModelArgs;
@@ -65,7 +63,7 @@ impl RouterTrace {
         };
         // The routes tell much about the text, so the file is private and is never reached by a link.
         let mut options = OpenOptions::new();
-        options.append(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        options.append(true).create(true).private().no_follow();
         let file = options.open(&path).map_err(|error| failure(&path, &error))?;
         Ok(Some(Self {
             path,

@@ -114,7 +114,10 @@ pub(crate) fn describe(error: &anyhow::Error) -> String {
             message = format!("{message}: {cause}");
         }
     }
-    message
+    match error.chain().find_map(crate::hints::flags_for) {
+        Some(flags) => format!("{message} ({flags})"),
+        None => message,
+    }
 }
 
 #[cfg(test)]

@@ -1,14 +1,11 @@
 //! Progress bars with the time left. They are drawn on stderr, and only if that is a terminal.
 
-use std::{
-    io::{self, IsTerminal},
-    sync::{LazyLock, Mutex, OnceLock},
-    time::{Duration, Instant},
-};
+use std::io::{self, IsTerminal};
+use std::sync::{LazyLock, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
+use deltafin_sys::size::decimal;
 use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-
-use crate::size::human;
 
 const LOG_EVERY: Duration = Duration::from_secs(60);
 
@@ -88,7 +85,7 @@ fn summary(done: u64, total: u64, rate: f64) -> String {
     let left = HumanDuration(Duration::from_secs(
         (total.saturating_sub(done) as f64 / rate).min(1e10) as u64,
     ));
-    format!("{} of {}, {}/s, {left} left", human(done), human(total), human(rate as u64))
+    format!("{} of {}, {}/s, {left} left", decimal(done), decimal(total), decimal(rate as u64))
 }
 
 impl Drop for Bar {

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::iter::from_fn;
+
+use crossbeam_channel::Sender;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::folder::Folder;
 use super::key::Key;
-use super::shelf::Shelf;
+use super::lru::PartLru;
 use super::{Part, size_of_part};
 
 /// How long the index may lag behind what other processes do in the folder.
@@ -24,14 +24,14 @@ const FILE_OVERHEAD: u64 = 8192;
 pub(super) struct Disk {
     folder: Folder,
     /// Whether this process has written or read each file, and so knows it to be sound.
-    index: Shelf<bool>,
+    index: PartLru<bool>,
     scanned: Instant,
     /// Parts that are in the index and not yet in the folder.
     pending: Arc<Mutex<HashMap<Key, Part>>>,
-    chores: Sender<Chore>,
+    tasks: Sender<Task>,
 }
 
-enum Chore {
+enum Task {
     Remove(Key),
     /// Writes the part if it is pending, and marks it as just used.
     Keep(Key),
@@ -40,13 +40,14 @@ enum Chore {
 
 impl Disk {
     pub(super) fn open(dir: PathBuf, budget: u64) -> io::Result<Self> {
-        let (folder, pending, (chores, queue)) = (Folder(dir), Arc::default(), mpsc::channel());
+        let (folder, pending, (tasks, queue)) =
+            (Folder(dir), Arc::default(), crossbeam_channel::unbounded());
         folder.create()?;
         let shared = (folder.clone(), Arc::clone(&pending));
         let writer = thread::Builder::new().name("snapshots".into());
         writer.spawn(move || work(&shared.0, &shared.1, queue.into_iter()))?;
-        let (index, scanned) = (Shelf::new(budget), Instant::now());
-        let mut disk = Self { folder, index, scanned, pending, chores };
+        let (index, scanned) = (PartLru::new(budget), Instant::now());
+        let mut disk = Self { folder, index, scanned, pending, tasks };
         disk.scan()?;
         Ok(disk)
     }
@@ -99,29 +100,31 @@ impl Disk {
 
     pub(super) fn forget(&mut self, key: &Key) {
         self.index.remove(key);
-        _ = self.chores.send(Chore::Remove(*key));
+        _ = self.tasks.send(Task::Remove(*key));
     }
 
     /// Marks these parts as used, in this order. Each comes with its size, and with its contents
     /// unless the file [is sound](Self::has_sound).
     pub(super) fn keep(&mut self, parts: &[(Key, u64, Option<Part>)]) {
         let is_new: Vec<_> = parts.iter().map(|(key, ..)| !self.has_sound(key)).collect();
-        parts.iter().for_each(|(key, bytes, _)| self.index.put(*key, true, bytes + FILE_OVERHEAD));
+        for (key, bytes, _) in parts {
+            self.index.put(*key, true, bytes + FILE_OVERHEAD);
+        }
         self.trim();
         for ((key, _, part), is_new) in parts.iter().zip(is_new) {
             if self.has(key) {
-                self.pending
-                    .lock()
-                    .extend(part.clone().filter(|_| is_new).map(|part| (*key, part)));
-                _ = self.chores.send(Chore::Keep(*key));
+                if is_new && let Some(part) = part {
+                    self.pending.lock().insert(*key, part.clone());
+                }
+                _ = self.tasks.send(Task::Keep(*key));
             }
         }
     }
 
     /// Waits until everything is written.
     pub(super) fn flush(&self) {
-        let (report, done) = mpsc::channel();
-        _ = self.chores.send(Chore::Report(report));
+        let (report, done) = crossbeam_channel::unbounded();
+        _ = self.tasks.send(Task::Report(report));
         _ = done.recv();
     }
 
@@ -134,7 +137,7 @@ impl Disk {
     }
 
     fn scan(&mut self) -> io::Result<()> {
-        let mut index = Shelf::new(self.budget());
+        let mut index = PartLru::new(self.budget());
         self.scanned = Instant::now();
         for (key, bytes) in self.folder.list()? {
             index.put(key, self.has_sound(&key), bytes.next_multiple_of(FILE_OVERHEAD / 2));
@@ -145,8 +148,9 @@ impl Disk {
     }
 
     fn trim(&mut self) {
-        from_fn(|| self.index.pop_excess())
-            .for_each(|key| _ = self.chores.send(Chore::Remove(key)));
+        while let Some(key) = self.index.pop_excess() {
+            _ = self.tasks.send(Task::Remove(key));
+        }
     }
 }
 
@@ -156,13 +160,13 @@ impl Drop for Disk {
     }
 }
 
-fn work(folder: &Folder, pending: &Mutex<HashMap<Key, Part>>, chores: impl Iterator<Item = Chore>) {
+fn work(folder: &Folder, pending: &Mutex<HashMap<Key, Part>>, tasks: impl Iterator<Item = Task>) {
     let (mut clock, mut has_warned) = (SystemTime::UNIX_EPOCH, false);
-    for chore in chores {
-        match chore {
-            Chore::Remove(key) => folder.remove(&key),
-            Chore::Report(done) => _ = done.send(()),
-            Chore::Keep(key) => {
+    for task in tasks {
+        match task {
+            Task::Remove(key) => folder.remove(&key),
+            Task::Report(done) => _ = done.send(()),
+            Task::Keep(key) => {
                 let part = pending.lock().get(&key).cloned();
                 if let Some(part) = part {
                     if let Err(error) = folder.write(&key, &part)
@@ -183,7 +187,7 @@ fn work(folder: &Folder, pending: &Mutex<HashMap<Key, Part>>, chores: impl Itera
 pub(super) fn warn_unusable(folder: &Folder, error: &io::Error) {
     tracing::warn!(
         "snapshots cannot be kept in {}, which changes only the speed: {error}; name another folder \
-         with `--prefix-cache-dir`, or pass `--prefix-cache-disk 0`",
+         for the prefix cache, or give it no disk space",
         folder.0.display()
     );
 }

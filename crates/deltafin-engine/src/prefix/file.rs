@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 
 use crc_fast::{CrcAlgorithm, Digest};
-use deltafin_model::internal::Saved;
+use deltafin_model::Saved;
 
 use super::key::Key;
 
@@ -77,6 +77,7 @@ fn ensure(is_sound: bool) -> io::Result<()> {
 }
 
 /// Reads `bytes` as the file that they claim to be.
+#[cfg(feature = "fuzzing")]
 pub fn fuzz_snapshot(bytes: &[u8]) {
     let key = bytes.get(12..44).and_then(|key| key.try_into().ok()).unwrap_or_default();
     _ = read(bytes, bytes.len() as u64, &key);

@@ -1,12 +1,12 @@
 //! The folder of snapshots, with a file for each part. Files of other names are left alone.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use deltafin_model::internal::Saved;
+use deltafin_model::Saved;
 
 use super::file;
 use super::key::Key;
@@ -20,7 +20,7 @@ pub(super) struct Folder(pub(super) PathBuf);
 
 impl Folder {
     pub(super) fn create(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)
+        deltafin_sys::file::create_private_dir(&self.0)
     }
 
     pub(super) fn path(&self, key: &Key) -> PathBuf {
@@ -60,12 +60,9 @@ impl Folder {
     /// A file appears whole or not at all. It is not synced, since its checksum shows any loss.
     pub(super) fn write(&self, key: &Key, arrays: &[Saved]) -> io::Result<()> {
         self.create()?;
-        let path = self.path(key);
-        let part = path.with_added_extension(format!("{}.part", std::process::id()));
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&part)?;
-        file::write(BufWriter::new(file), key, arrays)
-            .and_then(|()| fs::rename(&part, &path))
-            .inspect_err(|_| _ = fs::remove_file(&part))
+        deltafin_sys::file::replace_with(&self.path(key), |new| {
+            file::write(BufWriter::new(new), key, arrays)
+        })
     }
 
     pub(super) fn touch(&self, key: &Key, time: SystemTime) {

@@ -2,28 +2,30 @@
 //!
 //! A snapshot is a set of *parts*, each named by the tokens that it follows from: a part for each
 //! page of attention's entries, one for K3's recurrence, one for the logits at a prompt's end, and
-//! DSpark's pages. Texts with a common prefix share its pages. A part is always marked as used
+//! a drafter's pages. Texts with a common prefix share its pages. A part is always marked as used
 //! before the pages that it builds on, so those outlast it.
 
 mod disk;
 mod file;
 mod folder;
 mod key;
-mod shelf;
+mod lru;
 mod tiers;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use deltafin_model::internal::{Answer, PAGE, Saved, StateBytes};
-use deltafin_model::{DSpark, DSparkCache, Error, Model, Sequence};
+use deltafin_model::internal::{PAGE, RequestState, StateBytes};
+use deltafin_model::{Input, Model, Saved, Sequence};
+use deltafin_spec::DrafterState;
 
+#[cfg(feature = "fuzzing")]
 pub use self::file::fuzz_snapshot;
 use self::key::{Chain, Key, Kind};
-use self::tiers::{Offer, Tiers};
+use self::tiers::{NewPart, Tiers};
 
 /// The most snapshots that a pass takes inside one prompt.
-const MOST_LANDMARKS: u64 = 8;
+const MOST_SNAPSHOT_POSITIONS: u64 = 8;
 /// Unless it is told otherwise, memory holds this many snapshots and pages, in at most one part in
 /// `MEMORY_ONE_IN` of what is spare.
 const ENOUGH: (u64, u64) = (64, 512);
@@ -50,8 +52,7 @@ pub(crate) struct Found {
     pub(crate) sequence: Sequence,
     /// Present if the sequence has the whole text.
     pub(crate) logits: Option<Vec<f32>>,
-    /// Absent if DSpark did not follow the text when it was computed.
-    pub(crate) dspark: Option<DSparkCache>,
+
     /// The tokens in the whole pages that the text shares with an earlier one.
     pub(crate) shared: usize,
 }
@@ -78,7 +79,7 @@ impl PrefixCache {
 
     /// The bytes that sequences and passes could have if it gave way.
     pub(crate) fn yields(&self) -> u64 {
-        if self.model.plan().card.is_some() { 0 } else { self.tiers.memory_held() }
+        if self.model.plan().vram.is_some() { 0 } else { self.tiers.memory_held() }
     }
 
     /// Gives some memory back. Returns whether it had any.
@@ -87,15 +88,15 @@ impl PrefixCache {
     }
 
     /// The memory that a pass needs for each snapshot that it takes inside a prompt.
-    pub(crate) fn bytes_per_landmark(&self) -> u64 {
+    pub(crate) fn bytes_per_snapshot(&self) -> u64 {
         if self.tiers.budget() > 0 { self.sizes.recurrence } else { 0 }
     }
 
     /// How many of those are worth taking, with `room` bytes to spare.
-    pub(crate) fn landmarks_within(&self, room: u64) -> usize {
+    pub(crate) fn snapshots_within(&self, room: u64) -> usize {
         let storable = self.tiers.budget() / 2 / (self.sizes.recurrence + self.sizes.page).max(1);
         let affordable = room.checked_div(self.sizes.recurrence).unwrap_or(u64::MAX);
-        storable.min(affordable).min(MOST_LANDMARKS) as usize
+        storable.min(affordable).min(MOST_SNAPSHOT_POSITIONS) as usize
     }
 
     /// How far a text of `len` tokens will get from the snapshots of a prompt of `own` tokens, with
@@ -103,7 +104,7 @@ impl PrefixCache {
     pub(crate) fn reach(
         &self,
         own: usize,
-        landmarks: impl Iterator<Item = usize>,
+        snapshot_positions: impl Iterator<Item = usize>,
         shared: usize,
         len: usize,
     ) -> usize {
@@ -112,20 +113,23 @@ impl PrefixCache {
         }
         let limit = shared.min(len - 1);
         let pages = (self.sizes.recurrence == 0).then_some(limit / PAGE * PAGE);
-        let inside = landmarks.take(self.landmarks_within(u64::MAX)).filter(|&at| at <= limit);
+        let inside =
+            snapshot_positions.take(self.snapshots_within(u64::MAX)).filter(|&at| at <= limit);
         inside.chain(pages).chain((own == shared).then_some(own)).max().unwrap_or(0)
     }
 
-    /// How many of `ids` need not be computed.
-    pub(crate) fn longest(&self, ids: &[u32]) -> usize {
-        self.search(&Chain::new(self.model.fingerprint(), ids), ids.len()).0
+    /// How many positions of `input` need not be computed.
+    pub(crate) fn longest(&self, input: &Input) -> usize {
+        self.search(&Chain::new(self.model.fingerprint(), input), input.ids().len()).0
     }
 
-    /// Restores as much of `ids` as it can. A part that is damaged is dropped, and a shorter
-    /// snapshot is used.
-    pub(crate) fn find(&mut self, ids: &[u32], dspark: Option<&DSpark>) -> Found {
-        self.tiers.disk.iter_mut().for_each(disk::Disk::refresh);
-        let chain = Chain::new(self.model.fingerprint(), ids);
+    /// Restores as much of `input` as it can, and the same of a drafter's state. A part that is
+    /// damaged is dropped, and a shorter snapshot is used.
+    pub(crate) fn find(&mut self, input: &Input, drafter: Option<&mut dyn DrafterState>) -> Found {
+        if let Some(disk) = &mut self.tiers.disk {
+            disk.refresh();
+        }
+        let (chain, ids) = (Chain::new(self.model.fingerprint(), input), input.ids());
         let (sequence, logits, shared) = loop {
             let (len, shared) = self.search(&chain, ids.len());
             if len == 0 {
@@ -135,73 +139,84 @@ impl PrefixCache {
                 break (sequence, logits, shared);
             }
         };
-        let dspark = dspark.and_then(|dspark| {
-            let (chain, len) = (Chain::new(dspark.fingerprint(), ids), sequence.len());
-            let pages = self.fetch(chain.pages(len).map(|key| (key, dspark.page_bytes())))?;
-            dspark.restore(len, &pages.iter().map(|(.., part)| &**part).collect::<Vec<_>>()).ok()
-        });
-        Found { sequence, logits, dspark, shared }
+        if let Some(drafter) = drafter
+            && self.restore_drafter(input, sequence.len(), drafter).is_none()
+        {
+            drafter.miss_prefix();
+        }
+        Found { sequence, logits, shared }
     }
 
-    /// Keeps the state of `answer`, and that at each of the ascending `lengths`, where the
+    fn restore_drafter(
+        &mut self,
+        input: &Input,
+        len: usize,
+        drafter: &mut dyn DrafterState,
+    ) -> Option<()> {
+        let (chain, bytes) = (Chain::new(drafter.fingerprint(), input), drafter.page_bytes());
+        let pages = self.fetch(chain.pages(len).map(|key| (key, bytes)))?;
+        drafter.restore(len, &pages.iter().map(|(.., part)| &**part).collect::<Vec<_>>()).ok()
+    }
+
+    /// Keeps the state of `request`, and that at each of the ascending `lengths`, where the
     /// recurrence was as `kept` has it.
     pub(crate) fn save(
         &mut self,
-        answer: &mut Answer,
-        dspark: Option<&DSparkCache>,
+        request: &mut RequestState,
+        drafter: Option<&mut dyn DrafterState>,
         lengths: &[usize],
         kept: Vec<Vec<Saved>>,
     ) {
-        answer.drop_mark();
-        let answer = &*answer;
-        let Some(sequence) = answer.sequence().filter(|sequence| !sequence.is_empty()) else {
+        request.clear_rollback_point();
+        let request = &*request;
+        let Some(sequence) = request.sequence().filter(|sequence| !sequence.is_empty()) else {
             return;
         };
-        let (len, ids, sizes) = (sequence.len(), answer.tokens(), self.sizes);
+        let (len, input, sizes) = (sequence.len(), request.input(), self.sizes);
         if self.essential_bytes(len) > self.tiers.budget() {
             if self.tiers.budget() > 0 && !std::mem::replace(&mut self.has_warned, true) {
                 tracing::warn!(
                     "a text of {len} tokens is too long for the prefix cache, so its next turn \
-                     computes it again; raise `--prefix-cache` or `--prefix-cache-disk`"
+                     computes it again; give the prefix cache more memory or disk space"
                 );
             }
             return;
         }
-        let chain = Chain::new(self.model.fingerprint(), ids);
-        let mut offers: Vec<Offer<'_>> = Vec::new();
+        let chain = Chain::new(self.model.fingerprint(), input);
+        let mut new_parts: Vec<NewPart<'_>> = Vec::new();
         for (&at, state) in lengths.iter().zip(kept) {
-            offers.push((
+            new_parts.push((
                 chain.key(Kind::Recurrence, at),
                 sizes.recurrence,
                 Box::new(|| Ok(state)),
             ));
         }
-        if answer.generated() == 0 && len == ids.len() {
-            let logits = || Ok(vec![Saved::copy_of(answer.logits())]);
-            offers.push((chain.key(Kind::Logits, len), self.logit_bytes(), Box::new(logits)));
+        if request.generated() == 0 && len == input.ids().len() {
+            let logits = || Ok(vec![Saved::copy_of(request.logits())]);
+            new_parts.push((chain.key(Kind::Logits, len), self.logit_bytes(), Box::new(logits)));
         }
         if sizes.recurrence > 0 {
             let state = Box::new(|| sequence.save_recurrence());
-            offers.push((chain.key(Kind::Recurrence, len), sizes.recurrence, state));
+            new_parts.push((chain.key(Kind::Recurrence, len), sizes.recurrence, state));
         }
 
         // A page that ends inside a longer one is a part of its own, since its name is another.
         let ends = lengths.iter().copied().filter(|at| at % PAGE > 0).chain([len]);
         let ends = ends.chain((1..len.div_ceil(PAGE)).rev().map(|page| page * PAGE));
-        let dspark = dspark.filter(|cache| cache.positions() >= len).map(|cache| {
-            (Chain::new(cache.dspark().fingerprint(), ids), cache.dspark().page_bytes(), cache)
-        });
+        let drafter = drafter
+            .filter(|drafter| drafter.positions() >= len)
+            .map(|drafter| (Chain::new(drafter.fingerprint(), input), &*drafter));
         for end in ends {
             let page = (end - 1) / PAGE;
-            if let Some((chain, bytes, cache)) = &dspark {
-                let cache = *cache;
-                let entries = Box::new(move || cache.save_page(page));
-                offers.push((chain.key(Kind::Page, end), *bytes, entries));
+            if let Some((chain, drafter)) = &drafter {
+                let drafter = *drafter;
+                let entries = Box::new(move || drafter.save_page(page));
+                new_parts.push((chain.key(Kind::Page, end), drafter.page_bytes(), entries));
             }
             let entries = Box::new(move || sequence.save_page(page));
-            offers.push((chain.key(Kind::Page, end), sizes.page, entries));
+            new_parts.push((chain.key(Kind::Page, end), sizes.page, entries));
         }
-        if let Err(error) = self.tiers.keep(offers, self.essential_bytes(len)) {
+        if let Err(error) = self.tiers.keep(new_parts, self.essential_bytes(len)) {
             tracing::warn!("going on without a snapshot, which changes only the speed: {error}");
         }
     }
@@ -240,7 +255,7 @@ impl PrefixCache {
         let sequence = match self.model.restore(len, pages, state) {
             Ok(sequence) => sequence,
             // Computing it needs no less, and that is where the shortage is dealt with.
-            Err(Error::Memory { .. } | Error::CardMemory { .. } | Error::GpuFull) => {
+            Err(error) if error.is_out_of_memory() => {
                 return Some((self.model.sequence(), None));
             }
             Err(_) => {
@@ -248,12 +263,12 @@ impl PrefixCache {
                 return None;
             }
         };
-        let offer = |(key, bytes, part): (Key, u64, Part)| -> Offer<'_> {
+        let new_part = |(key, bytes, part): (Key, u64, Part)| -> NewPart<'_> {
             (key, bytes, Box::new(move || Ok(part.to_vec())))
         };
         _ = self
             .tiers
-            .keep(parts.into_iter().rev().map(offer).collect(), self.essential_bytes(len));
+            .keep(parts.into_iter().rev().map(new_part).collect(), self.essential_bytes(len));
         Some((sequence, logits))
     }
 

@@ -2,24 +2,25 @@
 
 use std::path::PathBuf;
 
-use deltafin_model::internal::{Lease, Saved};
+use deltafin_model::Saved;
+use deltafin_model::internal::Lease;
 use deltafin_model::{Model, Result};
 
 use super::Part;
 use super::disk::{self, Disk};
 use super::folder::Folder;
 use super::key::Key;
-use super::shelf::Shelf;
+use super::lru::PartLru;
 
 pub(super) struct Tiers {
-    memory: Shelf<Part>,
+    memory: PartLru<Part>,
     pub(super) disk: Option<Disk>,
     /// For `memory`, and for what waits to be written.
     lease: Lease,
 }
 
 /// A part that is to be kept: its key, its size, and how to get it if a tier lacks it.
-pub(super) type Offer<'a> = (Key, u64, Box<dyn FnOnce() -> Result<Vec<Saved>> + 'a>);
+pub(super) type NewPart<'a> = (Key, u64, Box<dyn FnOnce() -> Result<Vec<Saved>> + 'a>);
 
 impl Tiers {
     pub(super) fn new(model: &Model, memory: u64, disk: Option<(PathBuf, u64)>) -> Self {
@@ -27,7 +28,7 @@ impl Tiers {
             let opened = Disk::open(dir.clone(), budget);
             opened.inspect_err(|error| disk::warn_unusable(&Folder(dir), error)).ok()
         });
-        Self { memory: Shelf::new(memory), disk, lease: model.lease_ram() }
+        Self { memory: PartLru::new(memory), disk, lease: model.lease_ram() }
     }
 
     /// The larger tier's.
@@ -59,7 +60,7 @@ impl Tiers {
 
     /// Keeps the parts in each tier that can hold the `essential` bytes among them. Those that come
     /// first will be the first to go.
-    pub(super) fn keep(&mut self, offers: Vec<Offer<'_>>, essential: u64) -> Result<()> {
+    pub(super) fn keep(&mut self, new_parts: Vec<NewPart<'_>>, essential: u64) -> Result<()> {
         let to_memory = essential <= self.memory.budget;
         let disk = self.disk.as_ref().filter(|disk| essential <= disk.budget());
         let is_missing = |key: &Key| {
@@ -67,18 +68,26 @@ impl Tiers {
             is_needed && self.memory.peek(key).is_none()
         };
         // The expert cache gives way before the copies are made, as far as it can.
-        let new: u64 =
-            offers.iter().filter(|offer| is_missing(&offer.0)).map(|offer| offer.1).sum();
+        let new: u64 = new_parts
+            .iter()
+            .filter(|new_part| is_missing(&new_part.0))
+            .map(|new_part| new_part.1)
+            .sum();
         _ = self.lease.resize(self.memory_held() + new);
         let mut parts = Vec::new();
-        for (key, bytes, make) in offers {
+        for (key, bytes, make) in new_parts {
             let made = is_missing(&key).then(make).transpose()?.map(Part::from);
             parts.push((key, bytes, made.or_else(|| self.memory.peek(&key).cloned())));
         }
-        let mut disk = self.disk.as_mut().filter(|disk| essential <= disk.budget());
-        disk.iter_mut().for_each(|disk| disk.keep(&parts));
-        for (key, bytes, part) in parts.into_iter().filter(|_| to_memory) {
-            part.into_iter().for_each(|part| self.memory.put(key, part, bytes));
+        if let Some(disk) = &mut self.disk
+            && essential <= disk.budget()
+        {
+            disk.keep(&parts);
+        }
+        for (key, bytes, part) in parts {
+            if to_memory && let Some(part) = part {
+                self.memory.put(key, part, bytes);
+            }
         }
         while self.memory.pop_excess().is_some() {}
         self.settle_memory();

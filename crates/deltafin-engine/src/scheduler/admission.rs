@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use deltafin_model::Input;
+
 use super::{Running, Scheduler};
 use crate::job::Job;
 
 /// The most answers that are under way at once.
-const MOST_ACTIVE: usize = 32;
+pub(super) const MOST_ACTIVE: usize = 32;
 
 impl Scheduler {
     /// Starts jobs in the order of their arrival, while there is memory.
@@ -15,7 +17,7 @@ impl Scheduler {
         while self.active().count() < MOST_ACTIVE
             && let Some(mut job) = self.waiting.remove(next)
         {
-            let is_led = |leader| self.active().any(|j| j.age == leader && j.is_prefilling());
+            let is_led = |leader| self.active().any(|j| j.age == leader && j.state.is_prefilling());
             if job.leader.is_some_and(is_led) {
                 self.waiting.insert(next, job);
                 next += 1;
@@ -35,48 +37,51 @@ impl Scheduler {
     }
 
     fn start(&mut self, mut job: Job) {
-        let mut drafters = self.drafters.lend();
-        let dspark = drafters.dspark().map(|drafter| &drafter.dspark);
-        let found = self.cache.find(job.answer.tokens(), dspark);
-        job.answer.resume(found.sequence, found.logits);
+        let mut speculation = self.speculation.lend();
+        let found = self.cache.find(job.state.input(), speculation.state());
+
+        job.state.resume(found.sequence, found.logits);
         // Where this prompt parts from an earlier one, a third may well part too.
-        job.add_landmark(found.shared);
-        job.begin(drafters, found.dspark);
-        self.speak(job);
+        job.add_snapshot_position(found.shared);
+        job.begin(speculation);
+        self.emit(job);
     }
 
     /// A job that is about to leave a snapshot which is worth waiting for: one that saves at least
     /// half as many tokens as that job has yet to compute.
     fn leader_for(&self, job: &Job) -> Option<(u64, usize)> {
-        let (ids, mut cached) = (job.answer.tokens(), None);
-        let mut leaders = self.active().filter(|other| other.is_prefilling());
+        let (input, mut cached) = (job.state.input(), None);
+        let mut leaders = self.active().filter(|other| other.state.is_prefilling());
         let leader = leaders.find(|leader| {
-            let own = leader.answer.tokens();
-            let shared = ids.iter().zip(own).take_while(|(a, b)| a == b).count();
-            let reach = self.cache.reach(own.len(), leader.landmarks(), shared, ids.len());
-            let cached = *cached.get_or_insert_with(|| self.cache.longest(ids));
-            2 * reach.saturating_sub(cached) >= leader.answer.waiting()
+            let (own, len) = (leader.state.tokens().len(), input.ids().len());
+            let shared = input.shared_len(leader.state.input());
+            let reach = self.cache.reach(own, leader.snapshot_positions(), shared, len);
+            let cached = *cached.get_or_insert_with(|| self.cache.longest(input));
+            2 * reach.saturating_sub(cached) >= leader.state.waiting()
         });
         leader.map(|leader| leader.age)
     }
 
     fn parked_for(&self, job: &Job) -> Option<usize> {
-        let ids = job.answer.tokens();
-        let index = self.parked.iter().position(|parked| parked.remains.answer.tokens() == ids)?;
-        (job.answer.generated() == 0 && self.cache.longest(ids) < ids.len()).then_some(index)
+        let (input, len) = (job.state.input(), job.state.tokens().len());
+        let is_same = |other: &Input| other.ids().len() == len && other.shared_len(input) == len;
+        let index = self.parked.iter().position(|parked| is_same(parked.finished.state.input()))?;
+        (job.state.generated() == 0 && self.cache.longest(input) < len).then_some(index)
     }
 
     /// Has `job` go on with the prefill of a request that was given up, at the layer where it stopped.
     fn unpark(&mut self, mut job: Job, index: usize) {
         let Some(parked) = self.parked.remove(index) else { return self.start(job) };
-        job.answer.take_over(parked.remains.answer);
-        job.keeping = parked.remains.keeping;
-        job.begin(self.drafters.lend(), parked.remains.dspark);
+        job.state.take_over(parked.finished.state);
+        job.snapshots = parked.finished.snapshots;
+        let mut speculation = self.speculation.lend();
+        speculation.take_over(parked.finished.speculation);
+        job.begin(speculation);
         match parked.pass {
             Some(pass) => {
                 self.prompts.push(Running { pass, jobs: vec![job], took: Duration::ZERO })
             }
-            None => self.speak(job),
+            None => self.emit(job),
         }
     }
 }

@@ -3,6 +3,8 @@
 
 use std::mem::take;
 
+use deltafin_model::internal::Speculator;
+
 use super::Scheduler;
 use super::planning::SHORT_PROMPT;
 use crate::job::Job;
@@ -14,15 +16,15 @@ impl Scheduler {
     /// Whether `job` can start without crowding those that have.
     pub(super) fn make_room_to_admit(&mut self, job: &Job) -> bool {
         let need = |job: &Job| {
-            let tokens = (job.answer.tokens().len() + FIRST_TOKENS).min(self.model.max_context());
-            self.model.memory_for(tokens, job.answer.waiting().min(SHORT_PROMPT))
+            let tokens = (job.state.tokens().len() + FIRST_TOKENS).min(self.model.max_context());
+            self.model.memory_for(tokens, job.state.waiting().min(SHORT_PROMPT))
         };
         let (own, others) = (need(job), self.active().map(need).sum::<u64>());
         if others == 0 {
             while self.model.free_memory() < own && self.release_some() {}
             // The drafters too, if the snapshot could not even be restored beside them.
-            let least = self.model.memory_for(job.answer.tokens().len(), 1);
-            while self.model.free_memory() < least && self.drafters.release_memory() {}
+            let least = self.model.memory_for(job.state.tokens().len(), 1);
+            while self.model.free_memory() < least && self.speculation.release_memory() {}
             return true;
         }
         !self.is_crowded && own + others <= self.capacity && self.make_room(own)
@@ -48,29 +50,29 @@ impl Scheduler {
         self.ready.sort_by_key(|job| job.age);
         let Some(mut job) = self.ready.pop() else { return };
         if !self.ready.is_empty() {
-            return self.send_back(job);
+            return self.preempt(job);
         }
-        if job.drafters.release_memory() {
-            job.answer.tap(job.drafters.taps());
+        if job.speculation.release_memory() {
+            job.state.capture_for(&job.speculation);
             return self.ready.push(job);
         }
-        if self.drafters.release_memory() {
+        if self.speculation.release_memory() {
             return self.ready.push(job);
         }
-        job.is_suspect = true;
-        let tokens = job.answer.tokens_that_fit(self.model.free_memory()).max(1);
+        // If this pass fails too, the job has failed.
+        job.state.make_last_try();
+        let tokens = job.state.tokens_that_fit(self.model.free_memory()).max(1);
         let running = self.launch(vec![(job, tokens)], 0);
         let unfinished = self.run_layer(running);
         self.prompts.extend(unfinished);
     }
 
     /// Returns a job to the head of the queue. It goes on from its snapshot, if that lasts.
-    fn send_back(&mut self, mut job: Job) {
-        let mut drafters = take(&mut job.drafters);
-        let dspark = drafters.dspark().and_then(|drafter| drafter.cache.take());
-        self.cache.save(&mut job.answer, dspark.as_ref(), &[], Vec::new());
-        job.answer.take_back(None);
-        self.drafters.take_back(drafters);
+    fn preempt(&mut self, mut job: Job) {
+        let mut speculation = take(&mut job.speculation);
+        self.cache.save(&mut job.state, speculation.state(), &[], Vec::new());
+        job.state.take_back(None);
+        self.speculation.take_back(&mut speculation);
         self.waiting.push_front(job);
         self.is_crowded = true;
     }

@@ -6,6 +6,8 @@
 
 mod admission;
 mod endings;
+#[cfg(feature = "invariants")]
+mod invariants;
 mod memory;
 mod planning;
 
@@ -15,31 +17,42 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use deltafin_model::internal::Answer;
+use crossbeam_channel::Receiver;
+use deltafin_model::internal::Speculator;
 use deltafin_model::{Model, Pass};
-use deltafin_spec::{Drafters, PassCosts};
+use deltafin_spec::{Drafters, Speculation};
 
 use self::endings::Parked;
 use crate::Error;
-use crate::desk::Desk;
 use crate::job::Job;
 use crate::prefix::PrefixCache;
+use crate::status::SharedStatus;
 
 /// How often an idle engine lets go of what it no longer needs.
 const IDLE_TICK: Duration = Duration::from_secs(5);
 
+/// What reaches the engine's thread from its callers.
+pub(crate) enum Message {
+    /// The answers to one request.
+    Jobs(Vec<Job>),
+    Stop,
+}
+
 pub(crate) struct Scheduler {
     model: Model,
-    desk: Arc<Desk>,
+    shared: Arc<SharedStatus>,
+    inbox: Receiver<Message>,
     cache: PrefixCache,
-    drafters: Drafters,
-    costs: PassCosts,
+    /// The drafters, which are lent to each job.
+    speculation: Speculation,
     /// The memory that was free for sequences and passes before any job.
     capacity: u64,
     /// Whether a request can arrive while another runs.
     has_queue: bool,
     /// Jobs that hold no memory, oldest first.
     waiting: VecDeque<Job>,
+    /// How many of the jobs that the status counts as waiting have left the inbox.
+    reported_waiting: usize,
     /// Jobs between passes.
     ready: Vec<Job>,
     quick: Option<Running>,
@@ -61,62 +74,79 @@ struct Running {
 impl Scheduler {
     pub(crate) fn new(
         model: Model,
-        desk: Arc<Desk>,
+        shared: Arc<SharedStatus>,
+        inbox: Receiver<Message>,
         cache: PrefixCache,
         drafters: Drafters,
         has_queue: bool,
     ) -> Self {
-        let (costs, waiting, ready, quick, prompts, parked, lead, is_crowded) = Default::default();
-        let capacity = model.free_memory();
         Self {
+            capacity: model.free_memory(),
             model,
-            desk,
+            shared,
+            inbox,
             cache,
-            drafters,
-            costs,
-            capacity,
+            speculation: Speculation::new(drafters),
             has_queue,
-            waiting,
-            ready,
-            quick,
-            prompts,
-            parked,
-            lead,
-            is_crowded,
+            waiting: VecDeque::new(),
+            reported_waiting: 0,
+            ready: Vec::new(),
+            quick: None,
+            prompts: Vec::new(),
+            parked: VecDeque::new(),
+            lead: 0.0,
+            is_crowded: false,
         }
     }
 
     pub(crate) fn run(mut self) {
-        while self.visit_desk() {
+        while self.receive() {
             // The jobs in hand fail as they are dropped. The others are as they were.
             if catch_unwind(AssertUnwindSafe(|| self.step())).is_err() {
                 tracing::error!("the engine has recovered from a bug; please report it");
             }
+            #[cfg(feature = "invariants")]
+            self.check_invariants();
         }
         let running = self.quick.take().into_iter().chain(take(&mut self.prompts));
         let jobs = running.flat_map(|running| running.jobs).chain(take(&mut self.ready));
-        jobs.chain(take(&mut self.waiting)).for_each(|mut job| job.line.fail(Error::Stopped));
+        for mut job in jobs.chain(take(&mut self.waiting)) {
+            job.output.fail(Error::Stopped);
+        }
     }
 
     /// Reports, waits for work if there is none, and takes new jobs. Returns whether to go on.
-    fn visit_desk(&mut self) -> bool {
+    fn receive(&mut self) -> bool {
         self.cache.settle_memory();
-        let desk = Arc::clone(&self.desk);
-        let mut state = desk.state.lock();
-        let status = &mut state.status;
-        status.waiting = self.waiting.len();
-        status.prefilling = self.active().filter(|job| job.is_prefilling()).count();
-        status.decoding = self.active().count() - status.prefilling;
-        [status.prefix_memory_bytes, status.prefix_disk_bytes] = self.cache.bytes();
-        let is_idle = status.waiting + status.prefilling + status.decoding == 0;
-        if is_idle && status.alive && state.inbox.is_empty() {
-            state.step_began = None;
-            desk.bell.wait_for(&mut state, IDLE_TICK);
+        let is_idle = self.waiting.is_empty() && self.active().next().is_none();
+        self.report(is_idle);
+        let mut message = if is_idle {
+            self.inbox.recv_timeout(IDLE_TICK).ok()
+        } else {
+            self.inbox.try_recv().ok()
+        };
+        while let Some(Message::Jobs(jobs)) = message {
+            self.reported_waiting += jobs.len();
+            self.waiting.extend(jobs);
+            message = self.inbox.try_recv().ok();
         }
-        self.waiting.extend(state.inbox.drain(..));
-        state.status.waiting = self.waiting.len();
-        state.step_began = Some(Instant::now()).filter(|_| state.status.alive);
-        state.status.alive
+        let goes_on = message.is_none();
+        self.shared.state.lock().step_began = goes_on.then(Instant::now);
+        goes_on
+    }
+
+    fn report(&mut self, is_idle: bool) {
+        let prefilling = self.active().filter(|job| job.state.is_prefilling()).count();
+        let (decoding, waiting) = (self.active().count() - prefilling, self.waiting.len());
+        let mut state = self.shared.state.lock();
+        let status = &mut state.status;
+        status.waiting =
+            status.waiting + waiting - std::mem::replace(&mut self.reported_waiting, waiting);
+        (status.prefilling, status.decoding) = (prefilling, decoding);
+        [status.prefix_memory_bytes, status.prefix_disk_bytes] = self.cache.bytes();
+        if is_idle {
+            state.step_began = None;
+        }
     }
 
     fn step(&mut self) {
@@ -146,7 +176,9 @@ impl Scheduler {
         let began = Instant::now();
         let running = match self.plan_prompt_pass() {
             Some(new) => {
-                self.prompts.iter_mut().for_each(|running| running.took = Duration::ZERO);
+                for running in &mut self.prompts {
+                    running.took = Duration::ZERO;
+                }
                 new
             }
             None => match (0..self.prompts.len()).min_by_key(|&index| self.prompts[index].took) {
@@ -164,7 +196,7 @@ impl Scheduler {
     fn run_layer(&mut self, mut running: Running) -> Option<Running> {
         let began = Instant::now();
         if let Err(error) = running.pass.advance() {
-            self.recover(running, &error);
+            self.recover(running, error);
             return None;
         }
         let (took, share) = (began.elapsed(), running.jobs.len() as u32);
@@ -181,37 +213,42 @@ impl Scheduler {
 
     fn end_pass(&mut self, Running { pass, jobs, took }: Running) {
         let (began, rows) = (Instant::now(), pass.rows());
-        let is_decoding = |answer: &Answer| answer.generated() > 0 && answer.waiting() == 1;
-        let only_decodes = jobs.iter().all(|job| is_decoding(&job.answer));
+        let only_decodes = jobs.iter().all(|job| job.state.is_decoding());
         let outputs = match pass.finish() {
             Ok(outputs) => outputs,
-            Err(error) => return jobs.into_iter().for_each(|job| self.fail(job, &error)),
+            Err(error) => {
+                let error = Arc::new(error);
+                for job in jobs {
+                    self.fail(job, &error);
+                }
+                return;
+            }
         };
-        self.desk.count(|status| {
+        self.shared.count(|status| {
             status.passes += 1;
             status.last_error = None;
         });
         for (mut job, mut output) in jobs.into_iter().zip(outputs) {
-            let (was_prefilling, kept) = (job.is_prefilling(), output.sequence.take_kept());
-            job.take_in(output);
-            let lengths = take(&mut job.keeping).lengths;
+            let (was_prefilling, kept) =
+                (job.state.is_prefilling(), output.sequence.take_snapshots());
+            job.end_pass(output);
+            let lengths = take(&mut job.snapshots).lengths;
             if was_prefilling {
-                let dspark = job.drafters.dspark().and_then(|drafter| drafter.cache.as_ref());
-                self.cache.save(&mut job.answer, dspark, &lengths, kept);
+                self.cache.save(&mut job.state, job.speculation.state(), &lengths, kept);
             }
-            self.speak(job);
+            self.emit(job);
         }
         if only_decodes {
-            self.costs.record(rows, took + began.elapsed());
+            self.speculation.pass_timed(rows, took + began.elapsed());
         }
     }
 
     /// Sends the tokens that are ready, after which the job has ended or is ready for a pass.
-    fn speak(&mut self, mut job: Job) {
-        match job.speak(&self.model) {
+    fn emit(&mut self, mut job: Job) {
+        match job.emit() {
             Ok(false) => self.ready.push(job),
             Ok(true) => self.finish(job, None),
-            Err(error) => self.fail(job, &error),
+            Err(error) => self.fail(job, &Arc::new(error)),
         }
     }
 

@@ -4,10 +4,13 @@ use std::fs;
 
 use deltafin_engine::{Engine, Error, Event, Request};
 use deltafin_model::text::{ChatRequest, FinishReason, Message};
-use deltafin_model::{Model, Settings, StopReason};
+use deltafin_model::{Model, Settings};
 use deltafin_tests::Sandbox;
 
 use crate::*;
+use crate::exactly;
+
+
 
 fn is_token(event: &Event) -> bool {
     matches!(event, Event::Token { .. })
@@ -26,7 +29,7 @@ fn what_cannot_work_is_refused_before_the_queue() {
         good().choices(0),
         good().choices(17),
         good().logprobs(21),
-        good().stop(vec![String::new()]),
+        good().settings(Settings::default().stop([""])),
         good().settings(Settings::default().logit_bias(vec![(9999, 1.0)])),
     ] {
         assert!(matches!(refusal(request), Error::Invalid(_)));
@@ -55,11 +58,17 @@ fn a_stop_string_inside_an_accepted_draft_cuts_the_text_and_the_state_exactly() 
         let whole = cold(model, request.clone());
         let text = &whole.choices[0].content;
         let stop: String = text.chars().skip(text.chars().count() / 2).take(3).collect();
-        let drafters = Drafters::default().with(ContextDrafter::default()).width(Width::Fixed(30));
+        let drafters = Drafters::default()
+            .with(ContextDrafter::default())
+            .draft_length(DraftLength::Fixed(30));
         let engine = Engine::builder(model).drafters(drafters).start().unwrap();
-        let cut = checked(&engine, request.stop(vec![stop.clone()]).prediction(whole.ids()));
+        let request = exactly(request, model, Settings::default().max_new(24).stop([&stop]));
+        let cut = checked(&engine, request.prediction(whole.ids()));
         assert_eq!(cut.choices[0].content, text.split(&stop).next().unwrap());
-        assert_eq!((cut.outcome().reason, cut.outcome().stop), (FinishReason::Stop, None));
+        assert_eq!(
+            (cut.outcome().reason, cut.outcome().stop),
+            (FinishReason::Stop, Some(StopReason::StopString))
+        );
         let so_far = [ids(4, 10), cut.ids()].concat();
         assert_eq!(checked(&engine, raw(model, so_far.clone(), 2)).cached, so_far.len() - 1);
     }
@@ -105,7 +114,7 @@ fn a_failure_is_an_event_and_the_next_request_works() {
     for asked in ask_together(&engine, [3, 9, 99].map(|len| raw(&model, ids(1, len), 2).choices(2)))
     {
         let found = asked.wait();
-        assert!(matches!(found.error, Some(Error::Failed(_))) && found.choices.is_empty());
+        assert!(matches!(found.error, Some(Error::Model(_))) && found.choices.is_empty());
     }
     assert!(engine.status().last_error.unwrap().contains("model-00005"));
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 use deltafin_engine::{Engine, Error, Event, MAX_TOP_LOGPROBS, Outcome, Request, Ticket, Token};
 use deltafin_model::text::{self, ChatRequest, Message, Prompt};
 use deltafin_model::{DSpark, Model, Settings, Spine};
-use deltafin_spec::{ContextDrafter, DSparkDrafter, Drafters, Width};
+use deltafin_spec::{ContextDrafter, DSparkDrafter, DraftLength, Drafters};
 use deltafin_tests::fixture;
 
 /// Tiny K3, which has a recurrence, and the tiny starter, which has attention alone.
@@ -31,7 +31,7 @@ fn engine(model: &Model) -> Engine {
 fn eager_dspark(model: &Model) -> Drafters {
     let dspark = DSpark::open(model, fixture("tiny-dspark").as_ref(), Spine::Auto).unwrap();
     let drafters = Drafters::default().with(ContextDrafter::default());
-    drafters.with(DSparkDrafter::new(&dspark)).width(Width::Eager)
+    drafters.with(DSparkDrafter::new(&dspark)).draft_length(DraftLength::Eager)
 }
 
 /// Ordinary ids of either model, different for each seed.

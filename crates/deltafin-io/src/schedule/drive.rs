@@ -83,8 +83,9 @@ pub struct DriveStats {
 pub(super) struct Drive {
     pub(super) stats: DriveStats,
     pub(super) reads: usize,
-    pub(super) demand_reads: usize,
-    bytes_in_flight: usize,
+    /// Those among them that are sure to be used.
+    pub(super) sure_reads: usize,
+    pub(super) bytes_in_flight: usize,
     /// When the reads in flight should all be done.
     due: f64,
     /// Busy time has been counted up to here.
@@ -125,7 +126,7 @@ impl Drive {
             (self.counted, self.due) = (now, now);
         }
         self.reads += 1;
-        self.demand_reads += usize::from(priority == Priority::Demand);
+        self.sure_reads += usize::from(priority != Priority::Prefetch);
         self.bytes_in_flight += bytes;
         self.due += bytes as f64 * cost;
         self.passed_over = 0.0;
@@ -137,7 +138,7 @@ impl Drive {
         let seconds = (now - self.counted).max(0.0);
         self.counted = now;
         self.reads -= 1;
-        self.demand_reads -= usize::from(priority == Priority::Demand);
+        self.sure_reads -= usize::from(priority != Priority::Prefetch);
         self.bytes_in_flight -= bytes;
         self.stats.busy += Duration::try_from_secs_f64(seconds).unwrap_or_default();
         self.foresee();

@@ -5,13 +5,13 @@ use std::ops::Range;
 use super::{DriveSet, Outcome};
 use crate::{BLOCK, Cause, CopyFailure, Location, Piece, ReadError, ReadPlan};
 
-/// A piece without a checksum is cut so that drives can share the job and guesses give way soon.
-const PARTS_A_JOB: usize = 16;
+/// A piece without a checksum is cut so that drives can share the job and prefetches give way soon.
+const PARTS_PER_JOB: usize = 16;
 const SHORTEST_PART: usize = 128 << 10;
 const LONGEST_PART: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Progress {
+pub(super) enum PartState {
     Pending,
     Reading { drive: usize, late_at: f64 },
     Done,
@@ -25,7 +25,7 @@ pub(super) struct Part {
     pub(super) len: usize,
     /// The drives that may be asked for it.
     pub(super) holders: DriveSet,
-    pub(super) progress: Progress,
+    pub(super) state: PartState,
 }
 
 struct Attempt {
@@ -55,16 +55,17 @@ impl<T: AsRef<ReadPlan>> Job<T> {
     pub(super) fn new(id: u64, serial: u64, tag: T, volumes: &[DriveSet]) -> Self {
         let plan = tag.as_ref();
         let bytes = plan.payload_bytes();
-        let step = (bytes / PARTS_A_JOB).clamp(SHORTEST_PART, LONGEST_PART).next_multiple_of(BLOCK);
-        let mut parts = Vec::with_capacity(plan.pieces.len().max(PARTS_A_JOB + 1));
+        let step =
+            (bytes / PARTS_PER_JOB).clamp(SHORTEST_PART, LONGEST_PART).next_multiple_of(BLOCK);
+        let mut parts = Vec::with_capacity(plan.pieces.len().max(PARTS_PER_JOB + 1));
         for (index, piece) in plan.pieces.iter().enumerate() {
             let holders = piece.copies.iter().map(|copy| drives_of(copy, volumes));
             let holders = holders.fold(DriveSet::default(), DriveSet::union);
             let (mut at, end) = (piece.at, piece.at + piece.len);
             while at < end {
-                let whole = piece.checksum.is_some() || end - at < step + step / 4;
+                let whole = piece.check.is_some() || end - at < step + step / 4;
                 let len = if whole { end - at } else { step - at % BLOCK };
-                parts.push(Part { piece: index, at, len, holders, progress: Progress::Pending });
+                parts.push(Part { piece: index, at, len, holders, state: PartState::Pending });
                 at += len;
             }
         }
@@ -79,7 +80,7 @@ impl<T: AsRef<ReadPlan>> Job<T> {
     pub(super) fn waiting(&self) -> impl Iterator<Item = (usize, &Part)> {
         let open = self.pending > 0 && self.stopped.is_none();
         let parts = if open { &self.parts[..] } else { &[] };
-        parts.iter().enumerate().filter(|(_, part)| part.progress == Progress::Pending)
+        parts.iter().enumerate().filter(|(_, part)| part.state == PartState::Pending)
     }
 
     pub(super) fn is_over(&self) -> bool {
@@ -126,7 +127,7 @@ impl<T: AsRef<ReadPlan>> Job<T> {
         let follows = |&index: &usize| {
             let (before, part) = (&self.parts[index - 1], &self.parts[index]);
             bytes += part.len;
-            part.progress == Progress::Pending
+            part.state == PartState::Pending
                 && part.holders == head.holders
                 && bytes <= budget
                 && part.at <= (before.at + before.len).next_multiple_of(BLOCK)

@@ -6,6 +6,8 @@
 //! roughly in order, and a slow drive works only on what will not be waited for.
 
 mod drive;
+#[cfg(test)]
+mod invariants;
 mod job;
 #[cfg(test)]
 mod tests;
@@ -17,16 +19,22 @@ pub(crate) use drive::DriveSet;
 pub use drive::DriveStats;
 
 use self::drive::Drive;
-use self::job::{Job, Progress};
-use crate::{Cause, CopyFailure, Location, MAX_DRIVES, ReadError, ReadPlan};
+use self::job::{Job, PartState};
+use crate::{Cause, Check, CopyFailure, Location, MAX_DRIVES, ReadError, ReadPlan};
 
 /// Reads in flight on each drive. One keeps it busy while the other is replaced; the
 /// kernel splits each into many commands, and a third only delays the first.
 pub(crate) const DEPTH: usize = 2;
-/// A read cannot be taken back, so a guess goes in this many reads, and demand waits for little.
-const READS_A_GUESS: usize = 4;
-/// For the same reason, a drive is given no more guesses than it reads in this time, or one part.
-const GUESS_SECONDS: f64 = 1e-3;
+/// A read cannot be taken back, so a prefetch goes in this many reads, and demand waits for little.
+const READS_PER_PREFETCH: usize = 4;
+/// For the same reason, a drive is given no more prefetches than it reads in this time, or one part.
+const PREFETCH_SECONDS: f64 = 1e-3;
+/// A job of more bytes than the first goes in reads of the second, and so does all read-ahead. Demand
+/// then waits for little, and several threads share the checking.
+const LONG_JOB: usize = 32 << 20;
+const SHORT_READ: usize = 4 << 20;
+/// Seconds a byte for moving a job to other memory, which a late read must be worth.
+const COPY_COST: f64 = 5e-10;
 /// Seconds a byte, until some drive has been timed.
 const FIRST_COST: f64 = 1e-8;
 
@@ -35,8 +43,10 @@ const FIRST_COST: f64 = 1e-8;
 pub enum Priority {
     /// Someone is waiting, or will be.
     Demand,
-    /// To be read only by drives that have no demand to serve.
-    Guess,
+    /// Sure to be needed, after what is demanded now.
+    ReadAhead,
+    /// Perhaps to be needed, and so read only by drives that have nothing else to do.
+    Prefetch,
 }
 
 /// How a job ended.
@@ -53,7 +63,7 @@ pub enum Outcome {
 /// How far a job has got, as shares of its bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
-pub struct Headway {
+pub struct JobProgress {
     /// What the drives have read.
     pub read: f64,
     /// What they have begun, and must finish even if the job is cancelled.
@@ -61,11 +71,11 @@ pub struct Headway {
 }
 
 /// One part's bytes in the slot.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Span {
     pub(crate) at: usize,
     pub(crate) len: usize,
-    pub(crate) checksum: Option<u32>,
+    pub(crate) check: Check,
 }
 
 /// One request to a drive.
@@ -86,6 +96,8 @@ pub(crate) struct Read {
 
 /// What the end of a read led to.
 pub(crate) struct Completion<T> {
+    /// The sound bytes that it brought.
+    pub(crate) bytes: usize,
     /// The job's tag and outcome, if this was its last read.
     pub(crate) ended: Option<(T, Outcome)>,
     /// A copy that failed, with its volume, where another is being tried.
@@ -104,14 +116,14 @@ pub(crate) struct Scheduler<T> {
     volumes: Vec<DriveSet>,
     drives: Vec<Drive>,
     /// The jobs of each priority, oldest first.
-    queues: [Vec<Job<T>>; 2],
+    queues: [Vec<Job<T>>; 3],
     serials: u64,
 }
 
 impl<T: AsRef<ReadPlan>> Scheduler<T> {
     pub(crate) fn new(volumes: Vec<DriveSet>, drives: usize) -> Self {
         let drives = vec![Drive::default(); drives];
-        Self { volumes, drives, queues: [Vec::new(), Vec::new()], serials: 0 }
+        Self { volumes, drives, queues: Default::default(), serials: 0 }
     }
 
     pub(crate) fn stats(&self) -> Vec<DriveStats> {
@@ -130,10 +142,12 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
         self.end_if_over(queue, self.queues[queue].len() - 1)
     }
 
-    /// Makes a guess the latest demand.
+    /// Makes a job the latest demand, unless it is demanded already.
     pub(crate) fn promote(&mut self, id: u64) {
-        let [demand, guesses] = &mut self.queues;
-        demand.extend(guesses.extract_if(.., |job| job.id == id));
+        let [demand, others @ ..] = &mut self.queues;
+        for queue in others {
+            demand.extend(queue.extract_if(.., |job| job.id == id));
+        }
     }
 
     /// Starts no more reads for a job, and ends it at once if it has none in flight.
@@ -144,15 +158,15 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
     }
 
     /// Estimates how far a job has got.
-    pub(crate) fn headway(&self, id: u64, now: f64) -> Headway {
+    pub(crate) fn progress(&self, id: u64, now: f64) -> JobProgress {
         let Some(job) = self.queues.iter().flatten().find(|job| job.id == id) else {
-            return Headway::default();
+            return JobProgress::default();
         };
         let mut begun = 0;
         let mut in_flight = [0; MAX_DRIVES];
-        for part in job.parts.iter().filter(|part| part.progress != Progress::Pending) {
+        for part in job.parts.iter().filter(|part| part.state != PartState::Pending) {
             begun += part.len;
-            if let Progress::Reading { drive, .. } = part.progress {
+            if let PartState::Reading { drive, .. } = part.state {
                 in_flight[drive] += part.len;
             }
         }
@@ -161,12 +175,16 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
         };
         let left: f64 = self.drives.iter().zip(in_flight).map(left).sum();
         let bytes = job.bytes as f64;
-        Headway { read: (begun as f64 - left) / bytes, committed: left / bytes }
+        JobProgress { read: (begun as f64 - left) / bytes, committed: left / bytes }
     }
 
     /// The next read to start. Call it until it gives `None`, after every change and, where there
     /// are several drives, as time passes.
     pub(crate) fn next(&mut self, now: f64) -> Option<Read> {
+        // Every step ends with a call of this.
+        #[cfg(test)]
+        self.check_invariants();
+
         // A drive that has not been timed is taken for the best, so that it gets a first read.
         let best = self.drives.iter().filter_map(Drive::cost).reduce(f64::min);
         let mut costs = [0.0; MAX_DRIVES];
@@ -180,10 +198,11 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
         let Share { priority, job, first_part, budget } = share;
         let job = &mut self.queues[priority as usize][job];
         let budget = match priority {
-            Priority::Demand => budget,
-            Priority::Guess => {
-                let brief = (GUESS_SECONDS / DEPTH as f64 / costs[drive]) as usize;
-                budget.min(brief).min(job.bytes / READS_A_GUESS)
+            Priority::Demand if job.bytes <= LONG_JOB => budget,
+            Priority::Demand | Priority::ReadAhead => budget.min(SHORT_READ),
+            Priority::Prefetch => {
+                let brief = (PREFETCH_SECONDS / DEPTH as f64 / costs[drive]) as usize;
+                budget.min(brief).min(job.bytes / READS_PER_PREFETCH)
             }
         };
         let parts = job.run(first_part, drive, budget, &self.volumes);
@@ -191,13 +210,13 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
         let from = Location { offset, ..copy.clone() };
         let span = |index: usize| {
             let part = &job.parts[index];
-            Span { at: part.at, len: part.len, checksum: job.piece(index).checksum }
+            Span { at: part.at, len: part.len, check: job.piece(index).check.clone() }
         };
         let spans: Vec<_> = parts.clone().map(span).collect();
         let bytes = spans.iter().map(|span| span.len).sum();
         let late_at = self.drives[drive].start(now, bytes, costs[drive], priority);
         for part in &mut job.parts[parts] {
-            part.progress = Progress::Reading { drive, late_at };
+            part.state = PartState::Reading { drive, late_at };
         }
         job.pending -= spans.len();
         job.reading += spans.len();
@@ -212,11 +231,11 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
         for (clock, drive) in clocks.iter_mut().zip(&self.drives) {
             *clock = drive.free_at(now);
         }
-        for priority in [Priority::Demand, Priority::Guess] {
-            // Two reads in flight share the drive, so a guess would slow the demand beside it.
-            if priority == Priority::Guess
-                && (self.drives[me].demand_reads > 0
-                    || self.drives[me].backlog(now) > GUESS_SECONDS)
+        for priority in [Priority::Demand, Priority::ReadAhead, Priority::Prefetch] {
+            // Two reads in flight share the drive, so a prefetch would slow the demand beside it.
+            if priority == Priority::Prefetch
+                && (self.drives[me].sure_reads > 0
+                    || self.drives[me].backlog(now) > PREFETCH_SECONDS)
             {
                 break;
             }
@@ -280,55 +299,63 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
         let seconds = self.arrive(now, read);
         self.drives[read.drive].judge(now, read.bytes, good, seconds);
         let Some((queue, index)) = self.find(|job| job.serial == read.serial) else {
-            return Completion { ended: None, bypassed: None };
+            return Completion { bytes: good, ended: None, bypassed: None };
         };
         let job = &mut self.queues[queue][index];
         for part in &mut job.parts[read.first_part..][..read.spans.len()] {
-            part.progress = Progress::Done;
+            part.state = PartState::Done;
         }
         job.reading -= read.spans.len();
         job.pending += failures.len();
         let mut bypassed = None;
         for (span, cause) in failures {
-            job.parts[read.first_part + span].progress = Progress::Pending;
+            job.parts[read.first_part + span].state = PartState::Pending;
             bypassed =
                 bypassed.or(job.fail(read.first_part + span, read.drive, cause, &self.volumes));
         }
-        Completion { ended: self.end_if_over(queue, index), bypassed }
+        Completion { bytes: good, ended: self.end_if_over(queue, index), bypassed }
     }
 
-    /// Finds a job that waits only for late reads, none of which it needs from that drive, and
-    /// disowns them. They may still write at any time, so the caller must move the job to other
-    /// memory: this returns its id and the ranges that are already read.
-    pub(crate) fn reissue(&mut self, now: f64) -> Option<(u64, Vec<Range<usize>>)> {
-        let drives = &mut self.drives;
-        let stuck = |job: &&mut Job<T>| {
-            job.parts.iter().all(|part| match part.progress {
-                Progress::Reading { drive, late_at } => {
-                    let sooner = |other: usize| drives[other].free_at(now) < now + (now - late_at);
-                    late_at < now
-                        && (job.stopped.is_some() || part.holders.without(drive).iter().any(sooner))
+    /// Finds a job that waits only for late reads, none of which it needs from that drive.
+    pub(crate) fn late_job(&self, now: f64) -> Option<u64> {
+        let is_stuck = |job: &&Job<T>| {
+            job.parts.iter().all(|part| match part.state {
+                PartState::Reading { drive, late_at } => {
+                    let overdue = now - late_at - job.bytes as f64 * COPY_COST;
+                    let is_sooner = |other: usize| self.drives[other].free_at(now) < now + overdue;
+                    overdue > 0.0
+                        && (job.stopped.is_some()
+                            || part.holders.without(drive).iter().any(is_sooner))
                 }
-                Progress::Pending => job.stopped.is_some(),
-                Progress::Done => true,
+                PartState::Pending => job.stopped.is_some(),
+                PartState::Done => true,
             })
         };
-        let job = self.queues.iter_mut().flatten().filter(|job| job.reading > 0).find(stuck)?;
+        Some(self.queues.iter().flatten().filter(|job| job.reading > 0).find(is_stuck)?.id)
+    }
+
+    /// Disowns the reads that a [late job](Self::late_job) has in flight. They may still write at
+    /// any time, so the caller must move the job to other memory. Returns the ranges that are read.
+    pub(crate) fn reissue(&mut self, id: u64) -> Vec<Range<usize>> {
+        let Some((queue, index)) = self.find(|job| job.id == id) else { return Vec::new() };
+        let job = &mut self.queues[queue][index];
         let mut late = DriveSet::default();
         for part in &mut job.parts {
-            if let Progress::Reading { drive, .. } = part.progress {
+            if let PartState::Reading { drive, .. } = part.state {
                 late = late.union(DriveSet::of(drive));
                 part.holders = part.holders.without(drive);
-                part.progress = Progress::Pending;
+                part.state = PartState::Pending;
                 job.has_unshared = true;
             }
         }
-        late.iter().for_each(|drive| drives[drive].stats.reissued += 1);
+        for drive in late.iter() {
+            self.drives[drive].stats.reissued += 1;
+        }
         self.serials += 1;
         job.serial = self.serials;
         job.pending += std::mem::take(&mut job.reading);
-        let done = job.parts.iter().filter(|part| part.progress == Progress::Done);
-        Some((job.id, done.map(|part| part.at..part.at + part.len).collect()))
+        let done = job.parts.iter().filter(|part| part.state == PartState::Done);
+        done.map(|part| part.at..part.at + part.len).collect()
     }
 
     /// Ends a stopped job that [`reissue`](Self::reissue) has freed of its last reads.

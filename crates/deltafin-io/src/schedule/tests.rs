@@ -13,7 +13,7 @@ fn job(holders: impl Fn(usize) -> Vec<usize>) -> ReadPlan {
     for piece in 0..PIECES {
         let offset = (piece * PIECE) as u64;
         let copy = |volume| Location { volume, path: Path::new("experts").into(), offset };
-        plan.push(PIECE, Some(0), holders(piece).into_iter().map(copy).collect());
+        plan.push(PIECE, Check::Whole(0), holders(piece).into_iter().map(copy).collect());
     }
     plan
 }
@@ -92,9 +92,9 @@ fn neighbours_on_one_drive_go_in_one_read() {
 }
 
 #[test]
-fn demand_overtakes_guesses_and_a_promoted_guess_keeps_what_it_read() {
+fn demand_overtakes_prefetches_and_a_promoted_prefetch_keeps_what_it_read() {
     let mut drives = Simulation::new(&[PIECE as f64]);
-    (0..3).for_each(|id| assert!(drives.submit(id, Priority::Guess, mirrored(1)).is_none()));
+    (0..3).for_each(|id| assert!(drives.submit(id, Priority::Prefetch, mirrored(1)).is_none()));
     assert!(drives.advance(5.0).is_none());
     assert!(drives.submit(9, Priority::Demand, mirrored(1)).is_none());
     drives.promote(0);
@@ -127,8 +127,9 @@ fn run_on_drive_zero(scheduler: &mut Scheduler<ReadPlan>, now: &mut f64) -> Vec<
 fn a_late_read_is_reissued_elsewhere_and_its_own_end_is_ignored() {
     let (mut scheduler, mut now) = (scheduler(2), 0.0);
     let late = run_on_drive_zero(&mut scheduler, &mut now).remove(0);
-    assert!(scheduler.reissue(now).is_none());
-    let (id, done) = scheduler.reissue(1.0).unwrap();
+    assert!(scheduler.late_job(now).is_none());
+    let id = scheduler.late_job(1.0).unwrap();
+    let done = scheduler.reissue(id);
     assert_eq!((id, done.len()), (1, PIECES - 1));
     let again = scheduler.next(1.0).unwrap();
     assert_eq!((again.drive, again.spans[0].at), (0, late.spans[0].at));
@@ -152,16 +153,27 @@ fn a_job_fails_only_when_every_copy_of_a_piece_has() {
     let mut scheduler = scheduler(3);
     let mut plan = ReadPlan::new();
     let copy = |(volume, path)| Location { volume, path: Path::new(path).into(), offset: 0 };
-    plan.push(100, Some(0), [(0, "a"), (0, "b"), (2, "c")].map(copy).into());
+    plan.push(100, Check::Whole(0), [(0, "a"), (0, "b"), (2, "c")].map(copy).into());
     assert!(scheduler.submit(1, Priority::Demand, plan).is_none());
     let mut fail = || {
         let read = scheduler.next(0.0).unwrap();
         scheduler.complete(0.0, &read, vec![(0, Cause::Checksum)])
     };
     assert!(fail().bypassed.is_some() && fail().bypassed.is_some());
-    let Completion { ended: Some((_, Outcome::Failed(error))), bypassed: None } = fail() else {
+    let Completion { ended: Some((_, Outcome::Failed(error))), bypassed: None, .. } = fail() else {
         panic!("the job should have failed");
     };
     let paths: Vec<_> = error.failures.iter().map(|f| f.path.to_str().unwrap()).collect();
     assert_eq!(paths, ["a", "c", "b"]);
+}
+
+#[test]
+fn read_ahead_yields_to_demand_and_goes_before_prefetches() {
+    let mut drives = Simulation::new(&[PIECE as f64]);
+    assert!(drives.submit(0, Priority::Prefetch, mirrored(1)).is_none());
+    assert!(drives.submit(1, Priority::ReadAhead, mirrored(1)).is_none());
+    assert!(drives.advance(1.0).is_none());
+    assert!(drives.submit(2, Priority::Demand, mirrored(1)).is_none());
+    let order = std::iter::from_fn(|| drives.advance(f64::INFINITY)).map(|(id, _)| id);
+    assert_eq!(order.collect::<Vec<_>>(), [2, 1, 0]);
 }

@@ -149,14 +149,14 @@ impl Gpu {
         weights: &KdaWeights,
         state: &mut Option<Tensor>,
     ) -> Result<Tensor> {
-        let (KdaInput { qkv: [q, k, v], decay, strength }, &KdaWeights { heads, dim, .. }) =
+        let (KdaInput { qkv: [q, k, v], decay, beta }, &KdaWeights { heads, dim, .. }) =
             (input, weights);
         if dim > NARROW {
             bail!("a GPU takes KDA heads of up to {NARROW} values, not {dim}; use `--device cpu`");
         }
         let (rows, floats) = (q.dim(0)?, weights.state_bytes() / size_of::<f32>());
         ensure!([q, k, v, decay].iter().all(|part| part.dims() == [rows, heads * dim]));
-        ensure!(strength.dims() == [rows, heads]);
+        ensure!(beta.dims() == [rows, heads]);
         ensure!(state.as_ref().is_none_or(|state| state.elem_count() == floats));
         let (tokens, out) =
             (self.tensor(rows * heads, 4 * dim + 1)?, self.tensor(rows, heads * dim)?);
@@ -165,7 +165,7 @@ impl Gpu {
             (rows as u32, heads as u32, dim as u32, state.is_none().into());
         let (taps, lower_bound) = (weights.taps as u32, weights.lower_bound);
         let prepare = KdaPrepare { rows, heads, dim, taps, fresh, lower_bound, eps: L2_EPS };
-        let args = [q, k, v, decay, strength, weights.on(self)?, before, &after, &tokens];
+        let args = [q, k, v, decay, beta, weights.on(self)?, before, &after, &tokens];
         // SAFETY: the shapes agree, and a fresh state is not read.
         unsafe {
             self.launch(KDA_PREPARE, &args.map(Arg::Tensor), prepare)?;

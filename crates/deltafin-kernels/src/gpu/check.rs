@@ -161,13 +161,13 @@ impl Check {
     fn in_place(&self, gpu: &Gpu) -> Result<()> {
         let mut slot = memmap2::MmapMut::map_anon(64 << 10)?;
         // SAFETY: the mapping is dropped last.
-        let exposed = unsafe { gpu.expose(&slot[100..]) }?;
+        let registered = unsafe { gpu.register(&slot[100..]) }?;
         for sample in [(); 2].map(|()| self.sample(BF16, 8, 64)) {
             let bytes = &mut slot[20_000..][..sample.bytes.len()];
             bytes.copy_from_slice(&sample.bytes);
             let matrix = Matrix::bf16(bytes, 64)?;
             // SAFETY: the bytes stay as they are until this is dropped.
-            let placed = unsafe { gpu.place(&[matrix], Some(&exposed)) }?;
+            let placed = unsafe { gpu.place(&[matrix], Some(&registered)) }?;
             self.each("no-copy", 1, &[64], |ops, x| {
                 ops.linear(&x[0], if ops.gpu().is_some() { placed.matrix(0) } else { matrix })
             })?;
@@ -266,8 +266,8 @@ impl Check {
         self.compare("KDA", rows, &[wide, wide, wide, wide, heads], |ops, parts| {
             let mut state = KdaState::default();
             let advance = |x: &Vec<Tensor>| {
-                let [q, k, v, decay, strength] = std::array::from_fn(|index| x[index].clone());
-                ops.kda(&KdaInput { qkv: [q, k, v], decay, strength }, &weights, &mut state)
+                let [q, k, v, decay, beta] = std::array::from_fn(|index| x[index].clone());
+                ops.kda(&KdaInput { qkv: [q, k, v], decay, beta }, &weights, &mut state)
             };
             parts.iter().map(advance).collect()
         })

@@ -21,14 +21,14 @@ use candle_core::op::BackpropOp;
 use candle_core::{Device, Error, Result, Storage, Tensor, bail};
 
 use super::catalog::{KERNELS, Kernel};
-use super::driver::{Arg, Buffer, Driver, Facts, Fence, Memory, upload_now};
+use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, Memory, upload_now};
 use super::source;
 
 /// The driver puts a copy of less than this into the queue itself, and does not wait for its turn.
 const INLINE_BYTES: usize = 32 << 10;
 
 pub(super) struct Cuda {
-    facts: Facts,
+    facts: DeviceProperties,
     device: Device,
     cuda: CudaDevice,
     compute: Arc<CudaStream>,
@@ -78,7 +78,7 @@ impl Cuda {
             (KERNELS.iter().map(function).collect::<Result<_>>()?, pool)
         };
         Ok(Self {
-            facts: Facts {
+            facts: DeviceProperties {
                 name: format!("{} (CUDA)", context.name().w()?),
                 shares_memory: false,
                 alignment: 16,
@@ -161,7 +161,7 @@ fn compile(major: i32, minor: i32) -> Result<String> {
 }
 
 impl Driver for Cuda {
-    fn facts(&self) -> &Facts {
+    fn facts(&self) -> &DeviceProperties {
         &self.facts
     }
 

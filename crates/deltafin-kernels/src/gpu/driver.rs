@@ -8,7 +8,7 @@ use candle_core::{Device, Result, Tensor};
 use super::catalog::Kernel;
 
 /// What does not change about a GPU.
-pub(super) struct Facts {
+pub(super) struct DeviceProperties {
     /// For people, such as "NVIDIA H100 (CUDA)".
     pub(super) name: String,
     /// Whether kernels read [wrapped](Driver::wrap) host memory where it lies.
@@ -53,7 +53,7 @@ pub(super) trait Fence: Send {
 ///
 /// Any thread may call. An error for lack of memory must say [`OUT_OF_MEMORY`].
 pub(super) trait Driver: Send + Sync {
-    fn facts(&self) -> &Facts;
+    fn facts(&self) -> &DeviceProperties;
 
     fn device(&self) -> &Device;
 

@@ -19,7 +19,7 @@ use objc2_metal::{
 use parking_lot::{Mutex, ReentrantMutex};
 
 use super::catalog::{KERNELS, Kernel, Role};
-use super::driver::{Arg, Buffer, Driver, Facts, Fence, Memory, OUT_OF_MEMORY};
+use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, Memory, OUT_OF_MEMORY};
 use super::recycler::Recycler;
 use super::source;
 
@@ -30,7 +30,7 @@ const PAGE: usize = 16 << 10;
 const SPARE_BYTES: usize = 512 << 20;
 
 pub(super) struct Metal {
-    facts: Facts,
+    facts: DeviceProperties,
     device: Device,
     pipelines: Vec<mtl::ComputePipeline>,
     queue: Arc<Queue>,
@@ -72,7 +72,7 @@ impl Metal {
             _ => 40,
         };
         let name = format!("{} (Metal)", raw.name());
-        let facts = Facts { name, shares_memory: true, alignment: 4, processors };
+        let facts = DeviceProperties { name, shares_memory: true, alignment: 4, processors };
         let pipelines = autoreleasepool(|_| compile(&metal))?;
         let queue = Queue {
             device: metal,
@@ -180,7 +180,7 @@ impl Drop for Bytes {
 }
 
 impl Driver for Metal {
-    fn facts(&self) -> &Facts {
+    fn facts(&self) -> &DeviceProperties {
         &self.facts
     }
 

@@ -36,7 +36,7 @@ use self::driver::{Arg, Driver};
 pub(crate) use self::mixture::Pairs;
 pub(crate) use self::rowwise::Choice;
 pub(crate) use self::weights::Place;
-pub use self::weights::{Exposed, Placed};
+pub use self::weights::{DeviceWeights, RegisteredMemory};
 use crate::op::ensure;
 
 /// A GPU to open.

@@ -145,11 +145,11 @@ fn exposed_weights_give_the_bits_of_copied_ones_at_any_alignment() {
             let (packed, scales) = bytes[lead..].split_at(packed.len());
             // SAFETY: `bytes` outlives both, unchanged.
             let placed = unsafe {
-                let exposed = gpu.expose(&bytes).unwrap();
+                let registered = gpu.register(&bytes).unwrap();
                 (
-                    gpu.place(&[Matrix::mxfp4(packed, scales, 64).unwrap()], Some(&exposed))
+                    gpu.place(&[Matrix::mxfp4(packed, scales, 64).unwrap()], Some(&registered))
                         .unwrap(),
-                    exposed,
+                    registered,
                 )
             };
             assert_eq!(

@@ -26,21 +26,21 @@ pub(crate) struct Place {
 }
 
 /// Host memory that a GPU reads in place or, if it has memory of its own, copies from at full speed.
-pub struct Exposed {
+pub struct RegisteredMemory {
     buffer: Buffer,
     offset: usize,
     addresses: Range<usize>,
 }
 
 /// Matrices that a GPU can compute on. Dropping this [waits](Self::wait).
-pub struct Placed {
+pub struct DeviceWeights {
     places: Vec<Place>,
     copy: Option<Buffer>,
     /// The GPU, if it reads some of them from host memory.
     reader: Option<Gpu>,
 }
 
-impl Placed {
+impl DeviceWeights {
     /// One of the matrices, in the order in which they were given. Only its GPU can use it.
     pub fn matrix(&self, index: usize) -> Matrix<'_> {
         let place = &self.places[index];
@@ -65,7 +65,7 @@ impl Placed {
     }
 }
 
-impl Drop for Placed {
+impl Drop for DeviceWeights {
     fn drop(&mut self) {
         // A GPU that has failed reads nothing more, and reports it to the next operation.
         let _ = self.wait();
@@ -77,15 +77,15 @@ impl Gpu {
     ///
     /// # Safety
     /// The pages must stay mapped until the result, and all that was placed in it, is dropped.
-    pub unsafe fn expose(&self, bytes: &[u8]) -> Result<Exposed> {
-        // SAFETY: the caller's promise, and a `Placed` waits for the GPU when it is dropped.
+    pub unsafe fn register(&self, bytes: &[u8]) -> Result<RegisteredMemory> {
+        // SAFETY: the caller's promise, and a `DeviceWeights` waits for the GPU when it is dropped.
         let (buffer, offset) = unsafe { self.0.wrap(bytes) }?;
         let start = bytes.as_ptr().addr();
-        Ok(Exposed { buffer, offset, addresses: start..start + bytes.len() })
+        Ok(RegisteredMemory { buffer, offset, addresses: start..start + bytes.len() })
     }
 
     /// Copies `matrices` to this GPU.
-    pub fn copy(&self, matrices: &[Matrix<'_>]) -> Result<Placed> {
+    pub fn copy(&self, matrices: &[Matrix<'_>]) -> Result<DeviceWeights> {
         // SAFETY: nothing is read in place, and the copy has ended before the borrow does.
         let placed = unsafe { self.place(matrices, None) }?;
         placed.wait().map(|()| placed)
@@ -96,17 +96,17 @@ impl Gpu {
     ///
     /// # Safety
     /// Their bytes must stay as they are until the result is dropped or, on a GPU with memory of
-    /// its own, until [`Placed::wait`] has returned.
+    /// its own, until [`DeviceWeights::wait`] has returned.
     pub unsafe fn place(
         &self,
         matrices: &[Matrix<'_>],
-        exposed: Option<&Exposed>,
-    ) -> Result<Placed> {
-        let exposed = exposed.filter(|_| self.shares_memory());
+        registered: Option<&RegisteredMemory>,
+    ) -> Result<DeviceWeights> {
+        let registered = registered.filter(|_| self.shares_memory());
         let (mut parts, mut len) = (Vec::new(), 0);
         let mut locate = |bytes| {
             let in_place =
-                exposed.and_then(|exposed| exposed.find(bytes, self.0.facts().alignment));
+                registered.and_then(|registered| registered.find(bytes, self.0.facts().alignment));
             in_place.map(|(buffer, at)| (Some(buffer), at)).unwrap_or_else(|| {
                 let at = len;
                 parts.push((at, bytes));
@@ -139,7 +139,11 @@ impl Gpu {
             weights: spot(weights),
             scales: spot(scales),
         });
-        Ok(Placed { places: places.collect(), copy, reader: exposed.map(|_| self.clone()) })
+        Ok(DeviceWeights {
+            places: places.collect(),
+            copy,
+            reader: registered.map(|_| self.clone()),
+        })
     }
 
     /// Where `matrix` lies. One in host memory is copied for this use alone.
@@ -151,7 +155,7 @@ impl Gpu {
     }
 }
 
-impl Exposed {
+impl RegisteredMemory {
     fn find(&self, bytes: &[u8], alignment: usize) -> Option<(&Buffer, usize)> {
         let start = bytes.as_ptr().addr();
         let inside = self.addresses.start <= start && start + bytes.len() <= self.addresses.end;

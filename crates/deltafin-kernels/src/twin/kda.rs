@@ -11,7 +11,7 @@ struct Case {
     conv: [Vec<f32>; 3],
     qkv: [Vec<Vec<f32>>; 3],
     decay: Vec<Vec<f32>>,
-    strength: Vec<Vec<f32>>,
+    beta: Vec<Vec<f32>>,
 }
 
 impl Case {
@@ -45,7 +45,7 @@ impl Case {
                     let z = self.decay[row][channel] + weights.dt_bias[channel];
                     *s *= exp(weights.lower_bound * sigmoid(weights.rates[head] * z));
                 }
-                let delta = sigmoid(self.strength[row][head]) * (v - along(s, &k));
+                let delta = sigmoid(self.beta[row][head]) * (v - along(s, &k));
                 s.iter_mut().zip(&k).for_each(|(s, k)| *s = k.mul_add(delta, *s));
                 along(s, &q)
             };
@@ -66,12 +66,12 @@ proptest! {
         let conv = [(); 3].map(|()| draw.values(channels * taps));
         let weights = KdaWeights::new([&conv[0], &conv[1], &conv[2]], draw.values(channels), &draw.values(heads), -5.0).unwrap();
         let qkv = [(); 3].map(|()| draw.rows(rows, channels));
-        let case = Case { weights, conv, qkv, decay: draw.rows(rows, channels), strength: draw.rows(rows, heads) };
+        let case = Case { weights, conv, qkv, decay: draw.rows(rows, channels), beta: draw.rows(rows, heads) };
 
         let by_head: Vec<_> = (0..heads).map(|head| case.head(head)).collect();
         let expected: Vec<_> = (0..rows).map(|row| by_head.iter().flat_map(|head| head[row].clone()).collect()).collect();
         let qkv = case.qkv.each_ref().map(|rows| tensor(rows));
-        let input = KdaInput { qkv, decay: tensor(&case.decay), strength: tensor(&case.strength) };
+        let input = KdaInput { qkv, decay: tensor(&case.decay), beta: tensor(&case.beta) };
         assert_same_bits(&expected, |backend| {
             let (mut state, mut outs) = (KdaState::default(), Vec::new());
             for start in (0..rows).step_by(step) {

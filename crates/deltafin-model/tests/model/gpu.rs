@@ -82,17 +82,16 @@ fn the_least_memory_that_errors_name_works_without_changing_a_bit() {
         generate(&mut model.session(), &[5, 6, 7], &Settings::default().max_new(2)).1
     };
     for device in Device::tested() {
-        let open =
-            |ram, card| Model::builder(dir.path()).device(device).ram(ram).card_memory(card).open();
+        let open = |ram, card| Model::builder(dir.path()).device(device).ram(ram).vram(card).open();
         let roomy = open(u64::MAX, u64::MAX).unwrap();
         let (expected, mut card) = (answer(&roomy), 1000);
-        if let Some(whole) = &roomy.plan().card {
-            let Err(Error::CardMemory { needed, .. }) = open(u64::MAX, card) else {
+        if let Some(whole) = &roomy.plan().vram {
+            let Err(Error::Vram { needed, .. }) = open(u64::MAX, card) else {
                 panic!("a kilobyte of the card was enough")
             };
             card = needed;
             let small = open(u64::MAX, card).unwrap();
-            assert!(small.plan().card.as_ref().unwrap().spine < whole.spine);
+            assert!(small.plan().vram.as_ref().unwrap().spine < whole.spine);
             assert!(small.plan().spine_resident > 0 && small.plan().spine_streamed == 0);
             assert!(small.plan().to_string().contains("uploaded for every token"));
             assert_same_bits(&answer(&small), &expected);
@@ -112,8 +111,8 @@ fn the_plan_stays_within_a_shared_gpus_limit_and_says_what_that_costs() {
         let plan = |available| on(device, "tiny-k3").plan_for(available).unwrap();
         let large = plan(1 << 50);
         assert_eq!(large.budget + large.beyond_gpu_limit, 1 << 50);
-        assert_eq!(large.beyond_gpu_limit > 0, large.card.is_none());
-        if large.card.is_none() {
+        assert_eq!(large.beyond_gpu_limit > 0, large.vram.is_none());
+        if large.vram.is_none() {
             assert_eq!(plan(large.budget / 2).beyond_gpu_limit, 0);
         }
     }
@@ -123,12 +122,12 @@ fn the_plan_stays_within_a_shared_gpus_limit_and_says_what_that_costs() {
 #[cfg_attr(target_os = "macos", ignore = "needs a GPU with memory of its own")]
 fn a_repeated_token_finds_its_experts_on_the_card() {
     let model = on(first(), "tiny-k3").open().unwrap();
-    assert!(model.plan().card.is_some());
+    assert!(model.plan().vram.is_some());
     let stats = || {
         let mut session = model.session();
         let mut generation = session.generate(&[5], &Settings::default().max_new(1)).unwrap();
         generation.next().unwrap().unwrap();
-        (model.vram_hits(), generation.stats().cache_misses)
+        (model.counters().vram_hits, generation.stats().cache_misses)
     };
     assert_eq!([stats(), stats()], [(0, 9 * 16), (9 * 16, 0)]);
 }

@@ -13,7 +13,7 @@ pub(crate) fn check_snapshots(device: Device) {
         let expected = all_logits(&model, &ids);
         let mut pass = model.pass([
             Feed::ids(model.sequence(), &ids[..3]),
-            Feed::ids(model.sequence(), &ids[..68]).keep(&[64, 66]),
+            Feed::ids(model.sequence(), &ids[..68]).snapshot_at(&[64, 66]),
             Feed::ids(model.sequence(), &ids[..5]),
         ]);
         (0..2).for_each(|_| pass.advance().unwrap());
@@ -22,7 +22,7 @@ pub(crate) fn check_snapshots(device: Device) {
         let found: Vec<_> = short.chain(long.logits).collect();
         assert_same_bits(&found, &[2, 4, 67].map(|row| expected[row].clone()));
 
-        let mut states = long.sequence.take_kept();
+        let mut states = long.sequence.take_snapshots();
         states.resize(2, Vec::new());
         states.push(long.sequence.save_recurrence().unwrap());
         let pages = [0, 1].map(|page| long.sequence.save_page(page).unwrap());

@@ -3,13 +3,12 @@
 use std::mem::take;
 
 use super::{Drafters, Entry};
-use crate::DSparkDrafter;
+use crate::DrafterState;
 
-#[doc(hidden)]
 impl Drafters {
     /// Drafters for one more sequence, with what has been learned so far. One that cannot be
     /// [forked](crate::Drafter::fork) goes along itself, until it is [taken back](Self::take_back).
-    pub fn lend(&mut self) -> Self {
+    pub(crate) fn lend(&mut self) -> Self {
         let mut lent = Vec::new();
         for entry in take(&mut self.entries) {
             match entry.drafter.fork() {
@@ -24,21 +23,39 @@ impl Drafters {
         Self { entries: lent, stats: self.stats.clone(), allowance, credit, ..*self }
     }
 
-    /// Keeps what `lent` has learned, and lets go of what it held for its sequence.
-    pub fn take_back(&mut self, lent: Self) {
-        self.allowance += lent.allowance;
-        self.credit += lent.credit;
-        for entry in lent.entries {
-            let entry = Entry { drafter: entry.drafter.fork().unwrap_or(entry.drafter), ..entry };
-            match self.entries.binary_search_by_key(&entry.index, |own| own.index) {
-                Ok(at) => self.entries[at] = entry,
-                Err(at) => self.entries.insert(at, entry),
+    /// Keeps what `lent` has learned, and takes back the drafters that went along themselves. The
+    /// forks stay in `lent`, with their states.
+    pub(crate) fn take_back(&mut self, lent: &mut Self) {
+        self.allowance += take(&mut lent.allowance);
+        self.credit += take(&mut lent.credit);
+        for entry in take(&mut lent.entries) {
+            let own = match entry.drafter.fork() {
+                Some(drafter) => {
+                    let own = Entry { drafter, acceptance: entry.acceptance.clone(), ..entry };
+                    lent.entries.push(entry);
+                    own
+                }
+                None => entry,
+            };
+            match self.entries.binary_search_by_key(&own.index, |entry| entry.index) {
+                Ok(at) => self.entries[at] = own,
+                Err(at) => self.entries.insert(at, own),
             }
         }
     }
 
-    /// DSpark, if it is among them.
-    pub fn dspark(&mut self) -> Option<&mut DSparkDrafter> {
-        self.entries.iter_mut().find_map(|entry| entry.drafter.as_dspark())
+    /// Goes on with the sequence that the drafters of `earlier` have followed so far.
+    pub(crate) fn take_over(&mut self, mut earlier: Self) {
+        for entry in &mut self.entries {
+            let Some(state) = entry.drafter.state() else { continue };
+            match earlier.entries.iter().position(|other| other.index == entry.index) {
+                Some(at) => entry.drafter = earlier.entries.remove(at).drafter,
+                None => state.miss_prefix(),
+            }
+        }
+    }
+
+    pub(crate) fn state(&mut self) -> Option<&mut dyn DrafterState> {
+        self.entries.iter_mut().find_map(|entry| entry.drafter.state())
     }
 }

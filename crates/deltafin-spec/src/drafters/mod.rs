@@ -1,14 +1,14 @@
-//! Choosing the drafter and the width for each round.
+//! Choosing the drafter and the length for each round.
 
 mod lending;
 
 use std::time::{Duration, Instant};
 
-use deltafin_model::{Result, Taps};
+use deltafin_model::{DrafterStats, HiddenStates, Result};
 
 use crate::acceptance::Acceptance;
-use crate::width::{Market, Offer};
-use crate::{Drafter, Effort, Guess, PassCosts, Request, Width};
+use crate::length::{Candidate, CostModel};
+use crate::{DraftLength, DraftRequest, DraftToken, Drafter, Effort, PassCosts};
 
 /// The most guesses in a round. With the token before them, a pass then has 64 rows.
 pub const MAX_DRAFT: usize = 63;
@@ -33,7 +33,7 @@ const HORIZON: usize = 192;
 pub struct Drafters {
     entries: Vec<Entry>,
     stats: Vec<DrafterStats>,
-    width: Width,
+    length: DraftLength,
     max_draft: usize,
     /// The seconds that probes may take.
     allowance: f64,
@@ -56,24 +56,10 @@ struct Entry {
 impl Entry {
     /// Whether asking it is likely to save more than it costs, for `ahead` more tokens. The effort
     /// is in plain passes.
-    fn pays(&self, Effort { backlog, draft }: Effort, ahead: f64, rival: &Offer) -> bool {
+    fn pays(&self, Effort { backlog, draft }: Effort, ahead: f64, rival: &Candidate) -> bool {
         // It would have to add to what is already on offer, which gets less likely as that grows.
         self.saving > (draft + backlog / ahead) * (1.0 + rival.saving)
     }
-}
-
-/// What one drafter has done for the present answer.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct DrafterStats {
-    /// Its [name](Drafter::name).
-    pub name: String,
-    /// Its guesses that a pass checked.
-    pub proposed: u64,
-    /// Those among them that were kept.
-    pub accepted: u64,
-    /// The time that it took.
-    pub seconds: f64,
 }
 
 /// The tokens to check in the coming pass.
@@ -82,7 +68,7 @@ pub struct DrafterStats {
 pub struct Draft {
     /// Empty for a plain step.
     pub ids: Vec<u32>,
-    /// How many guesses their drafter had, before the width was chosen.
+    /// How many guesses their drafter had, before the length was chosen.
     pub candidates: usize,
     drafter: usize,
     /// What a token takes without drafts.
@@ -91,8 +77,14 @@ pub struct Draft {
 
 impl Default for Drafters {
     fn default() -> Self {
-        let (entries, stats, width) = Default::default();
-        Self { entries, stats, width, max_draft: MAX_DRAFT, allowance: 0.0, credit: 0.0 }
+        Self {
+            entries: Vec::new(),
+            stats: Vec::new(),
+            length: DraftLength::Auto,
+            max_draft: MAX_DRAFT,
+            allowance: 0.0,
+            credit: 0.0,
+        }
     }
 }
 
@@ -108,7 +100,9 @@ impl Drafters {
             drafter: Box::new(drafter),
         });
         let name = self.entries[self.entries.len() - 1].drafter.name().to_owned();
-        self.stats.push(DrafterStats { name, ..DrafterStats::default() });
+        let mut stats = DrafterStats::default();
+        stats.name = name;
+        self.stats.push(stats);
         self
     }
 
@@ -124,10 +118,10 @@ impl Drafters {
         }
     }
 
-    /// How the width is chosen.
+    /// How the length is chosen.
     #[must_use]
-    pub fn width(self, width: Width) -> Self {
-        Self { width, ..self }
+    pub fn draft_length(self, length: DraftLength) -> Self {
+        Self { length, ..self }
     }
 
     /// Lowers the most guesses in a round from [`MAX_DRAFT`].
@@ -158,18 +152,19 @@ impl Drafters {
         }
     }
 
-    /// The layers to [tap](deltafin_model::Feed::tap) in every pass.
-    pub fn taps(&self) -> &[usize] {
-        let mut taps = self.entries.iter().map(|entry| entry.drafter.taps());
-        taps.find(|taps| !taps.is_empty()).unwrap_or_default()
+    /// The layers to [capture](deltafin_model::Feed::capture_hidden) in every pass.
+    pub fn hidden_layers(&self) -> &[usize] {
+        let mut hidden = self.entries.iter().map(|entry| entry.drafter.hidden_layers());
+        hidden.find(|hidden| !hidden.is_empty()).unwrap_or_default()
     }
 
-    /// Hands on what a pass tapped.
-    pub fn follow(&mut self, taps: &Taps) {
-        let reader = self.entries.iter().position(|entry| !entry.drafter.taps().is_empty());
+    /// Hands on what a pass captured.
+    pub fn follow(&mut self, hidden: &HiddenStates) {
+        let reader =
+            self.entries.iter().position(|entry| !entry.drafter.hidden_layers().is_empty());
         let Some(index) = reader else { return };
         let (entry, began) = (&mut self.entries[index], Instant::now());
-        let result = entry.drafter.follow(taps);
+        let result = entry.drafter.follow(hidden);
         self.stats[entry.index].seconds += began.elapsed().as_secs_f64();
         if let Err(error) = result {
             Self::warn(self.entries.remove(index).drafter.name(), &error);
@@ -200,7 +195,7 @@ impl Drafters {
         is_usable: impl Fn(u32) -> bool,
         (costs, rows): (&PassCosts, usize),
     ) -> Draft {
-        let (mut best, mut draft) = (Offer::PLAIN, Draft::default());
+        let (mut best, mut draft) = (Candidate::PLAIN, Draft::default());
         let (ahead, limit) = (limit.min(HORIZON) as f64, limit.min(self.max_draft));
         if limit == 0 || tokens.is_empty() {
             return draft;
@@ -208,7 +203,8 @@ impl Drafters {
         let rows = rows.max(1);
         let plain = costs.one_row().map(|seconds| seconds * costs.relative(rows));
         let in_passes = |seconds: f64| plain.map_or(0.0, |plain| seconds / plain);
-        let market = Market::new(self.width, costs, rows, limit).credit(in_passes(self.credit));
+        let cost_model =
+            CostModel::new(self.length, costs, rows, limit).credit(in_passes(self.credit));
         let probed = self.next_probe(tokens);
 
         self.entries.retain_mut(|entry| {
@@ -218,18 +214,19 @@ impl Drafters {
             let scaled =
                 Effort { backlog: in_passes(effort.backlog), draft: in_passes(effort.draft) };
             let pays = plain.is_some() && entry.pays(scaled, ahead, &best);
-            let is_forced = self.width != Width::Auto || price == 0.0;
+            let is_forced = self.length != DraftLength::Auto || price == 0.0;
             let is_due = is_forced || pays;
             let is_affordable = in_passes(self.credit - price) >= RESERVE;
             if !(is_forced || is_affordable && (pays || probed == Some(entry.index))) {
                 return true;
             }
 
-            let appetite = |guesses: &[Guess], seconds: f64| {
-                market.wants_more(&entry.acceptance.chances(guesses), in_passes(seconds))
+            let appetite = |guesses: &[DraftToken], seconds: f64| {
+                cost_model.wants_more(&entry.acceptance.chances(guesses), in_passes(seconds))
             };
             let began = Instant::now();
-            let proposed = entry.drafter.propose(Request { tokens, limit, appetite: &appetite });
+            let proposed =
+                entry.drafter.propose(DraftRequest { tokens, limit, appetite: &appetite });
             let took = began.elapsed().as_secs_f64();
             self.stats[entry.index].seconds += took;
             self.credit -= took;
@@ -246,9 +243,10 @@ impl Drafters {
             guesses.truncate(guesses.iter().take_while(|guess| is_usable(guess.id)).count());
 
             let proven = entry.acceptance.proven(&guesses);
-            let offer = market.best(&entry.acceptance.chances(&guesses), proven);
-            let is_better = offer.width > 0 && (best.width == 0 || offer.speed > best.speed);
-            let gained = if is_better { (offer.saving - best.saving).max(0.0) } else { 0.0 };
+            let candidate = cost_model.best(&entry.acceptance.chances(&guesses), proven);
+            let is_better =
+                candidate.length > 0 && (best.length == 0 || candidate.speed > best.speed);
+            let gained = if is_better { (candidate.saving - best.saving).max(0.0) } else { 0.0 };
             let overrun = in_passes((took - price).max(0.0));
             entry.saving += SAVING_RATE * (gained - overrun.min(1.0) - entry.saving);
             entry.asked_at = tokens.len();
@@ -256,9 +254,9 @@ impl Drafters {
                 self.allowance += REINVESTED * (gained * plain.unwrap_or(0.0) - took).max(0.0);
             }
             if is_better {
-                let ids = guesses[..offer.width].iter().map(|guess| guess.id).collect();
+                let ids = guesses[..candidate.length].iter().map(|guess| guess.id).collect();
                 let (candidates, drafter) = (guesses.len(), entry.index);
-                (best, draft) = (offer, Draft { ids, candidates, drafter, token_seconds: 0.0 });
+                (best, draft) = (candidate, Draft { ids, candidates, drafter, token_seconds: 0.0 });
             }
             true
         });

@@ -3,7 +3,7 @@
 use deltafin_model::Result;
 use deltafin_model::text::{Controls, Tokenizer};
 
-use crate::Guess;
+use crate::DraftToken;
 
 /// Only bytes that the drafter generated: never its copy of the history, which it may have altered.
 #[derive(Default)]
@@ -21,7 +21,7 @@ impl Continuation {
 
     /// The whole characters, encoded on their own since the target's last token cannot change, and
     /// as plain text.
-    pub(super) fn guesses(&self, target: &Tokenizer) -> Result<Vec<Guess>> {
+    pub(super) fn guesses(&self, target: &Tokenizer) -> Result<Vec<DraftToken>> {
         let text = self.bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         let (mut guesses, mut end) = (Vec::new(), 0);
         let mut pieces = self.pieces.iter().peekable();
@@ -29,16 +29,16 @@ impl Continuation {
             end += target.text_bytes(id).map_or(0, <[u8]>::len);
             // A piece's risk belongs to the first token that depends on it.
             let own = std::iter::from_fn(|| pieces.next_if(|(start, _)| *start < end));
-            guesses.push(Guess { id, confidence: own.map(|(_, chance)| chance).product() });
+            guesses.push(DraftToken { id, confidence: own.map(|(_, chance)| chance).product() });
         }
         Ok(guesses)
     }
 
     /// The same for a text that may go on. The last guess stands for its last word or sign, whose
     /// tokens could still change, and is not to be used.
-    pub(super) fn guesses_so_far(&self, target: &Tokenizer) -> Result<Vec<Guess>> {
+    pub(super) fn guesses_so_far(&self, target: &Tokenizer) -> Result<Vec<DraftToken>> {
         let mut guesses = self.guesses(target)?;
-        let bytes = |guess: &Guess| target.text_bytes(guess.id).unwrap_or_default();
+        let bytes = |guess: &DraftToken| target.text_bytes(guess.id).unwrap_or_default();
         while let [.., before, last] = &mut guesses[..]
             && bytes(before).last().is_some_and(u8::is_ascii_alphabetic)
             && bytes(last).first().is_some_and(u8::is_ascii_lowercase)

@@ -10,12 +10,12 @@ mod writer;
 use std::path::Path;
 
 use deltafin_model::text::Tokenizer;
-use deltafin_model::{Companion, Model, Result};
+use deltafin_model::{DraftModel, Model, Result};
 
 use self::continuation::Continuation;
 use self::history::{History, Reading};
 use self::writer::{ModelWriter, Writer};
-use crate::{Drafter, Effort, Guess, Request};
+use crate::{DraftRequest, DraftToken, Drafter, Effort};
 
 /// The most tokens that the drafter writes for each of the target's that is wanted. K3 has three
 /// digits in a token where Qwen has one.
@@ -39,10 +39,10 @@ pub struct TextDrafter {
 impl TextDrafter {
     /// Loads the model in `dir` on the device of `target`, and out of its memory.
     pub fn open(target: &Model, dir: &Path) -> Result<Self> {
-        let (tokenizer, companion) = (target.tokenizer()?, Companion::open(target, dir)?);
-        let own = companion.model().tokenizer()?.clone();
-        let context = companion.model().max_context().min(Companion::CONTEXT);
-        Ok(Self::new(tokenizer.clone(), own, Box::new(ModelWriter::new(companion)?), context))
+        let (tokenizer, draft_model) = (target.tokenizer()?, DraftModel::open(target, dir)?);
+        let own = draft_model.model().tokenizer()?.clone();
+        let context = draft_model.model().max_context().min(DraftModel::CONTEXT);
+        Ok(Self::new(tokenizer.clone(), own, Box::new(ModelWriter::new(draft_model)?), context))
     }
 
     /// Tells it apart from other text drafters.
@@ -93,7 +93,7 @@ impl Drafter for TextDrafter {
             .truncate(self.read.iter().zip(prompt).take_while(|(old, new)| old == new).count());
     }
 
-    fn propose(&mut self, request: Request<'_>) -> Result<Vec<Guess>> {
+    fn propose(&mut self, request: DraftRequest<'_>) -> Result<Vec<DraftToken>> {
         // Text that cannot be encoded costs this round only.
         let Ok(Some(reading)) = self.history.read(request.tokens) else { return Ok(Vec::new()) };
         self.read.extend(request.tokens.iter().skip(self.read.len()));

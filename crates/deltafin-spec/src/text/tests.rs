@@ -74,7 +74,7 @@ impl Pair {
     }
 
     fn draft(&mut self, tokens: &[u32], limit: usize) -> Vec<u32> {
-        let guesses = self.drafter.propose(Request { tokens, limit, appetite: &|_, _| true });
+        let guesses = self.drafter.propose(DraftRequest { tokens, limit, appetite: &|_, _| true });
         guesses.unwrap().iter().map(|guess| guess.id).collect()
     }
 
@@ -120,8 +120,9 @@ fn a_draft_never_ends_inside_a_token_of_the_target() {
     }
     let mut pair = Pair::new("The 123");
     let tokens = pair.ids(&["The", " "]);
-    let cut_after_12 = |guesses: &[Guess], _| guesses[0].id != pair.target.encode("12").unwrap()[0];
-    let request = Request { tokens: &tokens, limit: 8, appetite: &cut_after_12 };
+    let cut_after_12 =
+        |guesses: &[DraftToken], _| guesses[0].id != pair.target.encode("12").unwrap()[0];
+    let request = DraftRequest { tokens: &tokens, limit: 8, appetite: &cut_after_12 };
     assert!(pair.drafter.propose(request).unwrap().is_empty());
 }
 
@@ -193,7 +194,7 @@ fn a_long_history_is_read_through_a_window_that_moves_seldom() {
 fn the_cache_is_kept_between_rounds_and_gives_the_logits_of_a_fresh_start() {
     let target = Model::open(fixture("tiny-k3")).unwrap();
     let open =
-        || ModelWriter::new(Companion::open(&target, &fixture("tiny-qwen3")).unwrap()).unwrap();
+        || ModelWriter::new(DraftModel::open(&target, &fixture("tiny-qwen3")).unwrap()).unwrap();
     let (mut writer, mut ids) = (open(), (1..300).collect::<Vec<_>>());
     writer.logits(&ids, 2).unwrap();
     ids.truncate(295);

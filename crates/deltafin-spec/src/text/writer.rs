@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use deltafin_model::{Companion, Feed, Result, Sequence};
+use deltafin_model::{DraftModel, Feed, Result, Sequence};
 
 use crate::drafter::blend;
 
@@ -20,14 +20,14 @@ pub(super) struct ModelWriter {
     sequence: Option<Sequence>,
     ids: Vec<u32>,
     pace: [f64; 2],
-    companion: Companion,
+    draft_model: DraftModel,
 }
 
 impl ModelWriter {
     /// Runs the model a little, which finds damage and shows its speed.
-    pub(super) fn new(companion: Companion) -> Result<Self> {
-        let mut writer = Self { sequence: None, ids: Vec::new(), pace: [0.0; 2], companion };
-        let rows = writer.companion.model().max_context().min(16);
+    pub(super) fn new(draft_model: DraftModel) -> Result<Self> {
+        let mut writer = Self { sequence: None, ids: Vec::new(), pace: [0.0; 2], draft_model };
+        let rows = writer.draft_model.model().max_context().min(16);
         let mut time = |ids: &[u32]| {
             let began = Instant::now();
             writer.logits(ids, 1).map(|_| began.elapsed().as_secs_f64() / ids.len() as f64)
@@ -46,13 +46,13 @@ impl ModelWriter {
 
 impl Writer for ModelWriter {
     fn logits(&mut self, ids: &[u32], rows: usize) -> Result<Vec<Vec<f32>>> {
-        let model = self.companion.model();
+        let model = self.draft_model.model();
         let reusable = self.reusable(ids, rows);
         let mut sequence = self.sequence.take().unwrap_or_else(|| model.sequence());
         let kept = sequence.rewind(reusable);
         let (began, mut logits) = (Instant::now(), Vec::new());
         // Cut from the end, so that the last pass has all the rows that give logits.
-        let passes = ids[kept..].rchunks(Companion::ROWS).enumerate().rev();
+        let passes = ids[kept..].rchunks(DraftModel::ROWS).enumerate().rev();
         for (later, part) in passes {
             let feed = Feed::ids(sequence, part).logits(if later == 0 { rows } else { 0 });
             let output = model.pass([feed]).finish()?.swap_remove(0);

@@ -1,11 +1,11 @@
-//! The choice of drafter and width, against a model of time instead of a clock.
+//! The choice of drafter and length, against a model of time instead of a clock.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use deltafin_model::Result;
-use deltafin_spec::{Drafter, Drafters, Effort, Guess, PassCosts, Request, Width};
+use deltafin_spec::{DraftLength, DraftRequest, DraftToken, Drafter, Drafters, Effort, PassCosts};
 
 use crate::Oracle;
 
@@ -22,7 +22,7 @@ fn luck(key: usize) -> f64 {
 
 /// The right token is always 1. The drafter's confidence says nothing.
 fn right_at(chance: impl Fn(usize) -> f64 + Send) -> impl Drafter {
-    Oracle(move |at| Guess { id: (luck(at) < chance(at)).into(), confidence: 0.7 })
+    Oracle(move |at| DraftToken { id: (luck(at) < chance(at)).into(), confidence: 0.7 })
 }
 
 /// The speed over plain decoding's, with passes that vary by a tenth.
@@ -50,18 +50,19 @@ fn speed_after(first: f64, mut drafters: Drafters, machine: fn(f64) -> f64, coun
 }
 
 #[test]
-fn auto_is_near_the_best_fixed_width_and_never_much_below_plain() {
+fn auto_is_near_the_best_fixed_length_and_never_much_below_plain() {
     for (kind, machine) in MACHINES.into_iter().enumerate() {
         for chance in [0.0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.97, 1.0] {
-            let with = |width| {
+            let with = |length| {
                 speed(
-                    Drafters::default().with(right_at(move |_| chance)).width(width),
+                    Drafters::default().with(right_at(move |_| chance)).draft_length(length),
                     machine,
                     1000,
                 )
             };
-            let fixed = [0, 1, 2, 3, 5, 7, 15, 31, 63].map(|width| with(Width::Fixed(width)));
-            let (auto, best) = (with(Width::Auto), fixed.into_iter().fold(0.0, f64::max));
+            let fixed =
+                [0, 1, 2, 3, 5, 7, 15, 31, 63].map(|length| with(DraftLength::Fixed(length)));
+            let (auto, best) = (with(DraftLength::Auto), fixed.into_iter().fold(0.0, f64::max));
             assert!(
                 auto >= 0.97 && auto >= 0.9 * best,
                 "machine {kind} at {chance}: {auto} of {best}"
@@ -72,12 +73,15 @@ fn auto_is_near_the_best_fixed_width_and_never_much_below_plain() {
 
 #[test]
 fn a_bad_first_draft_does_not_keep_a_good_drafter_out_of_a_short_answer() {
-    let with = |width| {
-        let unlucky = Oracle(|at| Guess { id: (at % 6 != 2).into(), confidence: 0.85 });
-        speed(Drafters::default().with(unlucky).width(width), MACHINES[1], 96)
+    let with = |length| {
+        let unlucky = Oracle(|at| DraftToken { id: (at % 6 != 2).into(), confidence: 0.85 });
+        speed(Drafters::default().with(unlucky).draft_length(length), MACHINES[1], 96)
     };
-    let best = [1, 3, 7, 15].map(|width| with(Width::Fixed(width))).into_iter().fold(0.0, f64::max);
-    let auto = with(Width::Auto);
+    let best = [1, 3, 7, 15]
+        .map(|length| with(DraftLength::Fixed(length)))
+        .into_iter()
+        .fold(0.0, f64::max);
+    let auto = with(DraftLength::Auto);
     assert!(auto >= 0.9 * best, "{auto} of {best}");
 }
 
@@ -85,15 +89,18 @@ fn a_bad_first_draft_does_not_keep_a_good_drafter_out_of_a_short_answer() {
 fn a_slow_first_pass_does_not_keep_the_drafts_narrow() {
     // As measured on the K3 slice.
     let slice = |rows: f64| (0.75 + 0.425 * rows).max(0.4 + 0.5125 * rows).min(rows);
-    let with = |width| {
+    let with = |length| {
         let steady = Oracle(|at| {
             let is_right = ((at + 2) as f64 * 0.618_034).fract() < 0.8;
-            Guess { id: is_right.into(), confidence: 0.8 }
+            DraftToken { id: is_right.into(), confidence: 0.8 }
         });
-        speed_after(1.35, Drafters::default().with(steady).width(width), slice, 96)
+        speed_after(1.35, Drafters::default().with(steady).draft_length(length), slice, 96)
     };
-    let best = [1, 3, 7, 15].map(|width| with(Width::Fixed(width))).into_iter().fold(0.0, f64::max);
-    let auto = with(Width::Auto);
+    let best = [1, 3, 7, 15]
+        .map(|length| with(DraftLength::Fixed(length)))
+        .into_iter()
+        .fold(0.0, f64::max);
+    let auto = with(DraftLength::Auto);
     assert!(auto >= 0.93 * best, "{auto} of {best}");
 }
 
@@ -113,7 +120,7 @@ impl<D: Drafter> Drafter for Costly<D> {
         "costly"
     }
 
-    fn propose(&mut self, request: Request<'_>) -> Result<Vec<Guess>> {
+    fn propose(&mut self, request: DraftRequest<'_>) -> Result<Vec<DraftToken>> {
         self.1.fetch_add(1, Ordering::Relaxed);
         self.0.propose(request)
     }
@@ -137,7 +144,7 @@ fn a_costly_drafter_is_only_probed_while_it_is_wrong_and_taken_back_when_it_is_r
 #[test]
 fn a_costly_drafter_that_is_sure_and_wrong_spoils_no_short_answer() {
     for count in [8, 16, 32, 64, 128] {
-        let boaster = Costly(Oracle(|_| Guess { id: 0, confidence: 0.75 }), Arc::default());
+        let boaster = Costly(Oracle(|_| DraftToken { id: 0, confidence: 0.75 }), Arc::default());
         let speed = speed(Drafters::default().with(boaster), MACHINES[0], count);
         assert!(speed >= 0.97, "{speed} over {count} tokens");
     }

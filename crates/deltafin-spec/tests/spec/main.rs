@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use deltafin_model::{Model, Result, Settings, Stats, Step, StopReason};
-use deltafin_spec::{Drafter, Drafters, Guess, Request, Session, Width};
+use deltafin_spec::{DraftLength, DraftRequest, DraftToken, Drafter, Drafters, Session};
 
 static MODELS: LazyLock<[Model; 2]> = LazyLock::new(|| {
     ["tiny-k3", "tiny-granite-moe"].map(|name| Model::open(fixture(name)).unwrap())
@@ -77,19 +77,19 @@ fn assert_same(found: &Answer, expected: &Answer) {
 /// Guesses whatever a function of the position says.
 struct Oracle<F>(F);
 
-impl<F: FnMut(usize) -> Guess + Send> Drafter for Oracle<F> {
+impl<F: FnMut(usize) -> DraftToken + Send> Drafter for Oracle<F> {
     fn name(&self) -> &str {
         "oracle"
     }
 
     /// It ignores the limit on purpose.
-    fn propose(&mut self, request: Request<'_>) -> Result<Vec<Guess>> {
+    fn propose(&mut self, request: DraftRequest<'_>) -> Result<Vec<DraftToken>> {
         Ok((request.tokens.len()..).take(80).map(&mut self.0).collect())
     }
 }
 
 /// A session whose drafter knows the prompt and its answer, and guesses 1 beyond them.
-fn all_knowing(model: &Model, tokens: Vec<u32>, width: Width) -> Session {
-    let guess = move |at| Guess { id: tokens.get(at).copied().unwrap_or(1), confidence: 0.9 };
-    Session::new(model, Drafters::default().with(Oracle(guess)).width(width))
+fn all_knowing(model: &Model, tokens: Vec<u32>, length: DraftLength) -> Session {
+    let guess = move |at| DraftToken { id: tokens.get(at).copied().unwrap_or(1), confidence: 0.9 };
+    Session::new(model, Drafters::default().with(Oracle(guess)).draft_length(length))
 }

@@ -1,7 +1,7 @@
 //! Drafters live within the target's budget, and never take a context from it.
 
-use deltafin_model::{Companion, DSpark, Error, Model, Settings, Spine};
-use deltafin_spec::{DSparkDrafter, Drafters, Session, TextDrafter, Width};
+use deltafin_model::{DSpark, DraftModel, Error, Model, Settings, Spine};
+use deltafin_spec::{DSparkDrafter, DraftLength, Drafters, Session, TextDrafter};
 
 use crate::{all_knowing, assert_same, drafted, fixture, plain};
 
@@ -14,7 +14,7 @@ fn k3_with(extra: u64, set_aside: u64) -> Model {
 
 #[test]
 fn a_drafter_needs_room_in_the_budget_and_gives_it_back() {
-    let (dir, bytes) = (fixture("tiny-qwen3"), Companion::memory(&fixture("tiny-qwen3")).unwrap());
+    let (dir, bytes) = (fixture("tiny-qwen3"), DraftModel::memory(&fixture("tiny-qwen3")).unwrap());
     let cramped = k3_with(0, bytes);
     assert!(matches!(TextDrafter::open(&cramped, &dir), Err(Error::Memory { .. })));
     let dspark = DSpark::open(&cramped, &fixture("tiny-dspark"), Spine::Auto);
@@ -36,7 +36,8 @@ fn a_context_that_needs_a_drafters_memory_gets_it() {
     let expected = plain(&mut model.session(), &prompt, &settings);
 
     let dspark = DSpark::open(&model, &fixture("tiny-dspark"), Spine::Auto).unwrap();
-    let drafters = Drafters::default().with(DSparkDrafter::new(&dspark)).width(Width::Eager);
+    let drafters =
+        Drafters::default().with(DSparkDrafter::new(&dspark)).draft_length(DraftLength::Eager);
     drop(dspark);
     let mut session = Session::new(&model, drafters);
     assert!(drafted(&mut session, &[701], &settings).1.drafts_proposed > 0);
@@ -49,7 +50,8 @@ fn a_context_that_needs_a_drafters_memory_gets_it() {
 fn a_block_is_narrowed_to_the_memory_that_there_is() {
     let (model, settings) = (k3_with(100 << 10, 0), Settings::default().max_new(40));
     let expected = plain(&mut model.session(), &[375], &settings);
-    let mut session = all_knowing(&model, [&[375], &expected.ids[..]].concat(), Width::Fixed(63));
+    let mut session =
+        all_knowing(&model, [&[375], &expected.ids[..]].concat(), DraftLength::Fixed(63));
     let (answer, stats) = drafted(&mut session, &[375], &settings);
     assert_same(&answer, &expected);
     assert!(stats.verify_passes > 1 && stats.drafts_accepted == stats.drafts_proposed);

@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use deltafin_model::{DSpark, Feed, Model, Result, Settings, Spine, Taps};
+use deltafin_model::{DSpark, Feed, HiddenStates, Model, Result, Settings, Spine};
 use deltafin_spec::{
-    DSparkDrafter, Drafter, Drafters, Guess, Request, Session, TextDrafter, Width,
+    DSparkDrafter, DraftLength, DraftRequest, DraftToken, Drafter, Drafters, Session, TextDrafter,
 };
 
 use crate::{MODELS, Oracle, assert_same, copy_of, drafted, fixture, plain};
@@ -25,7 +25,7 @@ fn dspark(model: &Model) -> DSpark {
 }
 
 /// Each history that a drafter was asked about, and its answer.
-type Log = Arc<Mutex<Vec<(Vec<u32>, Vec<Guess>)>>>;
+type Log = Arc<Mutex<Vec<(Vec<u32>, Vec<DraftToken>)>>>;
 
 struct Logged(DSparkDrafter, Log);
 
@@ -34,18 +34,18 @@ impl Drafter for Logged {
         "logged"
     }
 
-    fn propose(&mut self, request: Request<'_>) -> Result<Vec<Guess>> {
+    fn propose(&mut self, request: DraftRequest<'_>) -> Result<Vec<DraftToken>> {
         let guesses = self.0.propose(request)?;
         self.1.lock().unwrap().push((request.tokens.to_vec(), guesses.clone()));
         Ok(guesses)
     }
 
-    fn taps(&self) -> &[usize] {
-        self.0.taps()
+    fn hidden_layers(&self) -> &[usize] {
+        self.0.hidden_layers()
     }
 
-    fn follow(&mut self, taps: &Taps) -> Result<()> {
-        self.0.follow(taps)
+    fn follow(&mut self, hidden: &HiddenStates) -> Result<()> {
+        self.0.follow(hidden)
     }
 }
 
@@ -56,14 +56,14 @@ fn dspark_follows_long_prompts_other_drafts_interruptions_and_reused_prefixes() 
     let first = plain(&mut model.session(), &prompt, &settings);
     let whole = [&prompt[..], &first.ids].concat();
     let truth = whole.clone();
-    let mostly_right = move |at: usize| Guess {
+    let mostly_right = move |at: usize| DraftToken {
         id: truth.get(at).copied().filter(|_| !at.is_multiple_of(4)).unwrap_or(1),
         confidence: 0.99,
     };
     let drafters = Drafters::default()
         .with(Logged(DSparkDrafter::new(&dspark), log.clone()))
         .with(Oracle(mostly_right));
-    let mut session = Session::new(model, drafters.width(Width::Fixed(5)));
+    let mut session = Session::new(model, drafters.draft_length(DraftLength::Fixed(5)));
 
     let (answer, stats) = drafted(&mut session, &prompt, &settings);
     assert_same(&answer, &first);
@@ -80,9 +80,11 @@ fn dspark_follows_long_prompts_other_drafts_interruptions_and_reused_prefixes() 
     assert!(log.len() > 20);
     for (tokens, guesses) in log.iter().step_by(3) {
         let (anchor, read) = tokens.split_last().unwrap();
-        let outputs = model.pass([Feed::ids(model.sequence(), read).tap(dspark.taps())]).finish();
+        let outputs = model
+            .pass([Feed::ids(model.sequence(), read).capture_hidden(dspark.hidden_layers())])
+            .finish();
         let mut fresh = dspark.cache();
-        fresh.append(outputs.unwrap()[0].taps.as_ref().unwrap()).unwrap();
+        fresh.append(outputs.unwrap()[0].hidden.as_ref().unwrap()).unwrap();
         let found: Vec<_> = guesses.iter().map(|guess| (guess.id, guess.confidence)).collect();
         assert_eq!(found, fresh.propose(*anchor, found.len().max(1)).unwrap());
     }
@@ -99,7 +101,7 @@ fn dspark_and_the_text_drafter_draft_for_k3_and_change_nothing() {
             Drafters::default().with(DSparkDrafter::new(&dspark(model))),
             Drafters::default().with(text),
         ] {
-            let mut session = Session::new(model, drafters.width(Width::Eager));
+            let mut session = Session::new(model, drafters.draft_length(DraftLength::Eager));
             let (answer, stats) = drafted(&mut session, &prompt, &settings);
             assert_same(&answer, &plain(&mut model.session(), &prompt, &settings));
             assert!(stats.drafts_proposed > 0 && stats.time.drafting_s > 0.0);
@@ -110,8 +112,10 @@ fn dspark_and_the_text_drafter_draft_for_k3_and_change_nothing() {
 #[test]
 fn dspark_keeps_quiet_beyond_its_context_limit() {
     let drafter = DSparkDrafter::new(&dspark(&MODELS[0])).max_context(5);
-    let mut session =
-        Session::new(&MODELS[0], Drafters::default().with(drafter).width(Width::Eager));
+    let mut session = Session::new(
+        &MODELS[0],
+        Drafters::default().with(drafter).draft_length(DraftLength::Eager),
+    );
     let stats = drafted(&mut session, &[1, 2, 3], &Settings::default().max_new(12)).1;
     assert_eq!(stats.verify_passes, 2);
 }
@@ -126,7 +130,7 @@ fn a_drafter_that_is_missing_or_turns_out_damaged_is_dropped() {
         .with_opened("text", TextDrafter::open(model, &dir.path().join("nothing")))
         .with_opened("text", TextDrafter::open(model, &fixture("tiny-granite-moe")));
     assert!(drafters.is_empty());
-    let drafters = drafters.with(DSparkDrafter::new(&damaged)).width(Width::Eager);
+    let drafters = drafters.with(DSparkDrafter::new(&damaged)).draft_length(DraftLength::Eager);
     let (answer, stats) = drafted(&mut Session::new(model, drafters), &[1, 2], &settings);
     assert_same(&answer, &plain(&mut model.session(), &[1, 2], &settings));
     assert_eq!(stats.drafts_proposed, 0);

@@ -2,28 +2,28 @@
 
 use deltafin_model::text::{ChatRequest, Message};
 use deltafin_model::{Model, Settings, StopReason};
-use deltafin_spec::{ContextDrafter, Drafters, Guess, Session, Width};
+use deltafin_spec::{ContextDrafter, DraftLength, DraftToken, Drafters, Session};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::{MODELS, Oracle, all_knowing, assert_same, copy_of, drafted, plain};
 
-fn widths() -> impl Strategy<Value = Width> {
-    prop_oneof![1 => Just(Width::Auto), 1 => Just(Width::Eager), 3 => (0..9usize).prop_map(Width::Fixed), 1 => (9..99usize).prop_map(Width::Fixed)]
+fn lengths() -> impl Strategy<Value = DraftLength> {
+    prop_oneof![1 => Just(DraftLength::Auto), 1 => Just(DraftLength::Eager), 3 => (0..9usize).prop_map(DraftLength::Fixed), 1 => (9..99usize).prop_map(DraftLength::Fixed)]
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn any_drafter_from_perfect_to_hostile_at_any_width_gives_the_plain_bits(
+    fn any_drafter_from_perfect_to_hostile_at_any_length_gives_the_plain_bits(
         kind in 0..2usize,
         prompt in vec(1..500u32, 1..70),
         temperature in prop_oneof![Just(0.0f32), 0.3..1.5f32],
         seed: u64,
         max_new in 1..30usize,
-        width in widths(),
+        length in lengths(),
         right in prop_oneof![Just(256u16), Just(0), 100..256u16],
         noise in vec((0..256u16, prop_oneof![8 => 0..1030u32, 1 => Just(770), 1 => any::<u32>()], prop_oneof![0.0..1.0f32, proptest::num::f32::ANY]), 37),
     ) {
@@ -36,20 +36,20 @@ proptest! {
         let (truth, mut noise) = ([&next_turn[..], &second.ids].concat(), noise.into_iter().cycle());
         let guess = move |position| {
             let (luck, wrong, confidence) = noise.next().unwrap();
-            Guess { id: truth.get(position).copied().filter(|_| luck < right).unwrap_or(wrong), confidence }
+            DraftToken { id: truth.get(position).copied().filter(|_| luck < right).unwrap_or(wrong), confidence }
         };
         let drafters = Drafters::default().with(Oracle(guess)).with(ContextDrafter::default());
-        let mut session = Session::new(model, drafters.width(width));
+        let mut session = Session::new(model, drafters.draft_length(length));
         assert_same(&drafted(&mut session, &prompt, &settings).0, &first);
         assert_same(&drafted(&mut session, &next_turn, &settings).0, &second);
     }
 
     #[test]
-    fn an_interruption_at_any_step_leaves_the_session_sound(kind in 0..2usize, steps in 0..70usize, width in 1..9usize) {
+    fn an_interruption_at_any_step_leaves_the_session_sound(kind in 0..2usize, steps in 0..70usize, length in 1..9usize) {
         let (model, settings, prompt) = (&MODELS[kind], Settings::default().max_new(16), [3, 4, 5]);
         let expected = plain(&mut model.session(), &prompt, &settings);
         let whole = [&prompt[..], &expected.ids].concat();
-        let mut session = all_knowing(model, whole.clone(), Width::Fixed(width));
+        let mut session = all_knowing(model, whole.clone(), DraftLength::Fixed(length));
         let mut interrupted = session.generate(&prompt, &settings).unwrap();
         (0..steps).for_each(|_| _ = interrupted.step().unwrap());
         let given = interrupted.stats().generated.min(15);
@@ -66,7 +66,7 @@ fn a_perfect_draft_checks_64_rows_in_one_pass() {
         let expected = plain(&mut model.session(), &[375], &settings);
         assert_eq!(expected.ids.len(), 65);
         let mut session =
-            all_knowing(model, [&[375], &expected.ids[..]].concat(), Width::Fixed(99));
+            all_knowing(model, [&[375], &expected.ids[..]].concat(), DraftLength::Fixed(99));
         let (answer, stats) = drafted(&mut session, &[375], &settings);
         assert_same(&answer, &expected);
         assert_eq!((stats.passes, stats.verify_passes, stats.committed_rows), (2, 1, 65));
@@ -92,7 +92,7 @@ fn a_stop_id_a_limit_or_a_full_context_inside_a_block_cuts_it_exactly() {
         (edited("/text_config/max_position_embeddings", 7), 20, StopReason::ContextFull),
     ] {
         let (model, settings) = (Model::open(&dir).unwrap(), Settings::default().max_new(max_new));
-        let mut session = all_knowing(&model, [&[375], &free[..]].concat(), Width::Fixed(16));
+        let mut session = all_knowing(&model, [&[375], &free[..]].concat(), DraftLength::Fixed(16));
         let (answer, stats) = drafted(&mut session, &[375], &settings);
         assert_same(&answer, &plain(&mut model.session(), &[375], &settings));
         assert_eq!((&answer.ids[..], answer.reason, stats.passes), (&free[..7], reason, 2));
@@ -104,7 +104,7 @@ fn a_caller_that_stops_inside_a_block_keeps_exactly_the_tokens_that_it_took() {
     let (model, settings) = (&MODELS[0], Settings::default().max_new(20));
     let mut reference = model.session();
     let whole = [&[375], &plain(&mut model.session(), &[375], &settings).ids[..]].concat();
-    let mut session = all_knowing(model, whole.clone(), Width::Fixed(16));
+    let mut session = all_knowing(model, whole.clone(), DraftLength::Fixed(16));
     assert_eq!(reference.generate(&[375], &settings).unwrap().take(6).count(), 6);
     assert_eq!(session.generate(&[375], &settings).unwrap().take(6).count(), 6);
     let next_turn = [&whole[..7], &[9, 9]].concat();
@@ -120,7 +120,7 @@ fn a_thinking_budget_interrupts_a_block_of_free_thought() {
     let prompt = model.tokenizer().unwrap().encode_chat(&request).unwrap().ids;
     let free = plain(&mut model.session(), &prompt, &settings).ids;
     let settings = settings.thinking_budget(5);
-    let mut session = all_knowing(model, [&prompt[..], &free].concat(), Width::Fixed(12));
+    let mut session = all_knowing(model, [&prompt[..], &free].concat(), DraftLength::Fixed(12));
     let (answer, stats) = drafted(&mut session, &prompt, &settings);
     assert_same(&answer, &plain(&mut model.session(), &prompt, &settings));
     assert!(answer.ids != free && stats.drafts_accepted >= 4);
@@ -136,6 +136,6 @@ fn a_guess_that_the_model_cannot_compute_does_not_end_the_answer() {
     assert!(
         model.session().generate(&[bad_id as u32], &settings).unwrap().next().unwrap().is_err()
     );
-    let mut session = all_knowing(&model, vec![bad_id as u32; 9], Width::Fixed(3));
+    let mut session = all_knowing(&model, vec![bad_id as u32; 9], DraftLength::Fixed(3));
     assert_same(&drafted(&mut session, &[375], &settings).0, &expected);
 }

@@ -1,44 +1,33 @@
 //! Experts as they lie in a checkpoint's shards.
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use deltafin_io::{Location, ReadError, ReadPlan};
+use deltafin_cache::{ExpertRead, ExpertSource, SourceError};
+use deltafin_io::{Check, Location, ReadError, ReadPlan, Readers};
 
-use crate::cache::{ExpertRead, ExpertSource, SourceError};
+use super::Checkpoint;
 use crate::{Contents, Error, Result};
 
 pub(super) struct CheckpointExperts {
     contents: Contents,
     /// Each shard's volume and file.
     files: Vec<(usize, Arc<Path>)>,
-    volumes: Vec<PathBuf>,
+    readers: Readers,
     slot_bytes: usize,
     allow_zeros: bool,
 }
 
 impl CheckpointExperts {
-    pub(super) fn new(dir: &Path, contents: Contents, allow_zeros: bool) -> Result<Self> {
-        let mut volumes = Vec::new();
-        let mut files = Vec::new();
-        for shard in &contents.shards {
-            // Shards may be links to other drives, each of which deserves its own readers.
-            let path = dir.join(&shard.name);
-            let mut folder = path.canonicalize().map_err(Error::io("find", &path))?;
-            folder.pop();
-            let volume = volumes.iter().position(|known| *known == folder).unwrap_or_else(|| {
-                volumes.push(folder);
-                volumes.len() - 1
-            });
-            files.push((volume, path.into()));
-        }
+    pub(super) fn new(checkpoint: &Checkpoint, contents: Contents) -> Result<Self> {
         let mut slot_bytes = 0;
         for (layer, expert) in contents.spec.ids() {
             let ranges = contents.expert_ranges(layer, expert)?;
             slot_bytes = slot_bytes.max(ranges.iter().map(|r| ReadPlan::span(r.len as _)).sum());
         }
-        Ok(Self { contents, files, volumes, slot_bytes, allow_zeros })
+        let (files, readers) = (checkpoint.files.clone(), checkpoint.readers.clone());
+        Ok(Self { contents, files, readers, slot_bytes, allow_zeros: checkpoint.allow_zeros })
     }
 }
 
@@ -59,8 +48,8 @@ impl ExpertSource for CheckpointExperts {
         self.slot_bytes
     }
 
-    fn volumes(&self) -> Vec<PathBuf> {
-        self.volumes.clone()
+    fn readers(&self) -> &Readers {
+        &self.readers
     }
 
     fn locate(&self, layer: usize, expert: usize) -> Result<Option<ExpertRead>, SourceError> {
@@ -70,7 +59,7 @@ impl ExpertSource for CheckpointExperts {
         for range in self.contents.expert_ranges(layer, expert)? {
             let (volume, path) = self.files[range.shard].clone();
             let copy = Location { volume, path, offset: range.offset };
-            let mut at = plan.push(range.len as usize, None, vec![copy]);
+            let mut at = plan.push(range.len as usize, Check::None, vec![copy]);
             let end = at + range.len as usize;
             while at < end
                 && let Some(size) = sizes.next()
@@ -94,7 +83,7 @@ impl ExpertSource for CheckpointExperts {
             return Err(Error::BadScale { path, layer, expert }.into());
         }
         if !self.allow_zeros {
-            self.contents.spec.screen((layer, expert), read, slot, || super::REMEDY.into())?;
+            self.contents.spec.check_zeros((layer, expert), read, slot, || super::REMEDY.into())?;
         }
         Ok(())
     }

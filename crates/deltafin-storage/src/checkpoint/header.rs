@@ -15,7 +15,7 @@ use serde::{Deserialize, Deserializer};
 use crate::{Dtype, Error, Result, ShardRange, TensorInfo};
 
 /// The longest header that the format allows.
-pub(crate) const MAX_HEADER_BYTES: u64 = 100_000_000;
+pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_DIMENSIONS: usize = 8;
 

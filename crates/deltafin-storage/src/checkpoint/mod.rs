@@ -13,12 +13,14 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use deltafin_cache::ExpertSource;
+use deltafin_io::{Location, Readers};
+
 use self::experts::CheckpointExperts;
 use self::header::Start;
 use crate::blob::Blob;
-use crate::cache::ExpertSource;
 use crate::fingerprint::Fingerprint;
-use crate::layout::Layout;
+use crate::layout::{InPlace, Layout, volume_on_device};
 use crate::zeros::{ZeroRule, find_hole};
 use crate::{
     Contents, Error, ExpertSpec, Inventory, OpenOptions, Result, Shard, ShardRange, TensorInfo,
@@ -30,33 +32,37 @@ const MAX_SHARDS: usize = 10_000;
 /// The shards that follow the one with this tensor hold only K3's vision tower.
 const K3_HEAD: &str = "language_model.lm_head.weight";
 
-pub(crate) struct Checkpoint {
+pub struct Checkpoint {
     dir: PathBuf,
     inventory: Inventory,
+    /// Each shard's volume and file.
+    files: Vec<(usize, Arc<Path>)>,
+    home_volume: usize,
+    readers: Readers,
     /// The first shard that we do without, and what is the matter with it.
     absent: Option<(PathBuf, &'static str)>,
     allow_zeros: bool,
 }
 
 impl Checkpoint {
-    pub(crate) fn open(dir: &Path, options: &OpenOptions) -> Result<Self> {
-        let checkpoint = Self { allow_zeros: options.allow_zeros, ..Self::read_headers(dir)? };
+    pub fn open(dir: &Path, options: &OpenOptions) -> Result<Self> {
+        let checkpoint = Self::read_headers(dir, options)?;
         if !checkpoint.allow_zeros {
             (0..checkpoint.shards().len()).try_for_each(|shard| checkpoint.refuse_holes(shard))?;
         }
         Ok(checkpoint)
     }
 
-    pub(crate) fn shards(&self) -> &[Shard] {
+    pub fn shards(&self) -> &[Shard] {
         self.inventory.shards()
     }
 
     /// The error for the first shard that the model can run without, and that is not there.
-    pub(crate) fn missing_shard(&self) -> Option<Error> {
+    pub fn missing_shard(&self) -> Option<Error> {
         self.absent.as_ref().map(|(path, problem)| Error::bad_file(path, *problem))
     }
 
-    pub(crate) fn refuse_holes(&self, shard: usize) -> Result<()> {
+    pub fn refuse_holes(&self, shard: usize) -> Result<()> {
         let mut rules = Vec::new();
         for (name, info) in self.inventory.tensors().iter().filter(|t| t.1.range.shard == shard) {
             rules.push((info.range.offset, ZeroRule::tensor(name, info, info.range.len)));
@@ -70,7 +76,7 @@ impl Checkpoint {
         Err(Error::bad_file(&path, problem))
     }
 
-    pub(crate) fn read_headers(dir: &Path) -> Result<Self> {
+    pub fn read_headers(dir: &Path, options: &OpenOptions) -> Result<Self> {
         let mut inventory = Inventory::new(dir);
         let mut absent = None;
         for name in shard_names(dir)? {
@@ -93,8 +99,34 @@ impl Checkpoint {
             }
             absent.get_or_insert((path, problem));
         }
-        Ok(Self { dir: dir.to_owned(), inventory, absent, allow_zeros: false })
+        // Shards may be links to other drives, each of which deserves its own readers.
+        let (mut volumes, mut files) = (Vec::<PathBuf>::new(), Vec::new());
+        for shard in 0..inventory.shards().len() {
+            let path = inventory.path(shard);
+            let mut folder = path.canonicalize().map_err(Error::io("find", &path))?;
+            folder.pop();
+            files.push((volume_of(&mut volumes, folder), path.into()));
+        }
+        let home_volume = volume_on_device(&mut volumes, dir);
+        Ok(Self {
+            dir: dir.to_owned(),
+            readers: options.readers(&volumes)?,
+            inventory,
+            files,
+            home_volume,
+            absent,
+            allow_zeros: options.allow_zeros,
+        })
     }
+}
+
+/// The number of `folder` among `volumes`, to which it is added if need be.
+fn volume_of(volumes: &mut Vec<PathBuf>, folder: PathBuf) -> usize {
+    if let Some(volume) = volumes.iter().position(|known| *known == folder) {
+        return volume;
+    }
+    volumes.push(folder);
+    volumes.len() - 1
 }
 
 /// The shards that the folder should have, judging by the names of those that it has.
@@ -107,10 +139,7 @@ fn shard_names(dir: &Path) -> Result<Vec<String>> {
 }
 
 /// The same for a folder or repository `dir` that has these files.
-pub(crate) fn shard_names_among(
-    dir: &Path,
-    names: impl Iterator<Item = String>,
-) -> Result<Vec<String>> {
+pub fn shard_names_among(dir: &Path, names: impl Iterator<Item = String>) -> Result<Vec<String>> {
     // Each series, by the width of its numbers and its total as written, with one of its files.
     let mut series = BTreeMap::new();
     for name in names {
@@ -139,7 +168,11 @@ pub(crate) fn shard_names_among(
     }
 }
 
-impl crate::sidecar::InPlace for Checkpoint {
+impl InPlace for Checkpoint {
+    fn home_volume(&self) -> usize {
+        self.home_volume
+    }
+
     fn tensors(&self) -> &BTreeMap<String, TensorInfo> {
         self.inventory.tensors()
     }
@@ -148,6 +181,10 @@ impl crate::sidecar::InPlace for Checkpoint {
 impl Layout for Checkpoint {
     fn meta_dir(&self) -> &Path {
         &self.dir
+    }
+
+    fn readers(&self) -> &Readers {
+        &self.readers
     }
 
     fn tensor(&self, name: &str) -> Option<&TensorInfo> {
@@ -177,12 +214,13 @@ impl Layout for Checkpoint {
     fn released(&self, name: &str) -> Result<Blob> {
         let info = self.tensor(name).ok_or_else(|| self.lacks(name))?;
         let ShardRange { shard, offset, len } = info.range;
-        let blob = Blob::plain(self.inventory.path(shard), offset, len);
-        Ok(if self.allow_zeros { blob } else { blob.screened(name, info, REMEDY) })
+        let (volume, path) = self.files[shard].clone();
+        let blob = Blob::plain(&self.readers, Location { volume, path, offset }, len);
+        Ok(if self.allow_zeros { blob } else { blob.refusing_zeros(name, info, REMEDY) })
     }
 
     fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
-        Ok(Arc::new(CheckpointExperts::new(&self.dir, self.contents(spec)?, self.allow_zeros)?))
+        Ok(Arc::new(CheckpointExperts::new(self, self.contents(spec)?)?))
     }
 
     fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {

@@ -2,6 +2,7 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use deltafin_cache::{CacheOptions, ExpertCache};
 use deltafin_tests::full_size;
 use half::{bf16, f16};
 use proptest::prelude::*;
@@ -11,8 +12,7 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use crate::blob::Warned;
-use crate::cache::{CacheOptions, ExpertCache};
-use crate::reader::ExpertReader;
+use crate::expert_reader::ExpertReader;
 use crate::testing::{
     copy_of, fixture, open, overwrite, refused, spec_of, through_cache, truncate,
 };
@@ -51,10 +51,10 @@ fn spine_tensors_read_as_released_in_every_form() {
     assert_eq!(weights.vector(norm, &[128]).unwrap(), widened(&reference(&file, norm)));
 
     let table = weights.table(EMBEDDING, 1024, 128).unwrap();
-    let mut row = [0.0; 128];
-    table.row(1023, &mut row).unwrap();
+    let mut row = Vec::new();
+    table.read_rows(&[1023], &mut row).unwrap();
     assert_eq!(row[..], widened(&reference(&file, EMBEDDING))[1023 * 128..]);
-    refused(table.row(1024, &mut row), &["no row 1024"]);
+    refused(table.read_rows(&[1024], &mut row), &["no row 1024"]);
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn k3_experts_are_found_despite_their_string_order() {
 fn granite_experts_are_slices_of_two_tensors_behind_symbolic_links() {
     let dir = TempDir::new().unwrap();
     for name in ["config.json", "model.safetensors"] {
-        std::os::unix::fs::symlink(fixture("tiny-granite-moe").join(name), dir.path().join(name))
+        deltafin_sys::file::symlink(fixture("tiny-granite-moe").join(name), dir.path().join(name))
             .unwrap();
     }
     let slice = |which: &str| {
@@ -176,7 +176,7 @@ fn invalid_values_are_refused_when_they_are_read() {
     overwrite(&shard(&dir, 11), contents.spine[HEAD].range.offset, &bf16::NAN.to_le_bytes());
     refused(weights.matrix(HEAD, 1024, 128, Encoding::RowInt8), &[HEAD]);
     refused(weights.vector(HEAD, &[1024, 128]), &[HEAD, "model-00011"]);
-    refused(weights.table(HEAD, 1024, 128).unwrap().row(0, &mut [0.0; 128]), &[HEAD]);
+    refused(weights.table(HEAD, 1024, 128).unwrap().read_rows(&[0], &mut Vec::new()), &[HEAD]);
 }
 
 fn header(tensors: &[(&str, &str, &str)], data: u64) -> Result<()> {
@@ -241,9 +241,9 @@ fn the_full_size_checkpoint_reads_at_offsets_past_four_gigabytes() {
 
     refused(open(&dir), &["model-00001-of-000096.safetensors has a hole"]);
     let weights = crate::Weights::open(&dir, &crate::OpenOptions::default().allow_zeros()).unwrap();
-    let mut row = vec![1.0; full_size::HIDDEN];
-    let table = weights.table(EMBEDDING, full_size::VOCAB, row.len()).unwrap();
-    table.row(full_size::VOCAB - 1, &mut row).unwrap();
+    let mut row = Vec::new();
+    let table = weights.table(EMBEDDING, full_size::VOCAB, full_size::HIDDEN).unwrap();
+    table.read_rows(&[full_size::VOCAB as u32 - 1], &mut row).unwrap();
     assert_eq!(row[row.len() - 2..], [0.0, 2.0]);
 
     let source = weights.experts(&spec_of(&weights)).unwrap();

@@ -1,4 +1,4 @@
-//! Routes and hints with the statistics that are reported of K3.
+//! Routes and predictions with the statistics that are reported of K3.
 //!
 //! Each pick repeats one of the previous token's, or one of a recent token's, or is drawn by a
 //! fixed popularity. The constants are a least-squares fit to published reuse, union and hit-rate
@@ -80,7 +80,7 @@ pub(super) fn picks(experts: usize, top_k: usize, tokens: usize, random: &mut Ra
 
 /// What an early router might say of a token whose picks are `right`, the surest first. Its
 /// mistakes are drawn from `plausible`.
-pub(super) fn hint<'a>(
+pub(super) fn predict<'a>(
     layer: usize,
     right: &'a [u32],
     plausible: &'a [u32],

@@ -1,10 +1,10 @@
-//! What the steps of a run are taken on: a cache's ledger in virtual time.
+//! What the steps of a run are taken on: a cache's planner in virtual time.
 
-use deltafin_io::{BLOCK, Outcome, Priority, ReadPlan, Simulation};
+use deltafin_cache::planner::{Command, End, Key, Planner, Take};
+use deltafin_cache::{Delivery, ExpertUse, Usage};
+use deltafin_io::{BLOCK, DriveStats, Outcome, Priority, ReadPlan, Simulation};
 
 use super::Rig;
-use crate::cache::ledger::{Command, End, Key, Ledger, Take};
-use crate::cache::{DriveStats, Order, Usage, Wanted};
 use crate::store::Sketch;
 use crate::{Error, ExpertSpec, Result};
 
@@ -24,11 +24,11 @@ pub(super) trait Machine {
     type Error;
 
     fn reading(&self) -> Reading;
-    fn request(&mut self, layer: usize, wanted: &[Wanted]) -> Result<(), Self::Error>;
+    fn request(&mut self, layer: usize, wanted: &[ExpertUse]) -> Result<(), Self::Error>;
     /// Drops the batch before, and waits for the ids of the next.
-    fn next(&mut self, order: Order) -> Result<Vec<usize>, Self::Error>;
-    fn wants_hints(&self, layer: usize) -> bool;
-    fn hint(&mut self, layer: usize, experts: &[usize]);
+    fn next(&mut self, order: Delivery) -> Result<Vec<usize>, Self::Error>;
+    fn wants_prediction(&self, layer: usize) -> bool;
+    fn prefetch(&mut self, layer: usize, experts: &[usize]);
     fn compute(&mut self, seconds: f64);
     fn wait_for_spine(&mut self) {}
     /// While steps are not timed, reads may be skipped.
@@ -36,7 +36,7 @@ pub(super) trait Machine {
 }
 
 pub(super) struct Virtual {
-    ledger: Ledger,
+    planner: Planner,
     drives: Simulation<ReadPlan>,
     store: Sketch,
     experts: usize,
@@ -51,6 +51,8 @@ pub(super) struct Virtual {
     spine_due: f64,
     spine_started: usize,
     spine_in_flight: usize,
+    /// The latest reads of the spine, which nothing waits for yet.
+    spine_unpromoted: usize,
 }
 
 impl Virtual {
@@ -66,7 +68,7 @@ impl Virtual {
             )));
         }
         Ok(Self {
-            ledger: Ledger::new(
+            planner: Planner::new(
                 Usage::new(spec.layers(), spec.experts()),
                 capacity,
                 rig.read_slots,
@@ -83,11 +85,12 @@ impl Virtual {
             spine_due: 0.0,
             spine_started: 0,
             spine_in_flight: 0,
+            spine_unpromoted: 0,
         })
     }
 
     fn obey(&mut self) {
-        while let Some(command) = self.ledger.next_command() {
+        while let Some(command) = self.planner.next_command() {
             let (key, outcome) = match command {
                 Command::Start(key, _) if !self.timed => (key, Some(Outcome::Read)),
                 Command::Start(key, priority) => {
@@ -109,9 +112,9 @@ impl Virtual {
     fn ended(&mut self, id: usize, outcome: &Outcome) {
         match outcome {
             _ if id >= self.keys => self.spine_in_flight -= 1,
-            Outcome::Read => self.ledger.ended(id, End::Read),
-            Outcome::Cancelled => self.ledger.ended(id, End::Cancelled),
-            Outcome::Failed(_) => self.ledger.ended(id, End::Failed),
+            Outcome::Read => self.planner.ended(id, End::Read),
+            Outcome::Cancelled => self.planner.ended(id, End::Cancelled),
+            Outcome::Failed(_) => self.planner.ended(id, End::Failed),
         }
     }
 
@@ -129,8 +132,9 @@ impl Virtual {
             let id = (self.keys + self.spine_started) as u64;
             let plan = self.store.plan(self.spine_started % self.keys);
             self.spine_in_flight +=
-                usize::from(self.drives.submit(id, Priority::Demand, plan).is_none());
+                usize::from(self.drives.submit(id, Priority::ReadAhead, plan).is_none());
             self.spine_started += 1;
+            self.spine_unpromoted += 1;
         }
     }
 }
@@ -139,14 +143,14 @@ impl Machine for Virtual {
     type Error = Error;
 
     fn reading(&self) -> Reading {
-        let counts = self.ledger.counts();
+        let counts = self.planner.counts();
         let (seconds, drives) = (self.drives.now(), self.drives.stats());
         Reading { seconds, hits: counts.hits, misses: counts.misses, drives }
     }
 
-    fn request(&mut self, layer: usize, wanted: &[Wanted]) -> Result<()> {
-        self.ledger.close(self.claim);
-        self.claim = self.ledger.request(layer, wanted, |key| self.drives.headway(key as u64));
+    fn request(&mut self, layer: usize, wanted: &[ExpertUse]) -> Result<()> {
+        self.planner.close(self.claim);
+        self.claim = self.planner.request(layer, wanted, |key| self.drives.progress(key as u64));
         self.obey();
         if self.timed {
             self.stream_spine();
@@ -154,29 +158,29 @@ impl Machine for Virtual {
         Ok(())
     }
 
-    fn next(&mut self, order: Order) -> Result<Vec<usize>> {
-        self.batch.drain(..).for_each(|key| self.ledger.release(key));
+    fn next(&mut self, order: Delivery) -> Result<Vec<usize>> {
+        self.batch.drain(..).for_each(|key| self.planner.release(key));
         loop {
             self.obey();
-            let taken = self.ledger.take(self.claim, order);
+            let taken = self.planner.take(self.claim, order);
             self.obey();
             match taken {
                 Take::Ready(keys) => {
                     self.batch = keys;
                     return Ok(self.batch.iter().map(|key| key % self.experts).collect());
                 }
-                Take::Wait if self.ledger.wakes() || self.advance(f64::INFINITY) => {}
+                Take::Wait if self.planner.wakes() || self.advance(f64::INFINITY) => {}
                 Take::Wait | Take::Failed(_) => unreachable!("simulated drives finish every read"),
             }
         }
     }
 
-    fn wants_hints(&self, layer: usize) -> bool {
-        self.lookahead && self.ledger.wants_hints(layer)
+    fn wants_prediction(&self, layer: usize) -> bool {
+        self.lookahead && self.planner.wants_prediction(layer)
     }
 
-    fn hint(&mut self, layer: usize, experts: &[usize]) {
-        self.ledger.hint(layer, experts);
+    fn prefetch(&mut self, layer: usize, experts: &[usize]) {
+        self.planner.prefetch(layer, experts);
         self.obey();
     }
 
@@ -186,6 +190,10 @@ impl Machine for Virtual {
     }
 
     fn wait_for_spine(&mut self) {
+        for started in self.spine_started - self.spine_unpromoted..self.spine_started {
+            self.drives.promote((self.keys + started) as u64);
+        }
+        self.spine_unpromoted = 0;
         while self.spine_in_flight > 0 && self.advance(f64::INFINITY) {}
     }
 

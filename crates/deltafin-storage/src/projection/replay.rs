@@ -3,9 +3,10 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use deltafin_cache::{CacheError, Delivery, Expert, ExpertCache, ExpertUse, Fetch};
+
 use super::machine::{Machine, Reading};
 use super::{Figures, Rig, Routes, run};
-use crate::cache::{CacheError, Expert, ExpertCache, Fetch, Order, Wanted};
 
 /// Sleeps in the place of compute. Drives, sizes and lookahead are the cache's own.
 pub(super) fn replay(
@@ -30,17 +31,17 @@ impl Machine for Real<'_> {
 
     fn reading(&self) -> Reading {
         let stats = self.cache.stats();
-        let drives = stats.drives.into_iter().map(|(_, drive)| drive).collect();
+        let drives = self.cache.readers().stats().into_iter().map(|(_, drive)| drive).collect();
         let seconds = self.started.elapsed().as_secs_f64();
         Reading { seconds, hits: stats.hits, misses: stats.misses, drives }
     }
 
-    fn request(&mut self, layer: usize, wanted: &[Wanted]) -> Result<(), CacheError> {
+    fn request(&mut self, layer: usize, wanted: &[ExpertUse]) -> Result<(), CacheError> {
         self.fetch = Some(self.cache.request(self.first_layer + layer, wanted)?);
         Ok(())
     }
 
-    fn next(&mut self, order: Order) -> Result<Vec<usize>, CacheError> {
+    fn next(&mut self, order: Delivery) -> Result<Vec<usize>, CacheError> {
         self.batch.clear();
         if let Some(fetch) = &mut self.fetch {
             self.batch = fetch.next(order)?;
@@ -48,12 +49,12 @@ impl Machine for Real<'_> {
         Ok(self.batch.iter().map(Expert::id).collect())
     }
 
-    fn wants_hints(&self, layer: usize) -> bool {
-        self.cache.wants_hints(self.first_layer + layer)
+    fn wants_prediction(&self, layer: usize) -> bool {
+        self.cache.wants_prediction(self.first_layer + layer)
     }
 
-    fn hint(&mut self, layer: usize, experts: &[usize]) {
-        self.cache.hint(self.first_layer + layer, experts);
+    fn prefetch(&mut self, layer: usize, experts: &[usize]) {
+        self.cache.prefetch(self.first_layer + layer, experts);
     }
 
     fn compute(&mut self, seconds: f64) {

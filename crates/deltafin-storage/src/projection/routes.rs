@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::path::Path;
 
+use deltafin_cache::ExpertUse;
 use serde::Deserialize;
 
-use super::generate::{self, Random};
-use crate::cache::Wanted;
+use super::generate;
+use super::generate::Random;
 use crate::trace::Trace;
 use crate::{Error, ExpertSpec, Result};
 
@@ -109,12 +110,12 @@ impl Routes {
         &self.layers[layer][positions.start * self.top_k..positions.end * self.top_k]
     }
 
-    pub(super) fn wanted(&self, layer: usize, positions: Range<usize>) -> Vec<Wanted> {
+    pub(super) fn wanted(&self, layer: usize, positions: Range<usize>) -> Vec<ExpertUse> {
         tally(self.picks(layer, positions).to_vec())
     }
 
     /// A hint for one position in order of confidence, or for several with the most used first.
-    pub(super) fn hint(
+    pub(super) fn prefetch(
         &self,
         layer: usize,
         positions: Range<usize>,
@@ -123,7 +124,7 @@ impl Routes {
         let mut picks = Vec::new();
         for right in self.picks(layer, positions.clone()).chunks(self.top_k) {
             let number = self.spec.layers().start + layer;
-            picks.extend(generate::hint(number, right, &self.layers[layer], random));
+            picks.extend(generate::predict(number, right, &self.layers[layer], random));
         }
         if positions.len() == 1 {
             return picks.into_iter().map(|pick| pick as usize).collect();
@@ -134,9 +135,9 @@ impl Routes {
     }
 }
 
-fn tally(mut picks: Vec<u32>) -> Vec<Wanted> {
+fn tally(mut picks: Vec<u32>) -> Vec<ExpertUse> {
     picks.sort_unstable();
-    let wanted = |same: &[u32]| Wanted { expert: same[0] as usize, rows: same.len() };
+    let wanted = |same: &[u32]| ExpertUse { expert: same[0] as usize, rows: same.len() };
     picks.chunk_by(|a, b| a == b).map(wanted).collect()
 }
 

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use deltafin_cache::Delivery;
+
 use super::generate::Random;
 use super::machine::{Machine, Reading};
 use super::{Compute, Rig, Routes};
-use crate::cache::Order;
 
 /// The decoding passes that are timed. Those before them only warm the cache.
 const TIMED_PASSES: usize = 32;
@@ -97,14 +98,14 @@ fn pass<M: Machine>(
 ) -> Result<(), M::Error> {
     let rows = positions.len() as f64;
     let order = if positions.start >= routes.prompt || positions.len() == 1 {
-        Order::Arrival
+        Delivery::AsReady
     } else {
-        Order::Listed
+        Delivery::InOrder
     };
     for layer in 0..routes.layers.len() {
         machine.wait_for_spine();
-        if let Some(random) = hints.as_deref_mut().filter(|_| machine.wants_hints(layer)) {
-            machine.hint(layer, &routes.hint(layer, positions.clone(), random));
+        if let Some(random) = hints.as_deref_mut().filter(|_| machine.wants_prediction(layer)) {
+            machine.prefetch(layer, &routes.prefetch(layer, positions.clone(), random));
         }
         machine.compute(least.attention.max(each_row.attention * rows));
         let wanted = routes.wanted(layer, positions.clone());

@@ -2,10 +2,11 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::path::PathBuf;
 
+use deltafin_cache::{CacheOptions, ExpertCache};
+
 use super::generate::Random;
 use super::replay::replay;
 use super::*;
-use crate::cache::{CacheOptions, ExpertCache};
 use crate::{ExpertSpec, testing};
 
 const RATES: [f64; 4] = [13.6e9, 7.1e9, 7.1e9, 5.7e9];
@@ -103,7 +104,7 @@ fn generated_routes_give_the_reported_hit_rates_under_lru() {
 fn generated_hints_recall_what_the_early_router_is_reported_to() {
     let (routes, mut random) = (routes(1, 0, 400), Random(2));
     let recalled = |at: usize| {
-        let hint: HashSet<_> = routes.hint(0, at..at + 1, &mut random).into_iter().collect();
+        let hint: HashSet<_> = routes.prefetch(0, at..at + 1, &mut random).into_iter().collect();
         routes.picks(0, at..at + 1).iter().filter(|&&pick| hint.contains(&(pick as usize))).count()
     };
     assert!((0.59..0.70).contains(&(mean((0..400).map(recalled)) / 16.0)));
@@ -259,7 +260,7 @@ fn a_replay_on_a_real_cache_counts_the_hits_that_the_projection_does() {
     let weights = testing::open(testing::fixture("tiny-k3")).unwrap();
     let spec = testing::spec_of(&weights);
     let routes = Routes::generate(&spec, 2, 2, 40).unwrap();
-    let options = CacheOptions::new(u64::MAX, 32).keep_free(0).lookahead(false);
+    let options = CacheOptions::new(u64::MAX, 32).keep_free(0).prefetch(false);
     let cache = ExpertCache::new(weights.experts(&spec).unwrap(), options).unwrap();
     let rig = Rig::new(&[1e9]).cache_bytes(u64::MAX).lookahead(false);
     let hit_rate = replay(&routes, &rig, &cache).unwrap().hit_rate;

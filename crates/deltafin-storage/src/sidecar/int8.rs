@@ -5,19 +5,19 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use deltafin_hub::Digest;
-use deltafin_hub::disk::check_space;
+use deltafin_hub::{Digest, check_space};
+use deltafin_io::Slot;
 use serde_json::Value;
 
-use super::int8_sums::{self, Summer, Sums};
-use super::{InPlace, is_file_name, open_in_place};
-use crate::blob::{Blob, CHECKED_BLOCK, Checks};
-use crate::chores::{NewFile, file_len, in_parallel, read_bounded};
+use super::int8_sums;
+use super::int8_sums::{Summer, Sums};
+use crate::blob::{Blob, CHECKED_BLOCK, Checks, Extent};
+use crate::files::{NewFile, file_len, read_bounded};
 use crate::int8::quantise;
-use crate::layout::Int8Blobs;
-use crate::store::{Meter, Progress};
-use crate::weights::MAX_DIMENSION;
-use crate::{Dtype, Error, OpenOptions, Result, TensorInfo};
+use crate::layout::{InPlace, Int8Blobs, is_file_name};
+use crate::parallel::{Meter, in_parallel};
+use crate::weights::{MAX_DIMENSION, open_in_place};
+use crate::{Dtype, Error, OpenOptions, Progress, Result, TensorInfo};
 
 pub(super) const DIR: &str = "k3-resident-int8/tensors";
 const NEVER_CONVERTED: [&str; 9] = [
@@ -73,24 +73,26 @@ impl<'a> Matrix<'a> {
         int8_sums::read(&self.sums, self.files().map(|(_, len)| len))
     }
 
-    fn plain_blobs(&self) -> [Blob; 2] {
-        self.files().map(|(path, len)| Blob::plain(path.clone(), 0, len))
+    fn plain_blobs(&self, layout: &dyn InPlace) -> [Blob; 2] {
+        self.files().map(|(path, len)| layout.file(path, len))
     }
 
-    fn checked_blobs(&self, sums: Sums) -> [Blob; 2] {
+    fn checked_blobs(&self, layout: &dyn InPlace, sums: Sums) -> [Blob; 2] {
         let ([values, scales], [of_values, of_scales]) = (self.files(), sums);
         [(values, of_values), (scales, of_scales)].map(|((path, len), sums)| {
             let (what, repair, warned) = (self.name.into(), String::new(), Default::default());
             let checks = Checks { block: CHECKED_BLOCK, sums, what, repair, warned };
-            Blob::checked([(path.clone(), 0)].into_iter(), len, checks)
+            let extent = Extent { start: 0, copies: vec![layout.location(path)] };
+            Blob::checked(layout.readers(), vec![extent], len, checks)
         })
     }
 
     /// Whether the first, middle and last rows are what the released ones quantise to. That costs
     /// next to nothing, and exposes files that were zeroed or made from other weights.
-    fn agrees_with(&self, released: &Blob) -> Result<bool> {
-        let (cols, [stored_values, stored_scales]) = (self.cols, self.plain_blobs());
-        let (mut scratch, mut values) = (released.scratch(2 * cols)?, vec![0; cols]);
+    fn agrees_with(&self, layout: &dyn InPlace) -> Result<bool> {
+        let released = layout.released(self.name)?;
+        let (cols, [stored_values, stored_scales]) = (self.cols, self.plain_blobs(layout));
+        let (mut scratch, mut values) = (Slot::default(), vec![0; cols]);
         for row in [0, self.rows / 2, self.rows - 1] {
             let mut scale = Vec::new();
             let bf16 = released.read(&mut scratch, (2 * row * cols) as u64, 2 * cols)?;
@@ -145,8 +147,8 @@ impl<'a> Matrix<'a> {
     }
 
     /// Fails unless its files hold just what the released weights quantise to.
-    fn verify(&self, released: &Blob) -> Result<()> {
-        let (_, sums) = self.quantise(released, |_| Ok(()))?;
+    fn verify(&self, layout: &dyn InPlace) -> Result<()> {
+        let (_, sums) = self.quantise(&layout.released(self.name)?, |_| Ok(()))?;
         let wrong = |path: &Path| {
             Error::Invalid(format!(
                 "{} is not the int8 form of the weights; delete it and run \
@@ -157,18 +159,17 @@ impl<'a> Matrix<'a> {
         if self.sums.exists() && self.read_sums().as_ref() != Some(&sums) {
             return Err(wrong(&self.sums));
         }
-        let blobs = self.checked_blobs(sums);
+        let blobs = self.checked_blobs(layout, sums);
         blobs.iter().try_for_each(|blob| blob.stream(1, |_| Ok(())).map_err(|_| wrong(blob.path())))
     }
 }
 
 /// The problems of the int8 files for which upstream has left no receipt.
-pub(crate) fn verify(root: &Path, layout: &dyn InPlace) -> Vec<String> {
+pub fn verify(root: &Path, layout: &dyn InPlace) -> Vec<String> {
     let mut problems = Vec::new();
     for matrix in Matrix::all(root, layout.tensors()) {
         if matrix.values.exists() && matrix.scales.exists() && !matrix.receipt.exists() {
-            let verified = layout.released(matrix.name).and_then(|blob| matrix.verify(&blob));
-            problems.extend(verified.err().map(|error| error.to_string()));
+            problems.extend(matrix.verify(layout).err().map(|error| error.to_string()));
         }
     }
     problems
@@ -185,15 +186,15 @@ pub(super) fn find(
     let Some(matrix) = matrix.filter(|m| m.values.exists() && m.scales.exists()) else {
         return Ok(Ok(None));
     };
-    if !matrix.is_on_disk() || !matrix.agrees_with(&layout.released(name)?)? {
+    if !matrix.is_on_disk() || !matrix.agrees_with(layout)? {
         return Ok(Err(matrix.values));
     }
     let [values, scales] = match matrix.read_sums() {
-        Some(sums) => matrix.checked_blobs(sums),
+        Some(sums) => matrix.checked_blobs(layout, sums),
         None if matrix.sums.exists() => return Ok(Err(matrix.sums)),
         None => {
-            let [values, scales] = matrix.plain_blobs();
-            [values.screened(name, info, ""), scales.screened(name, info, "")]
+            let [values, scales] = matrix.plain_blobs(layout);
+            [values.refusing_zeros(name, info, ""), scales.refusing_zeros(name, info, "")]
         }
     };
     Ok(Ok(Some(Int8Blobs { values, scales, is_sidecar: true })))

@@ -8,7 +8,7 @@ use std::path::Path;
 use deltafin_io::checksum;
 
 use crate::blob::CHECKED_BLOCK;
-use crate::chores::read_bounded;
+use crate::files::read_bounded;
 
 const MAGIC: &[u8; 8] = b"DFI8SM\x01\x00";
 

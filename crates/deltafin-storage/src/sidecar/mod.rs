@@ -8,60 +8,21 @@ mod scale4;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
+
+use deltafin_cache::{ExpertSource, Usage};
+use deltafin_io::Readers;
+
+use crate::blob::Blob;
+use crate::fingerprint::Fingerprint;
+use crate::layout::{InPlace, Int8Blobs, Layout, warn_of_int8};
+use crate::weights::open_in_place;
+use crate::{Contents, Error, ExpertSpec, OpenOptions, Origin, Result, TensorInfo};
 
 pub use int8::convert_spine_int8;
 pub(crate) use scale4::Scale4Sums;
 pub use scale4::{SCALE4_DIR, convert_experts_scale4};
-
-use crate::blob::Blob;
-use crate::cache::{ExpertSource, Usage};
-use crate::checkpoint::Checkpoint;
-use crate::fingerprint::Fingerprint;
-use crate::layout::{Int8Blobs, Layout};
-use crate::store::Origin;
-use crate::weights::Kind;
-use crate::{Contents, Error, ExpertSpec, OpenOptions, Result, TensorInfo, Upstream};
-
-/// Whether `name` can be joined to a folder without leaving it.
-pub(crate) fn is_file_name(name: &str) -> bool {
-    (1..=230).contains(&name.len())
-        && !name.starts_with('.')
-        && !name.contains(|c: char| c == '/' || c.is_control())
-}
-
-/// A checkpoint or an upstream install.
-pub(crate) trait InPlace: Layout {
-    /// Every tensor but those of K3's experts.
-    fn tensors(&self) -> &BTreeMap<String, TensorInfo>;
-}
-
-fn open_in_place(dir: &Path, options: &OpenOptions) -> Result<Box<dyn InPlace>> {
-    Ok(match Kind::of(dir)? {
-        Kind::Checkpoint => Box::new(Checkpoint::open(dir, options)?),
-        Kind::Upstream => Box::new(Upstream::open(dir, options)?),
-        Kind::Store => {
-            return Err(Error::Invalid(format!(
-                "{} is a store, which has int8 and scale4 already; there is nothing to convert",
-                dir.display()
-            )));
-        }
-    })
-}
-
-/// Says, once, that an int8 file is passed over.
-pub(crate) fn warn_of_int8(path: &Path) {
-    static WARNED: Once = Once::new();
-    WARNED.call_once(|| {
-        tracing::warn!(
-            "the int8 form in {} is damaged or was made from other weights, so that matrix is \
-             quantised afresh; delete its files and run `deltafin convert-spine-int8`",
-            path.display()
-        );
-    });
-}
 
 /// The layout in `root`, with whatever sidecars lie there.
 pub(crate) struct WithSidecars {
@@ -79,6 +40,10 @@ impl WithSidecars {
 impl Layout for WithSidecars {
     fn meta_dir(&self) -> &Path {
         self.layout.meta_dir()
+    }
+
+    fn readers(&self) -> &Readers {
+        self.layout.readers()
     }
 
     fn tensor(&self, name: &str) -> Option<&TensorInfo> {
@@ -115,7 +80,7 @@ impl Layout for WithSidecars {
     }
 
     fn experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
-        Ok(scale4::wrap(&self.root, spec, self.layout.experts(spec)?))
+        Ok(scale4::wrap(&self.root, self.layout.home_volume(), spec, self.layout.experts(spec)?))
     }
 
     fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {

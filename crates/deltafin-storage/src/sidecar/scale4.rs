@@ -9,22 +9,22 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use deltafin_hub::disk::check_space;
-use deltafin_io::{BLOCK, Location, ReadError, ReadPlan, checksum};
+use deltafin_cache::{ExpertRead, ExpertSource, MatrixPlace, SourceError};
+use deltafin_hub::check_space;
+use deltafin_io::{BLOCK, Check, Location, ReadError, ReadPlan, Readers, checksum};
+use deltafin_sys::file::PositionedIo;
 
-use super::open_in_place;
 use crate::blob::Warned;
-use crate::cache::{ExpertRead, ExpertSource, MatrixPlace, SourceError};
-use crate::chores::{NewFile, in_parallel};
-use crate::reader::ExpertReader;
+use crate::expert_reader::ExpertReader;
+use crate::files::NewFile;
+use crate::parallel::{Meter, in_parallel};
+use crate::scale4::{Bases, RAW};
 use crate::spec::ExpertKind;
-use crate::store::scale4::{self, Bases, RAW};
-use crate::store::{Meter, Progress};
-use crate::{Error, ExpertSpec, OpenOptions, Result};
+use crate::weights::open_in_place;
+use crate::{Error, ExpertSpec, OpenOptions, Progress, Result, scale4};
 
 /// The folder, within the model's, in which the sidecars are looked for.
 pub const SCALE4_DIR: &str = "deltafin-scale4";
@@ -80,7 +80,7 @@ fn encode_table(spec: &ExpertSpec, rows: &[Option<Row>]) -> Vec<u8> {
 
 /// The rows of a file that is whole, and was made for `spec`.
 fn read_table(path: &Path, spec: &ExpertSpec) -> Option<Vec<Option<Row>>> {
-    crate::chores::file_len(path).filter(|&len| len == record_offset(spec, spec.experts))?;
+    crate::files::file_len(path).filter(|&len| len == record_offset(spec, spec.experts))?;
     let mut bytes = vec![0; table_bytes(spec)];
     File::open(path).ok()?.read_exact_at(&mut bytes, 0).ok()?;
     let decode = |&[a, b, c, present, ref sums @ ..]: &[u8; ROW_BYTES]| {
@@ -94,6 +94,7 @@ fn read_table(path: &Path, spec: &ExpertSpec) -> Option<Vec<Option<Row>>> {
 /// `source`, reading its scales from the sidecars in `root` where there are any.
 pub(super) fn wrap(
     root: &Path,
+    volume: usize,
     spec: &ExpertSpec,
     source: Arc<dyn ExpertSource>,
 ) -> Arc<dyn ExpertSource> {
@@ -115,14 +116,13 @@ pub(super) fn wrap(
             path.display()
         );
     }
-    let volume = source.volumes().len();
-    Arc::new(Scale4Experts { source, spec: spec.clone(), dir, volume, tables })
+
+    Arc::new(Scale4Experts { source, spec: spec.clone(), volume, tables })
 }
 
 struct Scale4Experts {
     source: Arc<dyn ExpertSource>,
     spec: ExpertSpec,
-    dir: PathBuf,
     volume: usize,
     tables: BTreeMap<usize, (Arc<Path>, Vec<Option<Row>>)>,
 }
@@ -143,12 +143,12 @@ impl Scale4Experts {
             let piece = pieces.find(|p| p.at <= range.start && range.end <= p.at + p.len)?;
             let mut copies = piece.copies.clone();
             copies.iter_mut().for_each(|copy| copy.offset += (range.start - piece.at) as u64);
-            let at = plan.push(range.len(), Some(sum), copies);
+            let at = plan.push(range.len(), Check::Whole(sum), copies);
             packed.push(at..at + range.len());
         }
         let offset = record_offset(&self.spec, expert);
         let copy = Location { volume: self.volume, path: Arc::clone(path), offset };
-        let at = plan.push(record_bytes(&self.spec), Some(row.sums[3]), vec![copy]);
+        let at = plan.push(record_bytes(&self.spec), Check::Whole(row.sums[3]), vec![copy]);
         plan.reserve(record_bytes(&self.spec));
         let len = self.spec.scale_bytes();
         let parts = packed.into_iter().zip([0, 1, 2].map(|index| at + index * len));
@@ -176,8 +176,8 @@ impl ExpertSource for Scale4Experts {
         self.source.slot_bytes().max(3 * ReadPlan::span(self.spec.weight_bytes()) + scales)
     }
 
-    fn volumes(&self) -> Vec<PathBuf> {
-        self.source.volumes().into_iter().chain([self.dir.clone()]).collect()
+    fn readers(&self) -> &Readers {
+        self.source.readers()
     }
 
     fn locate(&self, layer: usize, expert: usize) -> Result<Option<ExpertRead>, SourceError> {
@@ -202,7 +202,8 @@ impl ExpertSource for Scale4Experts {
         slot: &mut [u8],
     ) -> Result<(), SourceError> {
         // Of an in-place layout's reads, only ours have checksums.
-        if let Some(record) = read.plan.pieces().last().filter(|piece| piece.checksum.is_some())
+        if let Some(record) =
+            read.plan.pieces().last().filter(|piece| matches!(piece.check, Check::Whole(_)))
             && let Some((_, row)) = self.row(layer, expert)
         {
             // The codec expects the record to follow the packed weights directly.
@@ -266,7 +267,7 @@ pub fn convert_experts_scale4(
     workers: usize,
     progress: Progress,
 ) -> Result<usize> {
-    let layout = open_in_place(dir, &OpenOptions { hub: None, ..options.clone() })?;
+    let layout = open_in_place(dir, &options.clone().offline())?;
     let spec = ExpertSpec::in_folder(layout.meta_dir())?;
     if spec.kind != ExpertKind::K3 {
         return Err(Error::Invalid("only Kimi K3's experts have scales to convert".into()));

@@ -1,10 +1,12 @@
 use std::fs;
 use std::path::Path;
 
+use deltafin_cache::{CacheOptions, ExpertCache};
+
 use super::{SCALE4_DIR, convert_experts_scale4};
-use crate::cache::{CacheOptions, ExpertCache};
+use crate::testing::all_experts;
 use crate::testing::{copy_of, open, overwrite, refused, spec_of, through_cache, truncate};
-use crate::upstream::tests::{all_experts, assert_experts_as_released, tiny};
+use crate::upstream::tests::{assert_experts_as_released, tiny};
 use crate::{OpenOptions, Result};
 
 const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/sidecar/scale4-v1.ds4.gz");

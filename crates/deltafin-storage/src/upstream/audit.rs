@@ -6,20 +6,20 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use deltafin_hub::{Digest, KIMI_K3};
+use deltafin_sys::file::PositionedIo;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::files::{ExpertFiles, Odd};
 use super::{Upstream, is_pinned};
-use crate::blob::Blob;
-use crate::chores::{file_len, in_parallel, read_bounded};
+use crate::files::{file_len, read_bounded};
+use crate::layout::InPlace;
+use crate::parallel::{Meter, in_parallel};
 use crate::sidecar::{SCALE4_DIR, Scale4Sums, int8};
-use crate::store::{Meter, Progress};
-use crate::{Error, Result};
+use crate::{Error, Progress, Result};
 
 const SCALE4_MANIFEST: &str = "k3-experts-scale4/scale4-manifest.json";
 /// For each two folders, the experts of which a block is compared on opening.
@@ -34,7 +34,7 @@ type Id = (usize, usize);
 impl Upstream {
     /// Reads every file that can be checked against another copy or a recorded hash, and returns a
     /// line for each problem.
-    pub(crate) fn compare_copies(&self, progress: Progress) -> Result<Vec<String>> {
+    pub fn compare_copies(&self, progress: Progress) -> Result<Vec<String>> {
         let (files, known) = (self.files()?, self.known_hashes());
         let sums = Scale4Sums::load(&self.root, &self.spec);
         let is_recorded = |id: Id| known.contains_key(&id) || sums.has(id);
@@ -60,7 +60,7 @@ impl Upstream {
                     meter.add(self.expert_bytes());
                     continue;
                 }
-                match (sha256(&path), &expected) {
+                match (sha256(self, &path), &expected) {
                     (Err(error), _) => problems.lock().push(error.to_string()),
                     (Ok(found), None) => expected = Some((found, path.display().to_string())),
                     (Ok(found), Some((digest, witness))) if found != *digest => {
@@ -73,7 +73,7 @@ impl Upstream {
             Ok(())
         })?;
         in_parallel(&receipts, 4, |(path, digest)| {
-            if sha256(path).ok() != Some(*digest) {
+            if sha256(self, path).ok() != Some(*digest) {
                 problems.lock().push(format!("{} differs from its receipt", path.display()));
             }
             meter.add(file_len(path).unwrap_or(0));
@@ -82,6 +82,11 @@ impl Upstream {
         let mut problems = problems.into_inner();
         problems.sort();
         Ok(problems)
+    }
+
+    /// The size of one expert.
+    pub(super) fn expert_bytes(&self) -> u64 {
+        self.spec.expert_bytes() as u64
     }
 
     /// The problems that show without reading any weights.
@@ -121,7 +126,7 @@ impl Upstream {
                 held.iter().copied().filter(|id| known.contains_key(id)).collect();
             for id in sample(&vouched, HASHED) {
                 let path = files.path(dir, id);
-                if sha256(&path).is_ok_and(|found| found != known[&id]) {
+                if sha256(self, &path).is_ok_and(|found| found != known[&id]) {
                     return refuse(&path, &self.root.join(SCALE4_MANIFEST));
                 }
             }
@@ -185,10 +190,10 @@ fn sample(ids: &[Id], count: usize) -> impl Iterator<Item = Id> {
     (0..count).map(move |index| ids[index * (ids.len() - 1) / (count - 1).max(1)])
 }
 
-fn sha256(path: &Path) -> Result<Digest> {
+fn sha256(install: &Upstream, path: &Path) -> Result<Digest> {
     let len = path.metadata().map_err(Error::io("read", path))?.len();
     let mut hasher = Digest::Sha256([0; 32]).hasher(len);
-    Blob::plain(path.to_owned(), 0, len).stream(1, |bytes| {
+    install.file(path, len).stream(1, |bytes| {
         hasher.update(bytes);
         Ok(())
     })?;

@@ -1,15 +1,15 @@
 //! Downloading what an install lacks.
 
-use deltafin_hub::disk::check_space;
-use deltafin_hub::{KIMI_K3, RemoteFile};
+use deltafin_hub::{KIMI_K3, RemoteFile, check_space};
 use parking_lot::Mutex;
 
+use super::experts::Download;
 use super::{OUR_RESIDENT, Upstream};
-use crate::chores::{NewFile, in_parallel};
-use crate::install::remote::Remote;
+use crate::download::remote::Remote;
+use crate::files::NewFile;
 use crate::layout::Layout;
-use crate::store::{Meter, Progress};
-use crate::{Error, Result, TensorInfo};
+use crate::parallel::{Meter, in_parallel};
+use crate::{Error, Progress, Result, TensorInfo};
 
 /// Upstream installs one revision only, so that is presumably where missing files are to be had.
 pub(super) struct Presumed {
@@ -20,7 +20,7 @@ pub(super) struct Presumed {
 
 impl Presumed {
     pub(super) fn of(install: &Upstream) -> Result<Option<Self>> {
-        let Some(hub) = &install.hub else { return Ok(None) };
+        let Some(hub) = &install.options.hub else { return Ok(None) };
         let remote = Remote::new(hub.repo(KIMI_K3.id, KIMI_K3.commit)?, install.inventory.shards());
         Ok(Some(Self { remote, config: install.config.clone(), confirmed: Mutex::new(false) }))
     }
@@ -43,15 +43,16 @@ impl Upstream {
     }
 
     /// The install's shards on the hub, with their hashes. `None` if there is no hub.
-    pub(crate) fn on_hub(&self) -> Result<Option<(Remote, Vec<RemoteFile>)>> {
+    pub fn on_hub(&self) -> Result<Option<(Remote, Vec<RemoteFile>)>> {
         let Some(Presumed { remote, config, .. }) = Presumed::of(self)? else { return Ok(None) };
         let files = remote.identify(Some(&config))?;
         Ok(Some((remote, files)))
     }
 
-    /// The size of one expert.
-    pub(super) fn expert_bytes(&self) -> u64 {
-        self.spec.expert_bytes() as u64
+    /// How a running model gets the experts that it lacks, if there is a hub.
+    pub(super) fn expert_download(&self) -> Result<Option<Download>> {
+        let Some(origin) = Presumed::of(self)? else { return Ok(None) };
+        Ok(Some(Box::new(move |ranges, out| origin.remote()?.read(ranges, out, &|_| {}))))
     }
 
     /// Downloads the spine's missing tensors into `deltafin-downloads/`.
@@ -69,7 +70,7 @@ impl Upstream {
 
     /// Downloads those of `experts`, each a (layer, expert), that are missing into
     /// `deltafin-downloads/`, and returns how many that was.
-    pub(crate) fn fetch_experts(
+    pub fn fetch_experts(
         &self,
         experts: &[(usize, usize)],
         workers: usize,

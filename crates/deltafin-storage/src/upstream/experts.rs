@@ -1,34 +1,38 @@
 //! An install's experts, for the cache.
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Once};
 
-use deltafin_io::{Location, ReadError, ReadPlan};
+use deltafin_cache::{ExpertRead, ExpertSource, SourceError};
+use deltafin_io::{Check, Location, ReadError, ReadPlan, Readers};
 
 use super::REMEDY;
-use super::complete::Presumed;
 use super::files::{ExpertFiles, Odd};
-use crate::cache::{ExpertRead, ExpertSource, SourceError};
-use crate::chores::free_space;
-use crate::{Contents, Error, ExpertSpec};
+use crate::files::free_space;
+use crate::{Contents, Error, ExpertSpec, ShardRange};
 
 /// Downloads made during a run are not kept on a drive with less room than this.
 const KEEP_FREE: u64 = 256 << 20;
 
+/// Fills a buffer with these ranges of the released shards.
+pub(super) type Download = Box<dyn Fn(&[ShardRange], &mut [u8]) -> crate::Result<()> + Send + Sync>;
+
 pub(super) struct UpstreamExperts {
+    readers: Readers,
     files: Arc<ExpertFiles>,
     contents: Contents,
-    origin: Option<Presumed>,
+    download: Option<Download>,
     slot_bytes: usize,
     cannot_keep: Once,
 }
 
 impl UpstreamExperts {
     pub(super) fn new(
+        readers: &Readers,
         files: Arc<ExpertFiles>,
         contents: Contents,
-        origin: Option<Presumed>,
+        download: Option<Download>,
     ) -> Self {
         let spec = &contents.spec;
         let slot_bytes = if files.odd.values().any(|odd| matches!(odd, Odd::Npz(..))) {
@@ -36,7 +40,14 @@ impl UpstreamExperts {
         } else {
             spec.expert_bytes().next_multiple_of(deltafin_io::BLOCK)
         };
-        Self { files, contents, origin, slot_bytes, cannot_keep: Once::new() }
+        Self {
+            readers: readers.clone(),
+            files,
+            contents,
+            download,
+            slot_bytes,
+            cannot_keep: Once::new(),
+        }
     }
 
     fn keep(&self, id: (usize, usize), bytes: &[u8]) -> crate::Result<()> {
@@ -65,10 +76,8 @@ impl ExpertSource for UpstreamExperts {
         self.slot_bytes
     }
 
-    fn volumes(&self) -> Vec<PathBuf> {
-        // A folder that is yet to be made will be on its parent's drive.
-        let existing = |dir: &PathBuf| dir.ancestors().find(|d| d.exists()).unwrap_or(dir).into();
-        self.files.dirs.iter().map(existing).collect()
+    fn readers(&self) -> &Readers {
+        &self.readers
     }
 
     fn locate(&self, layer: usize, expert: usize) -> Result<Option<ExpertRead>, SourceError> {
@@ -78,7 +87,7 @@ impl ExpertSource for UpstreamExperts {
         let copies: Vec<_> = self.files.holders(id).map(copy).collect();
         let mut plan = ReadPlan::new();
         if !copies.is_empty() {
-            plan.push(spec.expert_bytes(), None, copies);
+            plan.push(spec.expert_bytes(), Check::None, copies);
             return Ok(Some(back_to_back(spec, plan)));
         }
         match self.files.odd.get(&id) {
@@ -87,7 +96,7 @@ impl ExpertSource for UpstreamExperts {
                 let (volume, path) = (volume.unwrap_or(0), Arc::<Path>::from(&**path));
                 let parts = offsets.iter().zip(spec.part_bytes()).map(|(&offset, len)| {
                     let copy = Location { volume, path: Arc::clone(&path), offset };
-                    let at = plan.push(len, None, vec![copy]);
+                    let at = plan.push(len, Check::None, vec![copy]);
                     at..at + len
                 });
                 let parts: Vec<_> = parts.collect();
@@ -109,7 +118,7 @@ impl ExpertSource for UpstreamExperts {
             Some(Odd::Cut(path)) => format!("{} has the wrong length or a hole", path.display()),
             _ => format!("{} is missing", self.files.path(0, id).display()),
         };
-        let Some(origin) = &self.origin else {
+        let Some(download) = &self.download else {
             return Err(format!(
                 "{absent}; name the folder that has it in K3_EXPERT_DIR_B, or run \
                  `deltafin fetch-weights`"
@@ -118,10 +127,9 @@ impl ExpertSource for UpstreamExperts {
         };
         let bytes = &mut slot[..spec.expert_bytes()];
         let ranges = self.contents.expert_ranges(layer, expert)?;
-        let fetched = origin.remote().and_then(|remote| remote.read(&ranges, bytes, &|_| {}));
-        fetched.map_err(|error| format!("{absent}, and {error}"))?;
+        download(&ranges, bytes).map_err(|error| format!("{absent}, and {error}"))?;
         let read = back_to_back(spec, ReadPlan::new());
-        spec.screen(id, &read, bytes, || "set HF_ENDPOINT to another mirror".into())?;
+        spec.check_zeros(id, &read, bytes, || "set HF_ENDPOINT to another mirror".into())?;
         if !read.has_nan_scale(bytes)
             && let Err(error) = self.keep(id, bytes)
         {
@@ -139,7 +147,10 @@ impl ExpertSource for UpstreamExperts {
         slot: &mut [u8],
     ) -> Result<(), SourceError> {
         if !read.has_nan_scale(slot) {
-            return Ok(self.contents.spec.screen((layer, expert), read, slot, || REMEDY.into())?);
+            return Ok(self
+                .contents
+                .spec
+                .check_zeros((layer, expert), read, slot, || REMEDY.into())?);
         }
         let path = match read.plan.pieces().first() {
             Some(piece) => piece.copies[0].path.to_path_buf(),

@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use parking_lot::Mutex;
 
 use super::{EXPERTS, OUR_EXPERTS, npz};
-use crate::chores::{NewFile, in_parallel};
+use crate::files::NewFile;
 use crate::fingerprint::{DownloadLog, file_stamp};
+use crate::parallel::in_parallel;
 use crate::zeros::has_hole;
 use crate::{Error, ExpertSpec, Result};
 
@@ -38,7 +39,8 @@ pub(super) struct ExpertFiles {
 }
 
 impl ExpertFiles {
-    pub(super) fn scan(root: &Path, more: &[PathBuf], spec: &ExpertSpec) -> Result<Self> {
+    /// The folders that may hold experts, in the order of [`dirs`](Self::dirs).
+    pub(super) fn folders(root: &Path, more: &[PathBuf]) -> Result<Vec<PathBuf>> {
         if more.len() > MAX_MORE_DIRS {
             return Err(Error::Invalid(format!("name at most {MAX_MORE_DIRS} folders of experts")));
         }
@@ -54,6 +56,10 @@ impl ExpertFiles {
             }
         }
         dirs.push(root.join(OUR_EXPERTS));
+        Ok(dirs)
+    }
+
+    pub(super) fn scan(dirs: Vec<PathBuf>, spec: &ExpertSpec) -> Result<Self> {
         let held = (0..spec.count()).map(|_| AtomicU32::new(0)).collect();
         let mut files = Self { spec: spec.clone(), dirs, held, odd: BTreeMap::new() };
 

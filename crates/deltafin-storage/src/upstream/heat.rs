@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use deltafin_cache::Usage;
 use sha2::{Digest, Sha256};
 
 use crate::ExpertSpec;
-use crate::cache::Usage;
-use crate::chores::read_bounded;
+use crate::files::read_bounded;
 
 const FILE: &str = "expert_heat.v1.bin";
 const HEADER_BYTES: usize = 48;

@@ -9,6 +9,7 @@ macro_rules! warn_once {
 }
 
 mod audit;
+#[cfg(feature = "download")]
 mod complete;
 mod experts;
 mod files;
@@ -22,21 +23,20 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use deltafin_hub::{Hub, KIMI_K3};
+use deltafin_cache::{ExpertSource, Usage};
+use deltafin_hub::KIMI_K3;
+use deltafin_io::Readers;
+use deltafin_sys::disk::nearest_existing;
 use parking_lot::Mutex;
 
-use self::complete::Presumed;
 use self::experts::UpstreamExperts;
 use self::files::ExpertFiles;
 use crate::blob::Blob;
-use crate::cache::{ExpertSource, Usage};
-use crate::chores::{file_len, read_bounded};
+use crate::files::{file_len, read_bounded};
 use crate::fingerprint::Fingerprint;
-use crate::layout::Layout;
-use crate::sidecar::InPlace;
-use crate::store::Origin;
+use crate::layout::{InPlace, Layout, volume_on_device};
 use crate::zeros::{ZeroRule, has_hole};
-use crate::{Contents, Error, ExpertSpec, Inventory, OpenOptions, Result, TensorInfo};
+use crate::{Contents, Error, ExpertSpec, Inventory, OpenOptions, Origin, Result, TensorInfo};
 
 const META: &str = "k3-meta";
 const RESIDENT: &str = "k3-resident/tensors";
@@ -53,9 +53,12 @@ pub struct Upstream {
     config: Vec<u8>,
     spec: ExpertSpec,
     inventory: Inventory,
-    /// The fork's further folders of expert files.
-    more_dirs: Vec<PathBuf>,
-    hub: Option<Hub>,
+    /// The folders of expert files, which are the first volumes.
+    dirs: Vec<PathBuf>,
+    home_volume: usize,
+    readers: Readers,
+    /// These say whether anything may be downloaded, and from where.
+    options: OpenOptions,
     /// Listing 82,432 files takes a while, and not every use needs them.
     files: OnceLock<Arc<ExpertFiles>>,
 }
@@ -86,14 +89,20 @@ impl Upstream {
             let path = meta.join(tensors::FILE);
             warn_once!("{} is not as released, so nothing is downloaded", path.display());
         }
+        let dirs = ExpertFiles::folders(root, &options.expert_dirs)?;
+        // A folder that is yet to be made will be on its parent's drive.
+        let mut volumes = dirs.iter().map(|dir| nearest_existing(dir).to_owned()).collect();
+        let home_volume = volume_on_device(&mut volumes, root);
         Ok(Self {
             root: root.to_owned(),
             inventory,
             meta,
             config,
             spec,
-            more_dirs: options.expert_dirs.clone(),
-            hub: options.hub.clone().filter(|_| !doubtful),
+            dirs,
+            home_volume,
+            readers: options.readers(&volumes)?,
+            options: if doubtful { options.clone().offline() } else { options.clone() },
             files: OnceLock::new(),
         })
     }
@@ -118,13 +127,18 @@ impl Upstream {
         if let Some(files) = self.files.get() {
             return Ok(files);
         }
-        let files = ExpertFiles::scan(&self.root, &self.more_dirs, &self.spec)?;
+        let files = ExpertFiles::scan(self.dirs.clone(), &self.spec)?;
         Ok(self.files.get_or_init(|| Arc::new(files)))
     }
 
     /// The experts that are on disk, even if a sample of their copies would differ.
-    pub(crate) fn unsampled_experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
-        Ok(Arc::new(UpstreamExperts::new(Arc::clone(self.files()?), self.contents(spec)?, None)))
+    pub fn unsampled_experts(&self, spec: &ExpertSpec) -> Result<Arc<dyn ExpertSource>> {
+        Ok(Arc::new(UpstreamExperts::new(
+            &self.readers,
+            Arc::clone(self.files()?),
+            self.contents(spec)?,
+            None,
+        )))
     }
 
     /// The file of a spine tensor, if one has the right length and no hole.
@@ -155,6 +169,10 @@ fn is_pinned(config: &[u8]) -> bool {
 }
 
 impl InPlace for Upstream {
+    fn home_volume(&self) -> usize {
+        self.home_volume
+    }
+
     fn tensors(&self) -> &BTreeMap<String, TensorInfo> {
         self.inventory.tensors()
     }
@@ -163,6 +181,10 @@ impl InPlace for Upstream {
 impl Layout for Upstream {
     fn meta_dir(&self) -> &Path {
         &self.meta
+    }
+
+    fn readers(&self) -> &Readers {
+        &self.readers
     }
 
     fn tensor(&self, name: &str) -> Option<&TensorInfo> {
@@ -182,7 +204,7 @@ impl Layout for Upstream {
         for dir in [RESIDENT, OUR_RESIDENT] {
             fingerprint.add_folder(&self.root.join(dir));
         }
-        let downloads = self.hub.is_some() && !files.missing().is_empty();
+        let downloads = self.options.fetch.is_some() && !files.missing().is_empty();
         for dir in files.dirs.iter().filter(|&dir| !downloads || dir != files.our_dir()) {
             fingerprint.add_place(dir);
             fingerprint.add_folder(dir);
@@ -197,7 +219,7 @@ impl Layout for Upstream {
     fn released(&self, name: &str) -> Result<Blob> {
         let info = self.tensor(name).ok_or_else(|| self.lacks(name))?;
         if let Some(path) = self.resident(name, info) {
-            return Ok(Blob::plain(path, 0, info.range.len).screened(name, info, REMEDY));
+            return Ok(self.file(&path, info.range.len).refusing_zeros(name, info, REMEDY));
         }
         let path = self.root.join(RESIDENT).join(name);
         let problem = match file_len(&path) {
@@ -219,14 +241,18 @@ impl Layout for Upstream {
         let files = Arc::clone(self.files()?);
         self.check_samples()?;
         let missing = files.missing().len();
-        if missing > 0 && self.hub.is_some() {
+        if missing > 0 && self.options.fetch.is_some() {
             warn_once!(
                 "{missing} of {} experts are not on disk, and will be downloaded when they are \
                  needed; if they are on another drive, name their folder in K3_EXPERT_DIR_B",
                 spec.count()
             );
         }
-        Ok(Arc::new(UpstreamExperts::new(files, contents, Presumed::of(self)?)))
+        #[cfg(feature = "download")]
+        let download = self.expert_download()?;
+        #[cfg(not(feature = "download"))]
+        let download = None;
+        Ok(Arc::new(UpstreamExperts::new(&self.readers, files, contents, download)))
     }
 
     fn contents(&self, spec: &ExpertSpec) -> Result<Contents> {

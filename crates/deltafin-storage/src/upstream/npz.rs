@@ -1,8 +1,8 @@
 //! The earliest installs keep an expert as a NumPy archive of six arrays. Unless it is compressed,
 //! the arrays' bytes lie in it as released, and can be read in place.
 
+use deltafin_sys::file::PositionedIo;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use crate::ExpertSpec;

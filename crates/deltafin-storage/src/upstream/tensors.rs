@@ -8,8 +8,8 @@ use deltafin_hub::Digest;
 use serde::Deserialize;
 
 use crate::checkpoint::header::Entries;
-use crate::chores::read_bounded;
-use crate::sidecar::is_file_name;
+use crate::files::read_bounded;
+use crate::layout::is_file_name;
 use crate::{Dtype, Error, Inventory, Result, ShardRange, TensorInfo};
 
 pub(super) const FILE: &str = "tensor_inventory_offsets.json";

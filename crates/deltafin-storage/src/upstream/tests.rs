@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::blob::Warned;
-use crate::reader::ExpertReader;
 use crate::sidecar::convert_spine_int8;
-use crate::testing::{copy_of, fixture, open, overwrite, refused, spec_of, truncate};
+use crate::testing::{
+    all_experts, copy_of, fixture, open, overwrite, refused, spec_of, truncate, with_hub,
+};
 use crate::{Encoding, Weights};
 
 const HEAD: &str = "language_model.lm_head.weight";
@@ -24,22 +24,6 @@ fn expert_path(root: &TempDir, name: &str) -> PathBuf {
     root.path().join(EXPERTS).join(name)
 }
 
-/// Every expert's released bytes, downloading those that are missing as the cache would.
-pub(crate) fn all_experts(weights: &Weights) -> Result<Vec<Vec<u8>>, String> {
-    let (spec, warned) = (spec_of(weights), Warned::default());
-    let source = weights.experts(&spec).map_err(|e| e.to_string())?;
-    let mut reader = ExpertReader::new(&*source, &warned).unwrap();
-    let read = |(layer, expert)| match reader.read(layer, expert).map_err(|e| e.to_string())? {
-        Some(runs) => Ok(runs.concat()),
-        None => {
-            let mut slot = vec![0; source.slot_bytes()];
-            source.download(layer, expert, &mut slot).map_err(|e| e.to_string())?;
-            Ok(slot[..spec.expert_bytes()].to_vec())
-        }
-    };
-    spec.ids().map(read).collect()
-}
-
 #[track_caller]
 pub(crate) fn assert_experts_as_released(weights: &Weights) {
     let released = all_experts(&open(fixture("tiny-k3")).unwrap());
@@ -49,10 +33,6 @@ pub(crate) fn assert_experts_as_released(weights: &Weights) {
 fn head(weights: &Weights, encoding: Encoding) -> (Vec<u8>, Option<Vec<f32>>) {
     let matrix = weights.matrix(HEAD, 1024, 128, encoding).unwrap();
     (matrix.bytes.as_ref().to_vec(), matrix.row_scales)
-}
-
-pub(crate) fn with_hub(mock: &MockHub) -> OpenOptions {
-    OpenOptions::default().hub(Hub::builder().endpoint(mock.endpoint()).build().unwrap())
 }
 
 fn verify(root: &TempDir, options: &OpenOptions) -> Vec<String> {
@@ -123,7 +103,7 @@ fn a_recoded_expert_is_named_and_neither_deleted_nor_downloaded() {
     let (root, mock) = (tiny(), MockHub::serving(KIMI_K3.id, &fixture("tiny-k3")));
     truncate(&expert_path(&root, "L4-E1.bin"), 16_785_408);
     let before = fingerprint(root.path());
-    let weights = Weights::open(&root, &with_hub(&mock)).unwrap();
+    let weights = Weights::open(&root, &with_hub(&mock.endpoint())).unwrap();
     refused(all_experts(&weights), &["L4-E1.bin", "16,785,408", "argodrive-ds4"]);
     assert_eq!((fingerprint(root.path()), mock.requests()), (before, 0));
 }
@@ -170,12 +150,12 @@ fn a_partial_install_downloads_what_it_lacks_once_and_beside_its_own_files() {
     refused(open(&root).unwrap().table(HEAD, 1024, 128), &[HEAD, "fetch-weights"]);
 
     mock.fail_once("", Fault::CutBody);
-    let install = Upstream::open(root.path(), &with_hub(&mock)).unwrap();
+    let install = Upstream::open(root.path(), &with_hub(&mock.endpoint())).unwrap();
     assert_eq!(install.missing_experts().unwrap(), [(1, 0), (2, 2), (5, 10), (9, 9)]);
     let missing = install.missing_spine_bytes() + 4 * install.expert_bytes();
     install.fetch_spine(2, &|_, _| {}).unwrap();
     install.fetch_experts(&[(1, 0), (1, 1)], 2, &|_, _| {}).unwrap();
-    assert_experts_as_released(&Weights::open(&root, &with_hub(&mock)).unwrap());
+    assert_experts_as_released(&Weights::open(&root, &with_hub(&mock.endpoint())).unwrap());
     assert_eq!(mock.bytes_served(), missing);
 
     let offline = open(&root).unwrap();
@@ -195,7 +175,7 @@ fn nothing_is_downloaded_from_another_model() {
     fs::remove_file(expert_path(&root, "L1-E0.bin")).unwrap();
     let mock = MockHub::serving(KIMI_K3.id, other.path());
     refused(
-        all_experts(&Weights::open(&root, &with_hub(&mock)).unwrap()),
+        all_experts(&Weights::open(&root, &with_hub(&mock.endpoint())).unwrap()),
         &["config.json is different"],
     );
     assert_eq!(mock.bytes_served(), 0);

@@ -5,9 +5,9 @@
 
 mod arguments;
 mod compile;
-mod endless;
 mod grammar;
 mod k3;
+mod recursion;
 mod rules;
 mod template;
 mod weight;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
-use super::{arguments, endless, weight};
+use super::{arguments, recursion, weight};
 use crate::{
     ChatRequest, Error, Result,
     json::{Json, Style},
@@ -132,7 +132,7 @@ impl Reader {
             let reason = "its references, combinations or lists of properties expand too far";
             return Err(refusal(&origin, reason));
         }
-        if endless::is_endless(&value) {
+        if recursion::is_endless(&value) {
             return Err(refusal(&origin, "it refers to itself without an end"));
         }
         Ok(Schema { origin, value })

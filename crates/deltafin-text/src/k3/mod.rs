@@ -68,7 +68,7 @@ pub(crate) fn open(dir: &Path) -> Result<(Vocabulary, Encoder, Format)> {
     let ranks_path = dir.join(RANKS_FILE);
     let ranks = ranks::read(&ranks_path)?;
     let pieces = SysRegex::new(PIECES).expect("a fixed pattern");
-    let encoder = Encoder::Pieces { bpe: ranks.bpe, pieces, cut };
+    let encoder = Encoder::Pieces { bpe: Box::new(ranks.bpe), pieces, cut };
 
     let config_path = dir.join("tokenizer_config.json");
     let controls = read_controls(&config_path, ranks.tokens.len() as u32)?;

@@ -1,9 +1,12 @@
-//! A conversation to be turned into a prompt, in the shape of OpenAI's chat requests.
+//! A conversation to be turned into a prompt, and what form the reply may take.
 
 mod read;
+mod tools;
 
 use std::{borrow::Cow, fmt, str::FromStr};
 
+use self::tools::to_buf;
+pub use self::tools::{ResponseFormat, Tool, ToolChoice};
 use crate::json::{Json, JsonBuf};
 use crate::{Error, Reply, Result};
 
@@ -140,6 +143,14 @@ impl Message {
         Self { reasoning: reasoning.into(), ..self }
     }
 
+    /// Adds a call that the model made in this turn. `arguments` is JSON text.
+    #[must_use]
+    pub fn with_tool_call(mut self, id: &str, name: &str, arguments: &str) -> Self {
+        let arguments = Arguments::Text(arguments.into());
+        self.calls.push(PastCall { id: Some(id.into()), name: name.into(), arguments });
+        self
+    }
+
     /// The result of the call whose [`id`](crate::ToolCall::id) is `call_id`.
     pub fn tool(call_id: impl Into<String>, text: impl Into<String>) -> Self {
         Self { call_id: Some(call_id.into()), ..Self::new(Role::Tool, vec![text.into()]) }
@@ -161,21 +172,6 @@ impl From<Reply> for Message {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum ToolChoice {
-    Auto,
-    Required,
-    /// One call, of the function with this name.
-    Function(String),
-    None,
-}
-
-impl ToolChoice {
-    pub(crate) fn forces_a_call(&self) -> bool {
-        matches!(self, Self::Required | Self::Function(_))
-    }
-}
-
 /// A declared tool that can be called.
 #[cfg_attr(not(feature = "constraints"), expect(dead_code))]
 pub(crate) struct Function<'a> {
@@ -191,13 +187,6 @@ impl<'a> Function<'a> {
         let strict = function.get("strict").is_some_and(|strict| strict.source() == "true");
         (!name.is_empty()).then(|| Self { name, parameters: function.get("parameters"), strict })
     }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum ResponseFormat {
-    Text,
-    JsonObject,
-    JsonSchema(JsonBuf),
 }
 
 /// The part of a chat request that decides the prompt, and what form the reply may take.
@@ -232,6 +221,55 @@ impl ChatRequest {
     /// to the caller. Images are refused.
     pub fn from_json(body: &str) -> Result<Self> {
         read::request(body)
+    }
+
+    /// Offers these tools, in place of any earlier ones. A schema may be nested up to 64 levels deep.
+    pub fn tools(mut self, tools: impl IntoIterator<Item = Tool>) -> Result<Self> {
+        let tools: Vec<_> = tools.into_iter().map(|tool| tool.0).collect();
+        self.tools = if tools.is_empty() { None } else { Some(to_buf(&tools.into())?) };
+        Ok(self)
+    }
+
+    /// Says whether a tool must be called.
+    #[must_use]
+    pub fn tool_choice(self, tool_choice: ToolChoice) -> Self {
+        Self { tool_choice, ..self }
+    }
+
+    /// Says whether one turn may have several calls, as it may by default.
+    #[must_use]
+    pub fn parallel_tool_calls(self, parallel_calls: bool) -> Self {
+        Self { parallel_calls, ..self }
+    }
+
+    /// Holds the answer to a format.
+    #[must_use]
+    pub fn response_format(self, response_format: ResponseFormat) -> Self {
+        Self { response_format, ..self }
+    }
+
+    /// Whether it restricts the reply in a way that only constrained decoding can guarantee.
+    pub fn restricts_reply(&self) -> bool {
+        let has_tools = self.functions().next().is_some();
+        self.response_format != ResponseFormat::Text
+            || self.functions().any(|function| function.strict)
+            || has_tools && (self.tool_choice != ToolChoice::Auto || !self.parallel_calls)
+    }
+
+    /// Refuses a choice of tool that cannot be met.
+    pub(crate) fn check(&self) -> Result<()> {
+        match &self.tool_choice {
+            ToolChoice::Required if self.functions().next().is_none() => {
+                Err(Error::request("tool_choice is \"required\" but there are no tools; add some"))
+            }
+            ToolChoice::Function(name) if self.functions().all(|known| known.name != **name) => {
+                Err(Error::request(format!(
+                    "tool_choice names the function {}, which is not in tools; declare it there",
+                    excerpt(name)
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Sets the effort. Models that cannot think ignore it.

@@ -92,18 +92,8 @@ pub(super) fn request(body: &str) -> Result<ChatRequest> {
         response_format: root.get("response_format")?.map_or(Ok(ResponseFormat::Text), format)?,
         effort: effort(&root)?,
     };
-    match &request.tool_choice {
-        ToolChoice::Required if request.functions().next().is_none() => {
-            Err(Error::request("tool_choice is \"required\" but there are no tools; add some"))
-        }
-        ToolChoice::Function(name) if request.functions().all(|known| known.name != **name) => {
-            Err(Error::request(format!(
-                "tool_choice names the function {}, which is not in tools; declare it there",
-                excerpt(name)
-            )))
-        }
-        _ => Ok(request),
-    }
+    request.check()?;
+    Ok(request)
 }
 
 fn message(field: Field) -> Result<Message> {

@@ -13,7 +13,7 @@ use tokenizers::{
     normalizers::NFC,
 };
 
-use super::shield::MARK;
+use super::escape::MARK;
 use crate::{
     Error, Result, files,
     segments::Encoder,

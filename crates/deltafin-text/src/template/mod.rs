@@ -1,9 +1,9 @@
 //! Models that ship a `tokenizer.json` and a Jinja chat template.
 
 pub(crate) mod calls;
+mod escape;
 mod jinja;
 mod load;
-mod shield;
 mod values;
 
 use std::path::Path;
@@ -85,7 +85,7 @@ impl Format {
         for segment in vocabulary.split_at_controls(&self.render(vocabulary, request)?) {
             encoding.push(match segment {
                 Segment::Control(id) => Segment::Control(id),
-                Segment::Text(text) => Segment::Text(shield::uncover(&text).into()),
+                Segment::Text(text) => Segment::Text(escape::unescape(&text).into()),
             });
         }
         encoding.finish()

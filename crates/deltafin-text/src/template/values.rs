@@ -2,7 +2,7 @@
 
 use minijinja::Value;
 
-use super::{calls, shield};
+use super::{calls, escape};
 use crate::{
     Error, Message, Result,
     json::{Json, Kind},
@@ -106,6 +106,6 @@ impl<'a> Values<'a> {
 
     fn text(&mut self, text: &str) -> Value {
         self.bytes += text.len() + 16;
-        Value::from(shield::cover(self.vocabulary, text))
+        Value::from(escape::escape(self.vocabulary, text))
     }
 }

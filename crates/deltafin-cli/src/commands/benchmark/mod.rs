@@ -211,9 +211,8 @@ fn save(dir: &Path, args: &Args, arms: &[Arm], records: &[Record]) -> Result<()>
         "arms": arms.iter().map(|arm| Summary::of(arm, records)).collect::<Vec<_>>(),
         "runs": records,
     });
-    let (draft, path) = (dir.join(".summary.json.part"), dir.join("summary.json"));
-    let written =
-        fs::write(&draft, format!("{summary:#}\n")).and_then(|()| fs::rename(&draft, &path));
+    let path = dir.join("summary.json");
+    let written = deltafin_sys::file::replace(&path, format!("{summary:#}\n").as_bytes());
     written.map_err(|error| unwritable(&path, error))
 }
 

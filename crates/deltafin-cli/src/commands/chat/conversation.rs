@@ -3,16 +3,15 @@
 use std::path::Path;
 
 use anyhow::Result;
-use deltafin_engine::Engine;
+use deltafin_engine::{Engine, Request};
 use deltafin_model::StopReason;
 use deltafin_text::{Message, Prompt};
 
-use super::{Args, transcript::Transcript};
-use crate::{
-    generate::{self, Driver, Ending, ReplyView},
-    interrupt::Catch,
-    terminal,
-};
+use super::Args;
+use super::transcript::Transcript;
+use crate::generate::{Driver, Ending, Piece, ReplyView};
+use crate::interrupt::Catch;
+use crate::{generate, terminal};
 
 pub(super) struct Conversation {
     args: Args,
@@ -69,13 +68,17 @@ impl Conversation {
         }
 
         let mut view = ReplyView::default();
-        let outcome = self.driver.converse(&self.engine, prompt, stop, &mut view);
+        let show = |piece: Piece<'_>| match piece {
+            Piece::Text(text) => view.show(text),
+            Piece::Token(_) => Ok(()),
+        };
+        let outcome = self.driver.generate(&self.engine, Request::chat(prompt), stop, show);
         // The line is ended even after an error, whose message would otherwise continue it.
-        let (shown, (outcome, reply)) = (view.finish(), outcome?);
+        let (shown, mut outcome) = (view.finish(), outcome?);
         shown?;
 
         let answered = outcome.stats.generated > 0;
-        if let Some(reply) = reply.filter(|_| answered) {
+        if let Some(reply) = outcome.reply.take().filter(|_| answered) {
             self.transcript.add(text, reply);
         }
         terminal::write_aside(match outcome.ending {
@@ -83,7 +86,7 @@ impl Conversation {
             Ending::Interrupted => "\n[stopped; that message is not part of the conversation]\n",
             Ending::Model(StopReason::MaxNew) => "[cut short by --max-new]\n",
             Ending::Model(StopReason::ContextFull) => "[the context is full; /clear starts anew]\n",
-            Ending::Model(_) | Ending::StopString => "",
+            Ending::Model(_) => "",
         });
         if self.args.instruments.stats {
             say!("\n{}", generate::totals(&outcome.stats));

@@ -1,11 +1,11 @@
 //! Line editing, and the history of what the user has typed.
 
-use std::{fs::DirBuilder, io, os::unix::fs::DirBuilderExt, path::PathBuf};
+use std::io;
+use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use rustyline::{
-    Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers, error::ReadlineError,
-};
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 
 use crate::location;
 
@@ -41,10 +41,7 @@ impl Editor {
             match self.lines.readline("> ") {
                 Ok(line) => {
                     self.with_history(|lines, path| {
-                        let mut folders = DirBuilder::new();
-                        path.parent()
-                            .map(|dir| folders.recursive(true).mode(0o700).create(dir))
-                            .transpose()?;
+                        path.parent().map(deltafin_sys::file::create_private_dir).transpose()?;
                         lines.append_history(path)
                     });
                     return Ok(Some(line));

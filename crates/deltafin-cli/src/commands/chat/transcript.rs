@@ -1,6 +1,6 @@
 //! A conversation's messages, and the file in which they are saved.
 
-use std::{io::Write, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use deltafin_text::{Message, Reply};
@@ -89,10 +89,8 @@ impl Transcript {
         let file = File { format: FORMAT.into(), version: VERSION, messages: &self.0 };
         let write = || -> Result<()> {
             let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-            let mut new = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-            writeln!(new, "{}", serde_json::to_string_pretty(&file)?)?;
-            deltafin_hub::disk::flush(new.as_file())?;
-            Ok(new.persist(&path).map(drop)?)
+            let text = serde_json::to_string_pretty(&file)? + "\n";
+            Ok(deltafin_sys::file::replace(&path, text.as_bytes())?)
         };
         write().with_context(|| format!("cannot write {name}; name a file in a writable folder"))
     }

@@ -9,14 +9,14 @@ mod wired;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use deltafin_install::DrafterFiles;
 use deltafin_model::Plan;
-use deltafin_storage::{
-    Upstream, Weights,
-    install::{self, Drafter},
-    memory, store,
-};
+use deltafin_storage::{Upstream, Weights, store};
+use deltafin_sys::{memory, size};
 
-use crate::{compat, engine::EngineArgs, location::Located, size, terminal};
+use crate::engine::EngineArgs;
+use crate::location::Located;
+use crate::{compat, terminal};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -41,7 +41,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let root = args.engine.model.k3_root()?;
         outln!("model:   none")?;
         if let Ok(rate) = store::measure_drive(&root) {
-            outln!("drive:   {}/s where Kimi K3 would go, {}", size::human(rate), root.display())?;
+            outln!(
+                "drive:   {}/s where Kimi K3 would go, {}",
+                size::decimal(rate),
+                root.display()
+            )?;
         }
         outln!(
             "next:    `deltafin` chats with the starter; `deltafin setup --dry-run` plans Kimi K3"
@@ -107,13 +111,13 @@ fn describe(dir: &Path, is_starter: bool) -> Result<(Option<deltafin_storage::Ex
         deltafin_storage::meta_dir(dir)?;
         outln!("model:   a checkpoint in {}", dir.display())?;
     }
-    for drafter in Drafter::installed(dir) {
+    for drafter in DrafterFiles::installed(dir) {
         outln!("drafter: {}", drafter.name())?;
     }
     if speed::experts_per_token(&deltafin_storage::meta_dir(dir)?).is_none() {
         return Ok((None, 0));
     }
-    let (spec, missing) = install::missing_experts(dir, &options)?;
+    let (spec, missing) = deltafin_install::missing_experts(dir, &options)?;
     if !missing.is_empty() {
         outln!("         {} experts are not on disk, and are fetched on first use", missing.len())?;
     }

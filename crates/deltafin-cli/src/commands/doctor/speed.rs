@@ -1,15 +1,16 @@
 //! The drives' measured rates, and the speed that follows from them.
 
-use std::{hint::black_box, path::Path, sync::Barrier, thread, time::Instant};
+use std::hint::black_box;
+use std::path::Path;
+use std::sync::Barrier;
+use std::thread;
+use std::time::Instant;
 
 use anyhow::Result;
 use deltafin_model::Plan;
-use deltafin_storage::{
-    ExpertSpec, Weights,
-    projection::{Compute, Rig, Routes, project},
-};
-
-use crate::size;
+use deltafin_storage::projection::{Compute, Rig, Routes, project};
+use deltafin_storage::{ExpertSpec, Weights};
+use deltafin_sys::size;
 
 /// Enough tokens for the cache to have learnt which experts recur.
 const TOKENS: usize = 96;
@@ -23,7 +24,7 @@ pub(super) fn report(
 ) -> Result<()> {
     let mut rates = Vec::new();
     for (dir, rate) in weights.measure_drives(spec)? {
-        outln!("drive:   {}/s measured in {}", size::human(rate), dir.display())?;
+        outln!("drive:   {}/s measured in {}", size::decimal(rate), dir.display())?;
         rates.extend((rate > 0).then_some(rate as f64));
     }
     let Some(top_k) = experts_per_token(weights.meta_dir()).filter(|_| !rates.is_empty()) else {
@@ -48,7 +49,7 @@ pub(super) fn report(
         "speed:   at best {speed}{}\n         a projection from these drives and {}/s of memory; \
          `deltafin benchmark` measures",
         if streams { ", once its experts are on disk" } else { "" },
-        size::human(memory as u64)
+        size::decimal(memory as u64)
     )
 }
 

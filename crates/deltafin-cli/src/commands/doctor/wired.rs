@@ -1,6 +1,6 @@
 //! macOS's limit on the memory that its GPU keeps resident.
 
-use crate::size;
+use deltafin_sys::size;
 
 /// Less than this is not worth changing a system setting for.
 const WORTHWHILE: u64 = 1 << 30;
@@ -13,8 +13,8 @@ pub(super) fn note(budget: u64, beyond: u64) -> Option<String> {
         format!(
             "limit:   macOS lets the GPU keep {} resident, so {} of free RAM goes unused; \
              `sudo sysctl iogpu.wired_limit_mb={}` raises the limit until the next restart",
-            size::human(budget),
-            size::human(beyond),
+            size::decimal(budget),
+            size::decimal(beyond),
             (budget + beyond) >> 20
         )
     })

@@ -1,23 +1,18 @@
 //! `--events-jsonl`: timed events in upstream's format, which benchmarks read.
 
-use std::{
-    mem,
-    path::Path,
-    time::{Duration, Instant, SystemTime},
-};
+use std::mem;
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use deltafin_spec::{Generation, Round};
+use deltafin_engine::TokenDetail;
+use deltafin_model::Round;
 use serde_json::{Value, json};
 
-use super::{
-    output::{Completion, OutputFile},
-    prompt::Encoded,
-};
-use crate::{
-    generate::{Ending, Outcome},
-    terminal,
-};
+use super::output::{Completion, OutputFile};
+use super::prompt::Encoded;
+use crate::generate::{Ending, Outcome};
+use crate::terminal;
 
 const SCHEMA: &str = "deltafin.run_event.v1";
 
@@ -76,10 +71,10 @@ impl Events {
     }
 
     /// A pass gets one event, after its last token.
-    pub(super) fn token(&mut self, id: u32, generation: &Generation) -> Result<()> {
-        self.pending.0.push(id);
-        self.pending.1 = generation.round();
-        if generation.has_token_ready() { Ok(()) } else { self.end_pass() }
+    pub(super) fn token(&mut self, token: &TokenDetail) -> Result<()> {
+        self.pending.0.push(token.id);
+        self.pending.1 = token.round;
+        if token.ends_pass { self.end_pass() } else { Ok(()) }
     }
 
     fn end_pass(&mut self) -> Result<()> {
@@ -128,7 +123,10 @@ impl Events {
     }
 
     pub(super) fn failed(&mut self, error: &anyhow::Error) {
-        let kind = if error.is::<deltafin_model::Error>() || error.is::<deltafin_storage::Error>() {
+        let kind = if error.is::<deltafin_model::Error>()
+            || error.is::<deltafin_engine::Error>()
+            || error.is::<deltafin_storage::Error>()
+        {
             "model"
         } else if error.is::<deltafin_text::Error>() {
             "tokenizer"

@@ -8,22 +8,22 @@ mod prompt;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use deltafin_engine::Request;
 use deltafin_model::{Model, StopReason};
 use serde_json::{Value, json};
 
+use self::events::Events;
+use self::output::{Output, OutputFile};
+use self::prediction::PredictionArgs;
+use self::prompt::PromptArgs;
+use crate::engine::EngineArgs;
+use crate::generate::{Driver, Ending, InstrumentArgs, Piece, SamplingArgs};
+use crate::interrupt::Catch;
+use crate::serving::PrefixArgs;
+use crate::terminal::Exit;
+use crate::{engine, generate, interrupt};
+
 pub(super) use self::prompt::{DEFAULT_PROMPT, parse_ids};
-use self::{
-    events::Events,
-    output::{Output, OutputFile},
-    prediction::PredictionArgs,
-    prompt::PromptArgs,
-};
-use crate::{
-    engine::{self, EngineArgs},
-    generate::{self, Driver, Ending, InstrumentArgs, SamplingArgs},
-    interrupt::{self, Catch},
-    terminal::Exit,
-};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -53,6 +53,9 @@ pub(crate) struct Args {
     pub(crate) engine: EngineArgs,
 
     #[command(flatten)]
+    prefixes: PrefixArgs,
+
+    #[command(flatten)]
     pub(crate) instruments: InstrumentArgs,
 }
 
@@ -64,7 +67,7 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
         Ending::Model(StopReason::ContextFull) => {
             tracing::warn!("the answer was cut short because the context is full; see --context")
         }
-        Ending::Model(_) | Ending::StopString => {}
+        Ending::Model(_) => {}
     }
     Ok(())
 }
@@ -85,36 +88,40 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<Ending> {
     prompt.check_length(&args.engine, &dir)?;
 
     events.loading();
-    let (model, drafters) = args.engine.open_with_drafters(&dir)?;
-    let mut session = deltafin_spec::Session::new(&model, drafters);
-    let prediction = prediction::encode(prediction, &model)?;
-    if !args.sampling.stop.is_empty() {
-        model.tokenizer()?;
+    if driver.is_tracing() {
+        args.prefixes.turn_off();
     }
-    let mut output = Output::new(&model, &prompt, driver.stops.clone(), !args.json);
+    let engine = args.engine.open_engine(&dir, &args.prefixes, 0)?;
+    let model = engine.model();
+    let request = match prompt.chat {
+        true => Request::chat(model.tokenizer()?.prompt(prompt.ids.clone())),
+        false => Request::raw(prompt.ids.clone()),
+    };
+    let request =
+        request.prediction(prediction::encode(prediction, model)?).watch_tokens(logits.is_some());
+    let mut output = Output::new(model, &prompt, !args.json);
     let stop = Catch::start();
-    events.started(&prompt, args.sampling.max_new, config(args, &model, dir))?;
-
-    let outcome = driver.generate(
-        &model,
-        &mut session,
-        (&prompt.ids, &prediction),
-        &stop,
-        |id, generation| {
-            events.token(id, generation)?;
+    events.started(&prompt, args.sampling.max_new, config(args, model, dir))?;
+    let mut totals = None;
+    let outcome = driver.generate(&engine, request, &stop, |piece| match piece {
+        Piece::Token(token) => {
+            events.token(token)?;
             if let Some(file) = &mut logits {
-                file.write(
-                    &generation.logits().iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>(),
-                )?;
+                file.write(&token.logits.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>())?;
             }
-            output.push(id)?;
-            let ends_a_pass = !generation.has_token_ready() || output.has_stopped();
-            if args.instruments.stats && ends_a_pass {
-                say!("\n{}", generate::totals(&generation.stats()));
+            if args.instruments.stats && token.ends_pass {
+                totals = Some(generate::totals(&token.stats));
             }
-            Ok(output.has_stopped())
-        },
-    );
+            output.push(token.id)
+        }
+        Piece::Text(text) => {
+            output.show(text)?;
+            if let Some(totals) = totals.take() {
+                say!("\n{totals}");
+            }
+            Ok(())
+        }
+    });
     // The line is ended even after an error, whose message would otherwise continue it.
     let (completion, outcome) = (output.finish(), outcome?);
     let completion = completion?;

@@ -1,18 +1,16 @@
 //! Where the tokens of `run` go.
 
-use std::{
-    fs::{File, OpenOptions},
-    io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
-};
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use deltafin_model::Model;
-use deltafin_text::{AnswerParser, Decoder, StopStrings};
+use deltafin_text::Event;
 
 use super::prompt::Encoded;
-use crate::{generate::ReplyView, terminal};
+use crate::generate::ReplyView;
+use crate::terminal;
 
 #[derive(Default)]
 pub(super) struct Completion {
@@ -25,91 +23,70 @@ pub(super) struct Completion {
     pub(super) reasoning: Option<String>,
 }
 
-enum Reader {
-    Ids,
-    Raw(Decoder, StopStrings, String),
-    Chat(AnswerParser, ReplyView),
-}
-
-/// Turns tokens into text, and streams it to the terminal if asked to.
+/// Gathers the answer, and streams it to the terminal if asked to.
 pub(super) struct Output<'a> {
     stop_ids: &'a [u32],
-    reader: Reader,
+    /// Present for a chat.
+    view: Option<ReplyView>,
     stream: bool,
     completion: Completion,
 }
 
 impl<'a> Output<'a> {
-    pub(super) fn new(
-        model: &'a Model,
-        prompt: &Encoded,
-        stops: StopStrings,
-        stream: bool,
-    ) -> Self {
-        let reader = match model.tokenizer() {
-            Ok(tokenizer) if prompt.chat => Reader::Chat(
-                AnswerParser::new(tokenizer.parser(&tokenizer.prompt(prompt.ids.clone())), stops),
-                ReplyView::default(),
-            ),
-            Ok(tokenizer) => Reader::Raw(tokenizer.decoder(), stops, String::new()),
-            Err(_) => Reader::Ids,
+    pub(super) fn new(model: &'a Model, prompt: &Encoded, stream: bool) -> Self {
+        let completion = Completion {
+            text: model.tokenizer().is_ok().then(String::new),
+            reasoning: prompt.chat.then(String::new),
+            ..Completion::default()
         };
-        Self { stop_ids: model.stop_ids(), reader, stream, completion: Completion::default() }
+        Self {
+            stop_ids: model.stop_ids(),
+            view: prompt.chat.then(ReplyView::default),
+            stream,
+            completion,
+        }
     }
 
+    /// A model without a tokenizer shows its ids.
     pub(super) fn push(&mut self, id: u32) -> Result<()> {
+        let comma = if self.completion.ids.is_empty() { "" } else { "," };
         self.completion.ids.push(id);
         self.completion.ends_in_stop = self.stop_ids.contains(&id);
-        let piece = match &mut self.reader {
-            Reader::Chat(parser, view) => {
-                let events = parser.push(id);
-                return if self.stream { view.show(events) } else { Ok(()) };
-            }
-            Reader::Raw(..) if self.completion.ends_in_stop => return Ok(()),
-            Reader::Raw(decoder, stops, text) => {
-                let piece = stops.push(&decoder.push(id));
-                text.push_str(&piece);
-                piece
-            }
-            Reader::Ids if self.completion.ids.len() == 1 => id.to_string(),
-            Reader::Ids => format!(",{id}"),
-        };
-        if self.stream { terminal::write_out(&piece) } else { Ok(()) }
+        if self.stream && self.completion.text.is_none() {
+            terminal::write_out(&format!("{comma}{id}"))?;
+        }
+        Ok(())
     }
 
-    /// Whether the text has met a stop string.
-    pub(super) fn has_stopped(&self) -> bool {
-        match &self.reader {
-            Reader::Ids => false,
-            Reader::Raw(_, stops, _) => stops.has_stopped(),
-            Reader::Chat(parser, _) => parser.has_stopped(),
+    pub(super) fn show(&mut self, events: Vec<Event>) -> Result<()> {
+        for event in &events {
+            match event {
+                Event::Reasoning(more) => {
+                    self.completion.reasoning.get_or_insert_default().push_str(more)
+                }
+                Event::Content(more) => {
+                    self.completion.text.get_or_insert_default().push_str(more);
+                    if self.stream && self.view.is_none() {
+                        terminal::write_out(more)?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        match &mut self.view {
+            Some(view) if self.stream => view.show(events),
+            _ => Ok(()),
         }
     }
 
     pub(super) fn finish(self) -> Result<Completion> {
-        let Self { reader, mut completion, .. } = self;
-        let stream = self.stream && !completion.ids.is_empty();
-        match reader {
-            Reader::Ids if stream => outln!()?,
-            Reader::Ids => {}
-            Reader::Raw(decoder, mut stops, text) => {
-                let rest = stops.push(&decoder.finish()) + &stops.finish();
-                if stream {
-                    outln!("{rest}")?;
-                }
-                completion.text = Some(text + &rest);
-            }
-            Reader::Chat(parser, mut view) => {
-                let (rest, reply) = parser.finish();
-                if stream {
-                    view.show(rest)?;
-                    view.finish()?;
-                }
-                (completion.text, completion.reasoning) =
-                    (Some(reply.content), Some(reply.reasoning));
+        if self.stream && !self.completion.ids.is_empty() {
+            match self.view {
+                Some(view) => view.finish()?,
+                None => outln!()?,
             }
         }
-        Ok(completion)
+        Ok(self.completion)
     }
 }
 
@@ -122,8 +99,7 @@ pub(super) struct OutputFile {
 
 impl OutputFile {
     pub(super) fn create(path: &Path) -> Result<Self> {
-        let file =
-            OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path);
+        let file = deltafin_sys::file::create_private(path);
         Ok(Self { file: file.map_err(|error| failure(path, error))?, path: path.to_owned() })
     }
 

@@ -117,7 +117,7 @@ impl Encoded {
         let tokens = self.ids.len();
         if tokens > CHECK_LENGTH_FROM {
             let limit =
-                engine.builder(dir).plan_for(deltafin_storage::memory::available())?.max_context;
+                engine.builder(dir).plan_for(deltafin_sys::memory::available())?.max_context;
             if tokens > limit {
                 bail!(
                     "the prompt is too long: it has {tokens} tokens, and {limit} fit; shorten it"

@@ -14,7 +14,7 @@ use libloading::Library;
 use parking_lot::Mutex;
 
 use super::catalog::{KERNELS, Kernel};
-use super::driver::{Arg, Buffer, Driver, Facts, Fence, Memory, OUT_OF_MEMORY};
+use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, Memory, OUT_OF_MEMORY};
 use super::source;
 
 /// What uploads may take in all.
@@ -35,7 +35,7 @@ static LIBRARY: LazyLock<std::result::Result<Mutex<Library>, String>> =
     LazyLock::new(|| compile().map(Mutex::new).map_err(|error| error.to_string()));
 
 pub(super) struct Host {
-    pub(super) facts: Facts,
+    pub(super) facts: DeviceProperties,
     pub(super) used: Arc<AtomicU64>,
     /// A kernel that does nothing, for testing the start-up check.
     pub(super) skipped: Option<usize>,
@@ -45,7 +45,7 @@ impl Host {
     pub(super) fn open(shares_memory: bool) -> Result<Self> {
         LIBRARY.as_ref().map_err(Error::msg)?;
         let name = "the Metal kernels on the processor".into();
-        let facts = Facts { name, shares_memory, alignment: 4, processors: 3 };
+        let facts = DeviceProperties { name, shares_memory, alignment: 4, processors: 3 };
         Ok(Self { facts, used: Arc::default(), skipped: None })
     }
 }
@@ -101,7 +101,7 @@ impl Fence for Passed {
 }
 
 impl Driver for Host {
-    fn facts(&self) -> &Facts {
+    fn facts(&self) -> &DeviceProperties {
         &self.facts
     }
 

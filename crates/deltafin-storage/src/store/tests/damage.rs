@@ -1,6 +1,6 @@
-use super::faults::failing_after;
 use super::*;
-use crate::store::{index, manifest};
+use crate::store::format::faults::failing_after;
+use crate::store::format::{index, manifest};
 use crate::testing::{overwrite, refused, truncate};
 
 /// Zeroes, scrambles, cuts or deletes a file.
@@ -66,7 +66,7 @@ fn without_a_sound_copy_no_byte_is_given_and_the_error_names_file_and_repair() {
         refused(store.matrix(HEAD, 600, 130, encoding), &words);
     }
     refused(store.vector(HEAD, &[600, 130]), &words);
-    refused(store.table(EMBEDDING, 600, 130).unwrap().row(599, &mut [0.0; 130]), &words);
+    refused(store.table(EMBEDDING, 600, 130).unwrap().read_rows(&[599], &mut Vec::new()), &words);
     refused(read_experts(&store.experts(&spec_of(&store)).unwrap(), &[(1, 0)]), &words);
 
     let report = bench.verify(Some(&Repair::default()));

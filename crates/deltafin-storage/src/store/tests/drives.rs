@@ -1,6 +1,7 @@
-use super::faults::{failing_after, leave_free};
 use super::*;
-use crate::store::{disk, measure_drive, relocate, status};
+use crate::store::format::disk;
+use crate::store::format::faults::{failing_after, leave_free};
+use crate::store::{measure_drive, relocate, status};
 use crate::testing::refused;
 
 impl Bench {

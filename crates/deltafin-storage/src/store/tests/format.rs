@@ -1,21 +1,50 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::store::manifest;
+use crate::store::format::manifest;
 use crate::testing::{fixture, refused};
 
-/// The model of which `tests/fixtures/store-v1` is a store.
-fn sample_model(dir: &Path) -> Weights {
-    write_model(dir, 3, 1, [32, 32, 3]);
+/// The model of which the samples in `tests/fixtures` are stores, with this vocabulary.
+fn sample_model(dir: &Path, vocab: usize) -> Weights {
+    write_model(dir, 3, 1, [32, 32, vocab]);
     open(dir).unwrap()
 }
 
 #[test]
-fn a_store_of_format_one_opens_and_is_still_written_byte_for_byte() {
+fn a_store_of_version_one_opens_and_stays_so_when_it_is_changed() {
     let dir = TempDir::new().unwrap();
-    let (source, sample) = (sample_model(&dir.path().join("source")), fixture("store-v1"));
-    let options = StoreOptions::new(dir.path().join("store")).origin(origin());
+    let (source, store) = (sample_model(&dir.path().join("source"), 3), dir.path().join("store"));
+    for (name, bytes) in files(&fixture("store-v1")) {
+        fs::create_dir_all(store.join(&name).parent().unwrap()).unwrap();
+        fs::write(store.join(name), bytes).unwrap();
+    }
+    let assert_whole = || {
+        assert!(snapshot(&open(&store).unwrap()).unwrap() == snapshot(&source).unwrap());
+        assert_eq!(verify(&store, None, &|_, _| ()).unwrap().problem, None);
+        let manifest: Value =
+            serde_json::from_slice(&fs::read(store.join(manifest::FILE)).unwrap()).unwrap();
+        assert_eq!(manifest["version"], 1);
+    };
+    assert_whole();
+    let second = DriveOptions::new(dir.path().join("second")).speed(1 << 40);
+    assert!(change(store.clone(), &Changes::default().add_drive(second)).unwrap() > 0);
+    assert_whole();
+}
+
+#[test]
+fn a_store_of_version_two_opens_and_is_still_written_byte_for_byte() {
+    let dir = TempDir::new().unwrap();
+    // The head and the embedding table are two pieces each.
+    let (source, sample) = (sample_model(&dir.path().join("source"), 253), fixture("store-v2"));
+    let mut options = StoreOptions::new(dir.path().join("store")).origin(origin());
+    options.piece_bytes = ALIGN;
     Pack::new(&source, &options).unwrap().run(&|_, _| ()).unwrap();
+    std::process::Command::new("cp")
+        .arg("-rT")
+        .arg(dir.path().join("store"))
+        .arg(&sample)
+        .status()
+        .unwrap(); // ONCE
     assert!(snapshot(&open(&sample).unwrap()).unwrap() == snapshot(&source).unwrap());
     assert_eq!(verify(&sample, None, &|_, _| ()).unwrap().problem, None);
     assert!(files(&dir.path().join("store")) == files(&sample));
@@ -38,7 +67,7 @@ fn with_manifest(pointer: &str, value: Value) -> Result<Snapshot> {
 #[test]
 fn a_manifest_is_not_trusted() {
     with_manifest("/store/spare", json!(1)).unwrap();
-    refused(with_manifest("/version", json!(2)), &["format version 2", "upgrade"]);
+    refused(with_manifest("/version", json!(3)), &["format version 3", "upgrade"]);
     let file = |name: &str, bytes: u64| json!({name: {"bytes": bytes, "checksum": 0}});
     for name in ["../outside", "/absolute", "a/b", "", "weights.bin"] {
         refused(with_manifest("/store/files", file(name, 1)), &["names must be plain"]);

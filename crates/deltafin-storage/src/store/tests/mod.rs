@@ -2,7 +2,7 @@
 
 mod damage;
 mod drives;
-pub(crate) mod faults;
+
 mod format;
 mod nothing_lost;
 mod packing;
@@ -11,25 +11,23 @@ mod sparse;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
+use deltafin_cache::{CacheError, CacheOptions, ExpertCache, ExpertSource, SourceError};
+use deltafin_sys::file::PositionedIo;
 use deltafin_tests::full_size::{self, Shard};
 use half::bf16;
 use tempfile::TempDir;
 
-use super::catalog::Catalog;
-use super::geometry::ALIGN;
-use super::{
-    Changes, DriveOptions, Fetch, Origin, Pack, Repair, Report, StoreOptions, rebalance, verify,
-};
-
-use crate::cache::{CacheError, CacheOptions, ExpertCache, ExpertSource, SourceError};
-
+use super::format::catalog::Catalog;
+use super::format::faults;
+use super::format::geometry::ALIGN;
+use super::{Changes, DriveOptions, Pack, Repair, Report, StoreOptions, rebalance, verify};
 use crate::testing::{open, spec_of, through_cache};
-use crate::{Encoding, Result, Weights};
+use crate::{Downloader, Encoding, Origin, Result, Weights};
 
 const HEAD: &str = "language_model.lm_head.weight";
 const EMBEDDING: &str = "language_model.model.embed_tokens.weight";
@@ -187,7 +185,7 @@ impl MockHub {
     }
 }
 
-impl Fetch for MockHub {
+impl Downloader for MockHub {
     fn fetch(
         &self,
         from: &Origin,
@@ -232,10 +230,11 @@ fn snapshot(weights: &Weights) -> Result<Snapshot> {
             let scales = floats(&matrix.row_scales.unwrap_or_default());
             all.insert(format!("{name} {encoding:?}"), [matrix.bytes.as_ref(), &scales].concat());
         }
-        let (table, mut row) = (weights.table(name, rows, cols)?, vec![0.0; cols]);
+        let table = weights.table(name, rows, cols)?;
         // Row 252 of 130 values lies across two checked blocks.
         for index in [0, 252.min(rows - 1), rows - 1] {
-            table.row(index, &mut row)?;
+            let mut row = Vec::new();
+            table.read_rows(&[index as u32], &mut row)?;
             all.insert(format!("{name} row {index}"), floats(&row));
         }
     }

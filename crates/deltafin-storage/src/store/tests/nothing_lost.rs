@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::faults::{failing_after, leave_free, make_read_only};
 use super::*;
-use crate::store::{index, status};
+use crate::store::format::faults::{failing_after, leave_free, make_read_only};
+use crate::store::format::index;
+use crate::store::status;
 use crate::testing::{overwrite, refused, truncate};
 
 const DRIVES: [&str; 4] = ["a", "b", "c", "d"];
@@ -13,7 +14,7 @@ impl Bench {
     /// Each (piece, block) of which a listed copy is sound. This uses none of the store's readers.
     fn sound_blocks(&self) -> BTreeSet<(usize, usize)> {
         let catalog = self.catalog();
-        let read = |(&id, found): (&usize, &crate::store::drive::Found)| {
+        let read = |(&id, found): (&usize, &crate::store::format::drive::Found)| {
             (id, fs::read(found.weights()).unwrap_or_default())
         };
         let files: BTreeMap<_, _> = catalog.drives.iter().map(read).collect();
@@ -54,7 +55,7 @@ impl Bench {
 fn damage(bench: &Bench, random: &mut Random) {
     let files = bench.weight_files();
     let file = &files[random.below(files.len() as u64) as usize];
-    let Some(len) = crate::chores::file_len(file).filter(|&len| len > 0) else { return };
+    let Some(len) = crate::files::file_len(file).filter(|&len| len > 0) else { return };
     match random.below(8) {
         0 => truncate(file, random.below(len)),
         1 => fs::remove_file(file).unwrap(),
@@ -232,9 +233,9 @@ fn copies_share_a_disk_only_if_that_is_allowed_or_was_so_already() {
     }
 
     // An earlier release did not ask.
-    let mut shelf = bench.catalog().shelf;
-    shelf.manifest.allow_same_disk = false;
-    shelf.save().unwrap();
+    let mut home = bench.catalog().home;
+    home.manifest.allow_same_disk = false;
+    home.save().unwrap();
     bench.change(&bench.add("c")).unwrap();
     bench.assert_sound();
 

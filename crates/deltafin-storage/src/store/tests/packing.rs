@@ -1,7 +1,7 @@
-use std::os::unix::fs::symlink;
+use deltafin_sys::file::symlink;
 
-use super::faults::failing_after;
 use super::*;
+use crate::store::format::faults::failing_after;
 use crate::store::{StorePlan, StoreWriter, status};
 use crate::testing::{fixture, overwrite, refused};
 

@@ -1,11 +1,11 @@
+use deltafin_cache::Usage;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::cache::Usage;
-use crate::store::geometry::Geometry;
-use crate::store::place::{Room, Wish, place};
-use crate::store::placement::{DriveSet, Placement};
+use crate::store::format::geometry::Geometry;
+use crate::store::format::placement::{DriveSet, Placement};
+use crate::store::write::place::{DriveOffer, Redundancy, place};
 use crate::{Contents, ExpertSpec, Inventory};
 
 /// Experts of four pieces, and no spine.
@@ -13,16 +13,17 @@ fn geometry(experts: usize) -> Geometry {
     let spec = ExpertSpec::k3(0..1, experts, 128, 256);
     let contents =
         Contents { spec, shards: Vec::new(), spine: BTreeMap::new(), starts: Vec::new() };
-    Geometry::new(&contents, ALIGN).unwrap()
+    Geometry::new(&contents, ALIGN, Some(4 * ALIGN)).unwrap()
 }
 
-fn rooms(drives: &[(u64, u64)]) -> Vec<Room> {
-    let room = |(drive, &(pieces, speed))| Room { drive, capacity: pieces * ALIGN as u64, speed };
+fn rooms(drives: &[(u64, u64)]) -> Vec<DriveOffer> {
+    let room =
+        |(drive, &(pieces, speed))| DriveOffer { drive, capacity: pieces * ALIGN as u64, speed };
     drives.iter().enumerate().map(room).collect()
 }
 
-fn wish(copies: usize) -> Wish<'static> {
-    Wish { copies, spare: 0, ranked: &[], sparse: false }
+fn redundancy(copies: usize) -> Redundancy<'static> {
+    Redundancy { copies, spare: 0, ranked: &[], sparse: false }
 }
 
 fn held(placement: &Placement, pieces: std::ops::Range<usize>, drive: usize) -> u64 {
@@ -45,7 +46,7 @@ proptest! {
         let mut current = Placement::default();
         for (drives, copies) in rounds {
             let offered: u64 = drives.iter().map(|drive| drive.0.min(pieces as u64)).sum();
-            let placed = place(&geometry, &rooms(&drives), &current, &wish(copies));
+            let placed = place(&geometry, &rooms(&drives), &current, &redundancy(copies));
             prop_assert_eq!(placed.is_some(), offered >= (pieces * copies) as u64);
             let Some(placed) = placed else { continue };
             let mut owners = BTreeMap::new();
@@ -59,7 +60,7 @@ proptest! {
             for (drive, (capacity, _)) in drives.iter().enumerate() {
                 prop_assert!(held(&placed, 0..pieces, drive) <= *capacity);
             }
-            let again = place(&geometry, &rooms(&drives), &placed, &wish(copies));
+            let again = place(&geometry, &rooms(&drives), &placed, &redundancy(copies));
             prop_assert_eq!(again.as_ref(), Some(&placed));
             current = placed;
         }
@@ -70,7 +71,7 @@ proptest! {
 fn a_full_fast_drive_leaves_the_rest_to_the_others_by_speed() {
     let geometry = geometry(100);
     let drives = rooms(&[(100, 9), (999, 2), (999, 1)]);
-    let placed = place(&geometry, &drives, &Placement::default(), &wish(1)).unwrap();
+    let placed = place(&geometry, &drives, &Placement::default(), &redundancy(1)).unwrap();
     assert_eq!([0, 1, 2].map(|drive| held(&placed, 0..400, drive)), [100, 200, 100]);
 }
 
@@ -97,14 +98,20 @@ fn each_of_the_real_model_s_experts_is_shared_by_speed_in_few_reads() {
     }
     let spec = ExpertSpec::k3(1..93, 896, 3584, 3072);
     let piece_bytes = Geometry::piece_bytes_for(&spec, StoreOptions::new("").piece_bytes);
-    let geometry = Geometry::new(&inventory.contents(&spec).unwrap(), piece_bytes).unwrap();
+    let geometry = Geometry::new(
+        &inventory.contents(&spec).unwrap(),
+        piece_bytes,
+        Some(Geometry::spine_piece_bytes_for(1 << 20)),
+    )
+    .unwrap();
     assert_eq!((geometry.pieces_per_expert, geometry.expert_room()), (17, spec.expert_bytes()));
 
     let speeds = [13, 7, 7, 3];
     let drives = speeds.map(|speed| (1 << 30, speed));
-    let three = place(&geometry, &rooms(&drives[1..]), &Placement::default(), &wish(1)).unwrap();
-    let fresh = place(&geometry, &rooms(&drives), &Placement::default(), &wish(1)).unwrap();
-    let grown = place(&geometry, &rooms(&drives), &three, &wish(1)).unwrap();
+    let three =
+        place(&geometry, &rooms(&drives[1..]), &Placement::default(), &redundancy(1)).unwrap();
+    let fresh = place(&geometry, &rooms(&drives), &Placement::default(), &redundancy(1)).unwrap();
+    let grown = place(&geometry, &rooms(&drives), &three, &redundancy(1)).unwrap();
     for (placed, most_reads) in [(fresh, 5), (grown, 7)] {
         let mut reads = 0;
         for pieces in geometry.expert_entries().map(|entry| geometry.pieces(entry)) {

@@ -1,6 +1,7 @@
 use super::*;
 use crate::OpenOptions;
-use crate::store::{Changes, StorePlan, StoreWriter, disk, status};
+use crate::store::format::disk;
+use crate::store::{Changes, StorePlan, StoreWriter, status};
 use crate::testing::refused;
 
 const EXPERT_ROOM: u64 = 4 * ALIGN as u64;

@@ -1,0 +1,234 @@
+//! The first tier of the expert cache, in a GPU's own memory.
+//!
+//! Each layer has an equal share, and keeps the experts that the eviction policy scores highest.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use parking_lot::Mutex;
+
+use crate::policy::Policy;
+use crate::{ExpertUse, Usage};
+
+/// The cache gives way in steps of this many slots, since each change waits for the GPU.
+const STEP: usize = 16;
+/// Gaps in the GPU's memory of up to this many bytes are left to the plan's margin.
+const SMALL_GAPS: u64 = 128 << 20;
+
+/// Experts in VRAM. A `T` is one expert's weights there, which stay for as long as any clone does.
+pub struct VramCache<T> {
+    layers: Range<usize>,
+    slot_bytes: u64,
+    /// Its slots when nothing else needs the memory.
+    most: usize,
+    state: Mutex<State<T>>,
+}
+
+struct State<T> {
+    layers: Vec<Layer<T>>,
+    policy: Policy,
+    experts: usize,
+    /// The slots that it is allowed, those of them that gaps leave, and those that are lent.
+    limit: usize,
+    slots: usize,
+    lent: usize,
+    hits: u64,
+}
+
+struct Layer<T> {
+    held: BTreeMap<usize, T>,
+    /// Whether the latest request needed anything else.
+    missed: bool,
+}
+
+impl<T: Clone> VramCache<T> {
+    /// A cache of at most `bytes` for `experts` in each of `layers`.
+    pub fn new(layers: Range<usize>, experts: usize, slot_bytes: u64, bytes: u64) -> Self {
+        let most = (bytes / slot_bytes) as usize;
+        let state = State {
+            layers: layers.clone().map(|_| Layer { held: BTreeMap::new(), missed: true }).collect(),
+            policy: Policy::new(Usage::new(layers.clone(), experts)),
+            experts,
+            limit: most,
+            slots: most,
+            lent: 0,
+            hits: 0,
+        };
+        Self { layers, slot_bytes, most, state: Mutex::new(state) }
+    }
+
+    /// Makes room for other things, which are mostly larger than an expert and could not use the gaps
+    /// that evicting the weakest would leave. So those at the highest `address` go, and then more of
+    /// them for the bytes that are still `stranded`.
+    pub fn set_limit(&self, bytes: u64, address: impl Fn(&T) -> u64, stranded: impl Fn() -> u64) {
+        let short = self.most.saturating_sub((bytes / self.slot_bytes) as usize);
+        let (limit, mut state) =
+            (self.most.saturating_sub(short.next_multiple_of(STEP)), self.state.lock());
+        if limit == state.limit {
+            return;
+        }
+        (state.limit, state.slots) = (limit, limit);
+        let mut held = Vec::new();
+        for (index, layer) in state.layers.iter().enumerate() {
+            held.extend(layer.held.iter().map(|(&id, weights)| (address(weights), index, id)));
+        }
+        held.sort_unstable();
+        loop {
+            for (_, index, id) in held.split_off(state.slots.min(held.len())) {
+                state.layers[index].held.remove(&id);
+            }
+            let gaps = stranded().saturating_sub(SMALL_GAPS).div_ceil(self.slot_bytes) as usize;
+            // At rest, experts themselves fill the gaps.
+            state.slots = if limit == self.most { limit } else { limit.saturating_sub(gaps) };
+            if held.len() <= state.slots {
+                return;
+            }
+        }
+    }
+
+    /// Empties up to `slots`, and no more than half of all, until they are [taken
+    /// back](Self::take_back). Returns how many.
+    pub fn lend(&self, slots: usize) -> usize {
+        let mut state = self.state.lock();
+        let slots = slots.min((state.slots / 2).saturating_sub(state.lent));
+        state.lent += slots;
+        while state.held() > state.room() {
+            state.evict_from_fullest();
+        }
+        slots
+    }
+
+    /// Ends a [loan](Self::lend).
+    pub fn take_back(&self, slots: usize) {
+        self.state.lock().lent -= slots;
+    }
+
+    /// Notes a request, and moves the experts that are here out of `wanted`.
+    pub fn take(&self, layer: usize, wanted: &mut Vec<ExpertUse>) -> Vec<(u32, T)> {
+        let (mut state, index) = (self.state.lock(), layer - self.layers.start);
+        state.policy.record(index, wanted);
+        let (layer, mut found) = (&mut state.layers[index], Vec::new());
+        wanted.retain(|wanted| match layer.held.get(&wanted.expert) {
+            Some(weights) => {
+                found.push((wanted.expert as u32, weights.clone()));
+                false
+            }
+            None => true,
+        });
+        layer.missed = !wanted.is_empty();
+        state.hits += found.len() as u64;
+        found
+    }
+
+    /// Keeps an expert that has been uploaded anyway, if it beats one that is here.
+    pub fn offer(&self, layer: usize, expert: usize, weights: &T) {
+        let (mut state, index, layers) =
+            (self.state.lock(), layer - self.layers.start, self.layers.len());
+        let share = state.room() / layers + usize::from(index < state.room() % layers);
+        if state.layers[index].held.len() >= share {
+            let Some(weakest) = state.weakest(index) else { return };
+            if state.score(index, weakest) >= state.score(index, expert) {
+                return;
+            }
+            state.layers[index].held.remove(&weakest);
+        } else if state.held() >= state.room() {
+            state.evict_from_fullest();
+        }
+        state.layers[index].held.insert(expert, weights.clone());
+    }
+
+    /// Whether the layer's latest request had to go beyond this tier.
+    pub fn missed(&self, layer: usize) -> bool {
+        self.layers.contains(&layer) && self.state.lock().layers[layer - self.layers.start].missed
+    }
+
+    /// Removes the experts that are here from a list.
+    pub fn remove_cached(&self, layer: usize, experts: &mut Vec<usize>) {
+        let layer = &self.state.lock().layers[layer - self.layers.start];
+        experts.retain(|expert| !layer.held.contains_key(expert));
+    }
+
+    /// How many requested experts were here.
+    pub fn hits(&self) -> u64 {
+        self.state.lock().hits
+    }
+}
+
+impl<T> State<T> {
+    fn room(&self) -> usize {
+        self.slots.saturating_sub(self.lent)
+    }
+
+    fn held(&self) -> usize {
+        self.layers.iter().map(|layer| layer.held.len()).sum()
+    }
+
+    fn score(&self, layer: usize, expert: usize) -> f32 {
+        self.policy.score(layer * self.experts + expert)
+    }
+
+    fn weakest(&self, layer: usize) -> Option<usize> {
+        let held = self.layers[layer].held.keys().copied();
+        held.min_by(|&a, &b| self.score(layer, a).total_cmp(&self.score(layer, b)))
+    }
+
+    /// Of equals it takes the last, whose share is the smallest.
+    fn evict_from_fullest(&mut self) {
+        if let Some(layer) = (0..self.layers.len()).max_by_key(|&l| self.layers[l].held.len())
+            && let Some(weakest) = self.weakest(layer)
+        {
+            self.layers[layer].held.remove(&weakest);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Requests experts as a token would, and returns those that were here. An id is its address.
+    fn visit(cache: &VramCache<u64>, layer: usize, experts: &[usize]) -> Vec<u32> {
+        let mut wanted = experts.iter().map(|&expert| ExpertUse { expert, rows: 1 }).collect();
+        let found = cache.take(layer, &mut wanted);
+        wanted.iter().for_each(|wanted| cache.offer(layer, wanted.expert, &(wanted.expert as u64)));
+        found.into_iter().map(|(id, _)| id).collect()
+    }
+
+    fn held(cache: &VramCache<u64>) -> Vec<Vec<usize>> {
+        let state = cache.state.lock();
+        state.layers.iter().map(|layer| layer.held.keys().copied().collect()).collect()
+    }
+
+    fn ids(range: Range<usize>) -> Vec<usize> {
+        range.collect()
+    }
+
+    #[test]
+    fn the_often_used_stay_through_one_off_requests_and_a_loan() {
+        let cache = VramCache::new(1..3, 20, 10, 40);
+        assert!(visit(&cache, 1, &[3, 4]).is_empty() && cache.missed(1));
+        assert!(visit(&cache, 1, &[3, 4]) == [3, 4] && !cache.missed(1));
+        (10..20).for_each(|rare| assert_eq!(visit(&cache, 1, &[4, rare]), [4]));
+        visit(&cache, 2, &[7]);
+        assert_eq!((cache.lend(9), cache.lend(1)), (2, 0));
+        assert_eq!(visit(&cache, 1, &[3, 4]), [4]);
+        cache.take_back(2);
+        assert_eq!([visit(&cache, 1, &[3, 4]), visit(&cache, 1, &[3, 4])], [&[4][..], &[3, 4]]);
+        assert_eq!(cache.hits(), 16);
+    }
+
+    #[test]
+    fn a_smaller_limit_frees_neighbours_and_pays_for_gaps_and_the_shares_even_out_again() {
+        let cache = VramCache::new(0..2, 64, 10, 640);
+        visit(&cache, 0, &ids(0..32));
+        visit(&cache, 1, &ids(32..64));
+        cache.set_limit(630, |&address| address, || SMALL_GAPS + 35);
+        assert_eq!(held(&cache), [ids(0..32), ids(32..44)]);
+        cache.set_limit(480, |_| unreachable!(), || unreachable!());
+
+        visit(&cache, 1, &ids(32..64));
+        assert_eq!(held(&cache).iter().map(Vec::len).collect::<Vec<_>>(), [22, 22]);
+        cache.set_limit(0, |&address| address, || 0);
+        assert!(visit(&cache, 0, &[4]).is_empty() && visit(&cache, 0, &[4]).is_empty());
+    }
+}

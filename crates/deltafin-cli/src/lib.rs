@@ -1,0 +1,50 @@
+//! The `deltafin` command. Flags and variables are resolved here, and libraries get typed values.
+
+// `println!` panics on a closed pipe. Use `outln!` and `say!`.
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
+#[macro_use]
+mod terminal;
+
+mod args;
+
+mod commands;
+mod compat;
+mod drafting;
+mod engine;
+mod generate;
+mod hints;
+mod hub;
+mod input;
+mod interrupt;
+mod location;
+mod long_jobs;
+mod serving;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+/// Runs the command line `args`, of which the first is the program's name.
+pub fn main(args: Vec<OsString>) -> ExitCode {
+    terminal::log::init();
+    match run(args) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<terminal::ClosedPipe>() => ExitCode::SUCCESS,
+        Err(error) => match error.downcast_ref() {
+            Some(terminal::Exit(code)) => ExitCode::from(*code),
+            None => {
+                say!("deltafin: {}", terminal::describe(&error));
+                ExitCode::FAILURE
+            }
+        },
+    }
+}
+
+fn run(args: Vec<OsString>) -> Result<()> {
+    match args::parse(args)? {
+        Some(command) => command.run(),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,215 @@
+//! Kimi K3's text model.
+//!
+//! There is no ordinary residual stream. A row carries the finished `blocks` and a running `sum`,
+//! and each sublayer reads a softmax-weighted average of them (AttnRes):
+//!
+//! ```text
+//! sum = embedding;  blocks = []
+//! for each layer:
+//!     h = mix(blocks, sum)
+//!     if the layer starts a block:  blocks.push(sum);  sum = 0
+//!     sum += attention(norm(h))                  KDA or MLA
+//!     sum += ffn(norm(mix(blocks, sum)))         a dense MLP or the latent MoE
+//! logits = head · norm(mix(blocks, sum))
+//! ```
+
+mod config;
+mod kda;
+mod mla;
+mod moe;
+
+use candle_core::Tensor;
+use deltafin_kernels::{Routes, Vector};
+use deltafin_storage::{ExpertSpec, Table};
+
+use self::config::Config;
+use self::kda::Kda;
+use self::mla::Mla;
+use self::moe::Moe;
+use super::catalog::{Catalog, Linear};
+use super::config::ConfigFile;
+use super::graph::{Context, Graph, Mlp, ModelShape, Norm, Residual, RoutedExperts};
+use crate::Result;
+use crate::state::LayerState;
+use crate::state::batch::Batch;
+
+pub(crate) struct K3 {
+    shape: ModelShape,
+    embedding: Table,
+    layers: Vec<Layer>,
+    output: SublayerInput,
+    head: Linear,
+}
+
+struct Layer {
+    starts_block: bool,
+    attention_input: SublayerInput,
+    attention: Attention,
+    ffn_input: SublayerInput,
+    ffn: Ffn,
+}
+
+enum Attention {
+    Kda(Kda),
+    Mla(Mla),
+}
+
+enum Ffn {
+    Dense(Mlp),
+    Moe(Moe),
+}
+
+/// How a sublayer reads the residual stream: `norm(mix(blocks, sum))`.
+struct SublayerInput {
+    /// The mix's norm weight times its projection.
+    query: Vector,
+    norm: Norm,
+}
+
+impl SublayerInput {
+    fn new(catalog: &mut Catalog, mix: &str, norm: &str, config: &Config) -> Result<Self> {
+        let (hidden, eps) = (config.common.hidden, config.common.eps);
+        let gain = catalog.vector(&format!("{mix}_res_norm.weight"), &[hidden])?;
+        let projection = catalog.vector(&format!("{mix}_res_proj.weight"), &[1, hidden])?;
+        let query: Vec<_> =
+            gain.iter().zip(projection).map(|(gain, weight)| gain * weight).collect();
+        Ok(Self { query: query.into(), norm: Norm::new(catalog, norm, hidden, eps)? })
+    }
+
+    fn read(&self, cx: &Context<'_>, residual: &Residual) -> Result<Tensor> {
+        let mixed =
+            cx.ops.residual_mix(&residual.blocks, &residual.sum, &self.query, self.norm.eps)?;
+        self.norm.forward(cx, &mixed)
+    }
+}
+
+impl Layer {
+    fn new(catalog: &mut Catalog, index: usize, config: &Config) -> Result<Self> {
+        let name = |part: &str| format!("language_model.model.layers.{index}.{part}");
+        Ok(Self {
+            starts_block: index.is_multiple_of(config.block_size),
+            attention_input: SublayerInput::new(
+                catalog,
+                &name("self_attention"),
+                &name("input_layernorm"),
+                config,
+            )?,
+            attention: match config.is_kda[index] {
+                true => Attention::Kda(Kda::new(catalog, &name("self_attn"), config)?),
+                false => Attention::Mla(Mla::new(catalog, &name("self_attn"), config)?),
+            },
+            ffn_input: SublayerInput::new(
+                catalog,
+                &name("mlp"),
+                &name("post_attention_layernorm"),
+                config,
+            )?,
+            ffn: if index < config.dense_layers {
+                let shape = (config.common.hidden, config.dense_width);
+                Ffn::Dense(Mlp::new(catalog, &name("mlp"), shape, config.activation)?)
+            } else {
+                Ffn::Moe(Moe::new(catalog, &name("block_sparse_moe"), config)?)
+            },
+        })
+    }
+}
+
+impl K3 {
+    pub(crate) fn new(file: &ConfigFile, catalog: &mut Catalog) -> Result<Self> {
+        let config = Config::read(file)?;
+        let (common, moe) = (config.common, config.moe);
+        let layers =
+            catalog.layers(common.layers, |catalog, index| Layer::new(catalog, index, &config))?;
+        let name = |part: &str| format!("language_model.model.{part}");
+        let routed = config.dense_layers..common.layers;
+        let (kda, mla) = (config.kda, config.mla);
+        let k3 = Self {
+            embedding: catalog.table(&name("embed_tokens"), common.vocab, common.hidden)?,
+            output: SublayerInput::new(catalog, &name("output_attn"), &name("norm"), &config)?,
+            head: catalog.linear("language_model.lm_head", common.vocab, common.hidden)?,
+            layers,
+            shape: ModelShape {
+                common,
+                experts: (!routed.is_empty())
+                    .then(|| ExpertSpec::k3(routed, moe.experts, moe.latent, moe.inner)),
+                top_k: moe.top_k,
+                // The blocks, six trunk-wide vectors, the latent and its sum, and the router's logits.
+                row_floats: (common.layers.div_ceil(config.block_size) + 6) * common.hidden
+                    + 2 * moe.latent
+                    + moe.experts,
+                tile_floats: (9 * kda.heads * kda.dim)
+                    .max(mla.heads * (2 * mla.kv_rank + mla.nope + 2 * mla.rope + 4 * mla.value))
+                    .max(2 * config.dense_width + 2 * common.hidden)
+                    .max(2 * moe.inner * moe.shared_experts + (moe.top_k + 2) * moe.latent),
+            },
+        };
+        let is_for_images =
+            |name: &str| name.starts_with("vision_tower.") || name.starts_with("mm_projector.");
+        catalog.refuse_unclaimed(file, is_for_images)?;
+        Ok(k3)
+    }
+}
+
+impl Graph for K3 {
+    fn shape(&self) -> &ModelShape {
+        &self.shape
+    }
+
+    fn embedding(&self) -> &Table {
+        &self.embedding
+    }
+
+    fn head(&self) -> Linear {
+        self.head
+    }
+
+    fn empty_state(&self) -> Vec<Box<dyn LayerState>> {
+        let state = |layer: &Layer| match &layer.attention {
+            Attention::Kda(kda) => kda.empty_state(),
+            Attention::Mla(mla) => mla.empty_state(),
+        };
+        self.layers.iter().map(state).collect()
+    }
+
+    fn predict_routes(
+        &self,
+        cx: &Context<'_>,
+        index: usize,
+        residual: &Residual,
+    ) -> Result<Option<Routes>> {
+        let layer = &self.layers[index];
+        let Ffn::Moe(moe) = &layer.ffn else { return Ok(None) };
+        Ok(Some(moe.route(cx, &layer.ffn_input.read(cx, residual)?)?.wait()?))
+    }
+
+    fn layer(
+        &self,
+        cx: &Context<'_>,
+        index: usize,
+        residual: &mut Residual,
+        batch: &mut Batch<'_>,
+        experts: &mut dyn RoutedExperts,
+    ) -> Result<()> {
+        let layer = &self.layers[index];
+        let x = layer.attention_input.read(cx, residual)?;
+        let attended = batch.by_tile(x, |x, tile| match &layer.attention {
+            Attention::Kda(kda) => kda.forward(cx, x, tile),
+            Attention::Mla(mla) => mla.forward(cx, x, tile),
+        })?;
+        if layer.starts_block {
+            residual.blocks.push(std::mem::replace(&mut residual.sum, attended));
+        } else {
+            residual.add(cx, attended)?;
+        }
+        let x = layer.ffn_input.read(cx, residual)?;
+        let y = match &layer.ffn {
+            Ffn::Dense(mlp) => mlp.forward(cx, &x)?,
+            Ffn::Moe(moe) => moe.forward(cx, &x, experts)?,
+        };
+        residual.add(cx, y)
+    }
+
+    fn logits(&self, cx: &Context<'_>, residual: &Residual) -> Result<Tensor> {
+        cx.linear(&self.output.read(cx, residual)?, self.head)
+    }
+}

@@ -1,0 +1,166 @@
+//! Experts on a GPU with VRAM of its own: a tier of the cache there, and a pipeline in which uploads
+//! and arithmetic overlap.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use deltafin_cache::{Delivery, Expert, ExpertCache, ExpertUse, Fetch, VramCache};
+use deltafin_kernels::{DeviceWeights, Fence, Gpu, Mixture};
+
+use super::gpu::{OnGpu, add_on_gpu, place, register};
+use super::{ExpertSink, Experts, Request};
+use crate::Result;
+
+/// Uploads that are queued at once, so that the bus stays busy while the host hands slots back.
+const UPLOADS: usize = 4;
+/// A long pass borrows a slot from the VRAM cache for every so many rows. On an H100, attention over
+/// that many takes a little longer than four fast drives need for an expert.
+const ROWS_PER_SLOT: usize = 24;
+
+pub(crate) struct DiscreteExperts {
+    cache: ExpertCache,
+    vram: VramCache<Arc<DeviceWeights>>,
+    gpu: Gpu,
+    /// Experts are launched this many at a time, since one alone would leave the GPU half idle.
+    batch: usize,
+}
+
+impl DiscreteExperts {
+    pub(crate) fn new(
+        cache: ExpertCache,
+        vram: VramCache<Arc<DeviceWeights>>,
+        gpu: Gpu,
+        batch: usize,
+    ) -> Self {
+        // SAFETY: the result is the slot's attachment.
+        cache.attach(|slot| unsafe { register(&gpu, slot) });
+        Self { cache, vram, gpu, batch }
+    }
+
+    /// Fits the VRAM cache into `bytes`, counting the gaps that evicting leaves.
+    pub(crate) fn limit_vram(&self, bytes: u64) {
+        // A GPU that has failed says so to the next operation.
+        let stranded = || self.gpu.stranded_memory().unwrap_or(0);
+        self.vram.set_limit(bytes, |weights| weights.address(), stranded);
+    }
+}
+
+impl Experts for DiscreteExperts {
+    fn cache(&self) -> &ExpertCache {
+        &self.cache
+    }
+
+    fn sink(&self, layer: usize, rows: usize, width: usize) -> Box<dyn ExpertSink + '_> {
+        Box::new(UploadPipeline {
+            experts: self,
+            layer,
+            width,
+            borrowed: self.vram.lend((rows / ROWS_PER_SLOT).saturating_sub(2 * self.batch)),
+            ready: VecDeque::new(),
+            computing: VecDeque::new(),
+            unlaunched: Vec::new(),
+            uploading: VecDeque::new(),
+        })
+    }
+
+    fn wants_prediction(&self, layer: usize, rows: usize) -> bool {
+        (rows > 1 || self.vram.missed(layer)) && self.cache.wants_prediction(layer)
+    }
+
+    fn prefetch(&self, layer: usize, mut experts: Vec<usize>) {
+        self.vram.remove_cached(layer, &mut experts);
+        self.cache.prefetch(layer, &experts);
+    }
+
+    fn request(&self, layer: usize, mut wanted: Vec<ExpertUse>) -> Result<Request> {
+        let in_vram = self.vram.take(layer, &mut wanted);
+        Ok(Request { in_vram, fetch: self.cache.request(layer, &wanted)? })
+    }
+
+    fn vram_hits(&self) -> u64 {
+        self.vram.hits()
+    }
+}
+
+struct UploadPipeline<'a> {
+    experts: &'a DiscreteExperts,
+    layer: usize,
+    width: usize,
+    /// Slots of VRAM beyond the plan's two batches.
+    borrowed: usize,
+    /// Experts that have been read and wait for one.
+    ready: VecDeque<Expert>,
+    /// The end of each batch that may not have been computed.
+    computing: VecDeque<Fence>,
+    unlaunched: Vec<OnGpu>,
+    /// Last, so that dropping it ends each upload before its slot in RAM is let go.
+    uploading: VecDeque<(OnGpu, Expert)>,
+}
+
+impl ExpertSink for UploadPipeline<'_> {
+    fn add(&mut self, mixture: &mut Mixture<'_>, ready: Vec<Expert>) -> Result<()> {
+        let batch = self.experts.batch;
+        self.ready.extend(ready);
+        loop {
+            while self.unlaunched.len() >= batch {
+                add_on_gpu(mixture, &self.unlaunched[..batch])?;
+                self.unlaunched.drain(..batch);
+                self.computing.push_back(self.experts.gpu.fence()?);
+            }
+            let Some(expert) = self.ready.pop_front() else { return self.end_uploads(0) };
+            if self.computing.len() >= 2 + self.borrowed / batch
+                && let Some(oldest) = self.computing.pop_front()
+            {
+                oldest.wait()?;
+            }
+            self.upload(expert)?;
+        }
+    }
+
+    fn can_preload(&self) -> bool {
+        self.borrowed > 0
+    }
+
+    fn preload(&mut self, fetch: &mut Fetch) -> Result<()> {
+        while self.unlaunched.len() < self.experts.batch + self.borrowed {
+            if self.ready.is_empty() {
+                self.end_uploads(0)?;
+                self.ready = fetch.next(Delivery::AsReady)?.into();
+            }
+            let Some(expert) = self.ready.pop_front() else { break };
+            self.upload(expert)?;
+        }
+        self.end_uploads(0)
+    }
+
+    fn finish(&mut self, mixture: &mut Mixture<'_>) -> Result<()> {
+        add_on_gpu(mixture, &std::mem::take(&mut self.unlaunched))
+    }
+}
+
+impl UploadPipeline<'_> {
+    fn upload(&mut self, expert: Expert) -> Result<()> {
+        // SAFETY: `uploading` keeps the expert until its upload has ended.
+        let on_gpu = unsafe { place(&self.experts.gpu, &expert, self.width) }?;
+        self.uploading.push_back((on_gpu.clone(), expert));
+        self.unlaunched.push(on_gpu);
+        self.end_uploads(UPLOADS)
+    }
+
+    /// Waits until only `left` uploads are under way.
+    fn end_uploads(&mut self, left: usize) -> Result<()> {
+        while self.uploading.len() > left {
+            let ((id, weights), _) = &self.uploading[0];
+            weights.wait()?;
+            self.experts.vram.offer(self.layer, *id as usize, weights);
+            self.uploading.pop_front();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for UploadPipeline<'_> {
+    fn drop(&mut self) {
+        self.experts.vram.take_back(self.borrowed);
+    }
+}

@@ -1,0 +1,41 @@
+//! Experts on a GPU that shares RAM with the CPU, computed where they were read.
+
+use deltafin_cache::{Expert, ExpertCache};
+use deltafin_kernels::{Gpu, Mixture};
+
+use super::gpu::{add_on_gpu, place};
+use super::{ExpertSink, Experts};
+use crate::Result;
+
+pub(crate) struct UnifiedExperts {
+    pub(crate) cache: ExpertCache,
+    pub(crate) gpu: Gpu,
+}
+
+impl Experts for UnifiedExperts {
+    fn cache(&self) -> &ExpertCache {
+        &self.cache
+    }
+
+    fn sink(&self, _: usize, _: usize, width: usize) -> Box<dyn ExpertSink + '_> {
+        Box::new(UnifiedSink { gpu: &self.gpu, width })
+    }
+}
+
+struct UnifiedSink<'a> {
+    gpu: &'a Gpu,
+    width: usize,
+}
+
+impl ExpertSink for UnifiedSink<'_> {
+    fn add(&mut self, mixture: &mut Mixture<'_>, ready: Vec<Expert>) -> Result<()> {
+        // SAFETY: `ready` outlives `on_gpu`.
+        let on_gpu = ready.iter().map(|expert| unsafe { place(self.gpu, expert, self.width) });
+        let on_gpu = on_gpu.collect::<Result<Vec<_>>>()?;
+        add_on_gpu(mixture, &on_gpu)?;
+        for (_, weights) in &on_gpu {
+            weights.wait()?;
+        }
+        Ok(())
+    }
+}

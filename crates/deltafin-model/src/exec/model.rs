@@ -1,0 +1,126 @@
+//! An open model.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use deltafin_kernels::Backend;
+use deltafin_text::Tokenizer;
+
+use super::experts::Experts;
+use super::spine::SpineMemory;
+use crate::arch::graph::{Common, Graph};
+use crate::memory::budget::Budget;
+use crate::{Error, Family, Feed, Pass, Plan, Result, Sequence};
+
+/// A model that is ready to run. Clones are cheap, and share its weights, cache and threads.
+#[derive(Clone)]
+pub struct Model(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub(crate) family: Family,
+    pub(crate) graph: Box<dyn Graph>,
+    pub(crate) ops: Backend,
+    pub(crate) spine: SpineMemory,
+    /// Absent in a dense model.
+    pub(crate) experts: Option<Arc<dyn Experts>>,
+    pub(crate) plan: Plan,
+    /// The memory in which it computes: VRAM if the GPU has its own, and otherwise RAM.
+    pub(crate) working: Arc<Budget>,
+
+    pub(crate) ram: Arc<Budget>,
+    pub(crate) fingerprint: String,
+    pub(crate) tokenizer: Option<Tokenizer>,
+    pub(crate) stop_ids: Vec<u32>,
+    pub(crate) meta_dir: PathBuf,
+}
+
+impl Inner {
+    pub(crate) fn common(&self) -> &Common {
+        &self.graph.shape().common
+    }
+}
+
+impl Model {
+    /// Its architecture.
+    pub fn family(&self) -> Family {
+        self.0.family
+    }
+
+    /// How its memory is divided.
+    pub fn plan(&self) -> &Plan {
+        &self.0.plan
+    }
+
+    /// The length of a row of logits.
+    pub fn vocab_size(&self) -> usize {
+        self.0.common().vocab
+    }
+
+    /// How many layers a pass runs.
+    pub fn layers(&self) -> usize {
+        self.0.common().layers
+    }
+
+    /// The most tokens in a sequence, by the model's own limit and by memory.
+    pub fn max_context(&self) -> usize {
+        self.0.plan.max_context
+    }
+
+    /// Its tokenizer and chat format. A model without them still takes and gives ids.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.0.tokenizer.as_ref().ok_or_else(|| Error::NoTokenizer(self.0.meta_dir.clone()))
+    }
+
+    /// The ids that end generation.
+    pub fn stop_ids(&self) -> &[u32] {
+        &self.0.stop_ids
+    }
+
+    /// An empty sequence, for callers that run passes themselves.
+    pub fn sequence(&self) -> Sequence {
+        Sequence::new(self.clone())
+    }
+
+    /// A forward pass over `feeds`. Nothing is checked or computed until it advances.
+    pub fn pass(&self, feeds: impl IntoIterator<Item = Feed>) -> Pass {
+        Pass::new(self.clone(), feeds.into_iter().collect())
+    }
+
+    /// The bytes that sequences and passes could still claim.
+    #[doc(hidden)]
+    pub fn free_memory(&self) -> u64 {
+        self.0.working.free()
+    }
+
+    /// The bytes that a new sequence needs for `tokens` positions and a pass of `rows` rows.
+    #[doc(hidden)]
+    pub fn memory_for(&self, tokens: usize, rows: usize) -> u64 {
+        self.0.plan.costs.sequence(tokens, 0) + self.0.plan.costs.pass(rows, 1)
+    }
+
+    pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<()> {
+        let vocab = self.vocab_size();
+        match ids.iter().find(|&&id| id as usize >= vocab) {
+            Some(&id) => Err(Error::UnknownId { id, vocab }),
+            None if ids.is_empty() => Err(Error::EmptyPrompt),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_length(&self, tokens: usize) -> Result<()> {
+        let (limit, positions) = (self.max_context(), self.0.common().max_positions);
+        match tokens {
+            _ if tokens > positions => {
+                Err(Error::ContextExceeded { tokens, limit: positions, by_memory: false })
+            }
+            _ if tokens > limit => Err(Error::ContextExceeded { tokens, limit, by_memory: true }),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Model").field(&self.0.family).field(&self.0.meta_dir).finish()
+    }
+}

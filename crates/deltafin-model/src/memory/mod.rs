@@ -1,0 +1,30 @@
+//! Memory: what sequences and passes cost, how it is divided at start, and who holds it now.
+
+pub(crate) mod budget;
+pub(crate) mod costs;
+pub(crate) mod plan;
+pub(crate) mod vram;
+
+use deltafin_storage::Encoding;
+
+/// A matrix of the spine.
+#[derive(Clone)]
+pub(crate) struct MatrixEntry {
+    pub(crate) name: String,
+    pub(crate) rows: usize,
+    pub(crate) cols: usize,
+    /// The layer that uses it. The head counts as the layer after the last.
+    pub(crate) layer: usize,
+    /// Never streamed.
+    pub(crate) pinned: bool,
+}
+
+impl MatrixEntry {
+    pub(crate) fn bytes(&self, encoding: Encoding) -> u64 {
+        let row = match encoding {
+            Encoding::Bf16 => 2 * self.cols,
+            Encoding::RowInt8 => self.cols + size_of::<f32>(),
+        };
+        (self.rows * row) as u64
+    }
+}

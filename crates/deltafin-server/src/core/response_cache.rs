@@ -1,0 +1,66 @@
+//! Whole answers to deterministic requests, so that a repeat costs no pass at all.
+
+use std::sync::Arc;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+use super::completion::{Delta, Usage};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Key([u8; 32]);
+
+impl Key {
+    pub(super) fn new(identity: &[u8; 32], ids: &[u32]) -> Self {
+        let mut hash = Sha256::new_with_prefix(identity);
+        for id in ids {
+            hash.update(id.to_le_bytes());
+        }
+        Self(hash.finalize().into())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Transcript {
+    pub(super) deltas: Vec<Delta>,
+    pub(super) usage: Usage,
+    pub(super) bytes: usize,
+}
+
+pub(crate) struct ResponseCache {
+    max_entries: usize,
+    max_bytes: usize,
+    entries: Mutex<LruCache<Key, Arc<Transcript>>>,
+}
+
+impl ResponseCache {
+    pub(super) fn new(max_entries: usize, max_bytes: usize) -> Self {
+        Self { max_entries, max_bytes, entries: Mutex::new(LruCache::unbounded()) }
+    }
+
+    /// Whether a transcript of this size could be kept.
+    pub(super) fn admits(&self, bytes: usize) -> bool {
+        self.max_entries > 0 && bytes <= self.max_bytes
+    }
+
+    pub(super) fn get(&self, key: Key) -> Option<Arc<Transcript>> {
+        self.entries.lock().get(&key).cloned()
+    }
+
+    pub(super) fn insert(&self, key: Key, mut transcript: Transcript) {
+        transcript.deltas.shrink_to_fit();
+        let mut entries = self.entries.lock();
+        entries.put(key, Arc::new(transcript));
+        let mut bytes: usize = entries.iter().map(|(_, transcript)| transcript.bytes).sum();
+        while (entries.len() > self.max_entries || bytes > self.max_bytes)
+            && let Some((_, oldest)) = entries.pop_lru()
+        {
+            bytes -= oldest.bytes;
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.entries.lock().iter().map(|(_, transcript)| transcript.bytes).sum()
+    }
+}

@@ -1,0 +1,62 @@
+//! `/v1/models` and `/health`.
+
+use std::sync::Arc;
+
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::Response;
+use serde_json::{Value, json};
+
+use super::reply::json_response;
+use super::{Shared, guard};
+use crate::core::error::{ApiError, excerpt};
+
+pub(crate) async fn models(State(server): State<Arc<Shared>>) -> Response {
+    json_response(StatusCode::OK, &json!({ "object": "list", "data": [describe(&server)] }))
+}
+
+pub(crate) async fn model(
+    State(server): State<Arc<Shared>>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Response, ApiError> {
+    let id = id.map(|Path(id)| id).unwrap_or_default();
+    if id == server.model_id {
+        return Ok(json_response(StatusCode::OK, &describe(&server)));
+    }
+    let message = format!("there is no model {:?}; use {}", excerpt(&id), server.model_id);
+    Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model"))
+}
+
+fn describe(server: &Shared) -> Value {
+    json!({
+        "id": server.model_id,
+        "object": "model",
+        "created": server.started,
+        "owned_by": "deltafin",
+        "max_model_len": server.engine.model().max_context(),
+    })
+}
+
+pub(crate) async fn health(State(server): State<Arc<Shared>>, headers: HeaderMap) -> Response {
+    let status = server.engine.status();
+    let (code, word) = match (status.alive, &status.last_error) {
+        (true, None) => (StatusCode::OK, "ok"),
+        (true, Some(_)) => (StatusCode::SERVICE_UNAVAILABLE, "failing"),
+        (false, _) => (StatusCode::SERVICE_UNAVAILABLE, "stopped"),
+    };
+    // An error names files, so the details are for those who have the key.
+    let report = match guard::has_key(&server.options, &headers) {
+        false => json!({ "status": word }),
+        true => json!({
+            "status": word,
+            "model": server.model_id,
+            "error": status.last_error,
+            "waiting": status.waiting,
+            "prefilling": status.prefilling,
+            "decoding": status.decoding,
+            "layer_seconds": status.step_s,
+        }),
+    };
+    json_response(code, &report)
+}

@@ -1,0 +1,114 @@
+//! Linux.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+use rustix::fs::{FallocateFlags, OFlags, major, makedev, minor};
+use rustix::mm::{Advice, madvise};
+
+pub(crate) const MEMORY_MARGIN_ONE_IN: u64 = 16;
+const SHORTEST_SLICE_NS: u64 = 100_000;
+
+pub(crate) fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+    Ok(rustix::fs::fcntl_setfl(file, if direct { OFlags::DIRECT } else { OFlags::empty() })?)
+}
+
+pub(crate) fn punch_hole(file: &File, Range { start, end }: Range<u64>) -> io::Result<()> {
+    let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    Ok(rustix::io::retry_on_intr(|| rustix::fs::fallocate(file, mode, start, end - start))?)
+}
+
+pub(crate) fn free_space(dir: &Path) -> io::Result<Option<u64>> {
+    let stats = rustix::fs::statvfs(dir)?;
+    Ok((stats.f_blocks > 0).then_some(stats.f_bavail.saturating_mul(stats.f_frsize)))
+}
+
+pub(crate) fn whole_disk(device: u64) -> Option<u64> {
+    let node = format!("/sys/dev/block/{}:{}", major(device), minor(device));
+    if !Path::new(&node).join("partition").exists() {
+        return None;
+    }
+    let whole = fs::read_to_string(format!("{node}/../dev")).ok()?;
+    let (major, minor) = whole.trim().split_once(':')?;
+    Some(makedev(major.parse().ok()?, minor.parse().ok()?))
+}
+
+pub(crate) fn exclude_from_backups(_folder: &Path) -> io::Result<()> {
+    Ok(())
+}
+
+pub(crate) fn keep_awake(_reason: &str) -> io::Result<()> {
+    Ok(())
+}
+
+/// # Safety
+/// See [`crate::memory::prefer_huge_pages`].
+pub(crate) unsafe fn prefer_huge_pages(start: *mut u8, len: usize) {
+    // SAFETY: the range is the caller's, and this advice changes no byte.
+    let _ = unsafe { madvise(start.cast(), len, Advice::LinuxHugepage) };
+}
+
+/// # Safety
+/// See [`crate::memory::release`].
+pub(crate) unsafe fn release_pages(start: *mut u8, len: usize) -> io::Result<()> {
+    // SAFETY: the caller has these pages alone.
+    Ok(unsafe { madvise(start.cast(), len, Advice::LinuxDontNeed) }?)
+}
+
+/// Since Linux 6.12, a thread that asks for short time slices is run sooner.
+pub(crate) fn wake_promptly() {
+    if let Some(mut attributes) = scheduling()
+        && attributes.sched_policy == libc::SCHED_OTHER as u32
+    {
+        attributes.sched_runtime = SHORTEST_SLICE_NS;
+        // SAFETY: the call reads `attributes.size` bytes, which the kernel set to at most ours.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
+    }
+}
+
+/// How the calling thread is scheduled.
+fn scheduling() -> Option<libc::sched_attr> {
+    // SAFETY: the struct is all integers, and the call writes no more than the size it is given.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let size = size_of::<libc::sched_attr>();
+        let status = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0);
+        (status == 0).then_some(attributes)
+    }
+}
+
+pub(crate) fn cpu_name() -> Option<String> {
+    field(Path::new("/proc/cpuinfo"), "model name")
+}
+
+pub(crate) fn gpu_names() -> Vec<String> {
+    let gpus = fs::read_dir("/proc/driver/nvidia/gpus").into_iter().flatten().flatten();
+    gpus.filter_map(|gpu| field(&gpu.path().join("information"), "Model")).collect()
+}
+
+/// The value in the first line of the form `key: value`.
+fn field(path: &Path, key: &str) -> Option<String> {
+    let text = fs::read_to_string(path).ok()?;
+    let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
+    pairs.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
+}
+
+#[cfg(test)]
+#[test]
+fn a_prompt_thread_keeps_the_niceness_that_it_was_given() {
+    let thread = std::thread::spawn(|| {
+        // SAFETY: this takes no pointer, and on Linux it concerns the calling thread alone.
+        assert_eq!(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 19) }, 0);
+        let before = scheduling().unwrap();
+        wake_promptly();
+        let after = scheduling().unwrap();
+        assert_eq!((after.sched_nice, after.sched_policy), (19, before.sched_policy));
+        // Kernels without slices of a thread's choosing report none.
+        if before.sched_runtime > 0 && before.sched_policy == libc::SCHED_OTHER as u32 {
+            assert_eq!(after.sched_runtime, SHORTEST_SLICE_NS);
+        }
+    });
+    thread.join().unwrap();
+}
