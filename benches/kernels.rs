@@ -10,7 +10,7 @@ use memmap2::MmapMut;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-/// Products walk through this many bytes of weights, so that no cache holds them.
+/// Matmuls walk through this many bytes of weights, so that no cache holds them.
 const POOL_BYTES: usize = 512 << 20;
 
 fn values(count: usize) -> Vec<f32> {
@@ -33,7 +33,7 @@ fn weight_pool() -> MmapMut {
 }
 
 /// One row is reported in bytes of weights a second, and many in arithmetic operations a second.
-fn products(criterion: &mut Criterion, backends: &[(Isa, Backend)]) {
+fn matmuls(criterion: &mut Criterion, backends: &[(Isa, Backend)]) {
     let (pool, row_scales, group_scales) = (weight_pool(), values(12288), vec![120; 3072 * 112]);
     let shapes = [("int8", 12288, 7168, 8), ("bf16", 1024, 1024, 16), ("mxfp4", 3072, 3584, 4)];
     for (name, rows, cols, bits) in shapes {
@@ -106,7 +106,7 @@ fn main() {
         .warm_up_time(Duration::from_millis(100))
         .measurement_time(Duration::from_millis(500))
         .configure_from_args();
-    products(&mut criterion, &backends);
+    matmuls(&mut criterion, &backends);
     kda(&mut criterion, &backends);
     attention(&mut criterion, &backends);
     criterion.final_summary();

@@ -1,4 +1,4 @@
-"""The card's memory bandwidth and PyTorch's products, as lines of JSON."""
+"""The GPU's memory bandwidth and PyTorch's matmuls, as lines of JSON."""
 
 import json
 import statistics

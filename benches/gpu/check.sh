@@ -1,10 +1,10 @@
 #!/bin/bash
-# Tests and measures the CUDA back end on a real card. The two halves may run on two machines.
+# Tests and measures the CUDA back end on a real GPU. The two halves may run on two machines.
 #
 #   check.sh build DIR                 needs Rust and the CUDA toolkit; puts the programs in DIR
-#   check.sh run DIR OUT [STEP]...     needs the card, compute-sanitizer and PyTorch
+#   check.sh run DIR OUT [STEP]...     needs the GPU, compute-sanitizer and PyTorch
 #
-# Steps: tests sanitizer products depth small-card cpu. All of them take an 80 GB card, 128 GB of RAM
+# Steps: tests sanitizer matmuls depth small-gpu cpu. All of them take an 80 GB GPU, 128 GB of RAM
 # and about ten minutes. Each benchmark writes lines of JSON to OUT/STEP.jsonl.
 set -euo pipefail
 here=$(dirname "$0")
@@ -30,15 +30,15 @@ step() {
         local check=(compute-sanitizer --error-exitcode 1 --tool)
         "${check[@]}" memcheck "$bin/deltafin_kernels" gpu::tests
         "${check[@]}" memcheck "$bin/model" gpu::cuts gpu::a_pass gpu::the_least
-        # Opening the card launches every kernel, so one small test covers them all. Copies to the
+        # Opening the GPU launches every kernel, so one small test covers them all. Copies to the
         # host take along the padding between a launch's outputs, which nothing writes or uses.
         for tool in racecheck synccheck "initcheck --check-api-memory-access no"; do
             "${check[@]}" $tool "$bin/deltafin_kernels" gpu::tests::every_mxfp4
         done
         ;;
-    products) { python3 "$here/baseline.py" && "$bin/gpu-bench" products; } | tee "$out/$1.jsonl" ;;
+    matmuls) { python3 "$here/baseline.py" && "$bin/gpu-bench" matmuls; } | tee "$out/$1.jsonl" ;;
     depth) "$bin/gpu-bench" depth '{"resident": true, "tokens": 12, "prompts": [512, 8192]}' | tee "$out/$1.jsonl" ;;
-    small-card) "$bin/gpu-bench" depth '{"vram": 23, "ram": 64, "tokens": 4}' | tee "$out/$1.jsonl" ;;
+    small-gpu) "$bin/gpu-bench" depth '{"vram": 23, "ram": 64, "tokens": 4}' | tee "$out/$1.jsonl" ;;
     cpu) "$bin/gpu-bench" depth '{"cpu": true, "ram": 64, "tokens": 4}' | tee "$out/$1.jsonl" ;;
     *) echo "there is no step $1" >&2 && exit 2 ;;
     esac
@@ -49,7 +49,7 @@ build:2) build "$2" ;;
 run:[3-9])
     bin=$2 out=$3 && shift 3
     mkdir -p "$out"
-    [ $# -gt 0 ] || set -- tests sanitizer products depth small-card cpu
+    [ $# -gt 0 ] || set -- tests sanitizer matmuls depth small-gpu cpu
     for name; do step "$name"; done
     ;;
 *) sed -n '2,8s/^# \?//p' "$0" >&2 && exit 2 ;;

@@ -136,6 +136,8 @@ fn kimi_k3_in_the_hugging_face_cache_is_found_run_and_verified_offline() {
     assert_contains(&sandbox.run(&["doctor"]).success().stdout, "a checkpoint in");
     assert_contains(&sandbox.run(&["setup"]).success().stdout, "deltafin pack");
     sandbox.run(&["pack", repo.to_str().unwrap(), "--out", "a"]).success();
+    sandbox.run(&["setup", "--model", "b", "--drive", "c", "--no-dspark"]).success();
+    assert!(logits(&sandbox, &mut sandbox.command(&["run", "--model", "b"])) == expected);
     assert_contains(&sandbox.run(&["verify"]).success().stdout, "Checked 13 of 13 shards");
 
     let shard = repo.join("snapshots").join(COMMIT).join(SHARD);
@@ -159,4 +161,24 @@ fn an_expired_saved_token_is_named_and_does_not_stop_a_public_download() {
     assert_contains(&setup("a").success().stderr, token.to_str().unwrap());
     mock.require_token("hf_other");
     assert_contains(&setup("b").error(), token.to_str().unwrap());
+}
+
+#[test]
+fn verify_uses_a_checkpoint_s_sidecars_and_checks_them() {
+    let sandbox = sandbox();
+    let dir = sandbox.copy_fixture("tiny-k3", "m");
+    let verify = || sandbox.run(&["verify", "--model", "m"]);
+    for command in ["convert-experts-scale4", "convert-spine-int8"] {
+        sandbox.run(&[command, "--model", "m"]).success();
+    }
+    verify().success();
+    let int8 = "k3-resident-int8/tensors/language_model.lm_head.weight";
+    fs::write(dir.join(format!("{int8}.row-i8.json")), "{}").unwrap();
+    for (file, from_end) in
+        [(SHARD, 500), ("deltafin-scale4/L2.ds4", 4090), (&format!("{int8}.i8"), 500)]
+    {
+        flip(&dir.join(file), from_end);
+        assert_contains(&verify().stderr, file);
+        flip(&dir.join(file), from_end);
+    }
 }

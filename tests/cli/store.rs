@@ -200,3 +200,20 @@ fn a_bad_copy_gives_one_warning_and_the_same_bits_and_no_copy_gives_the_repair()
     assert_contains(&error, "a/weights.bin");
     assert_contains(&error, "deltafin verify --repair");
 }
+
+#[test]
+fn a_drive_whose_writes_fail_does_not_stop_the_repair_of_the_others() {
+    let (sandbox, k3) = (sandbox(), fixture("tiny-k3"));
+    sandbox.run(&["pack", &k3, "--out", "a", "--drive", "b", "--copies=2", SAME_DISK]).success();
+    let (weights, folder) =
+        (sandbox.path("a/weights.bin"), fs::read_dir(sandbox.path("b")).unwrap().next());
+    let sound = fs::read(&weights).unwrap();
+    fs::write(&weights, vec![0; sound.len()]).unwrap();
+    // Every small file is written under this name first.
+    fs::create_dir_all(folder.unwrap().unwrap().path().join("backup/deltafin.draft/x")).unwrap();
+    assert_contains(
+        &sandbox.run(&["verify", "--repair", "--model", "a"]).stderr,
+        "cannot be written",
+    );
+    assert!(fs::read(&weights).unwrap() == sound);
+}

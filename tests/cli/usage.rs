@@ -57,8 +57,8 @@ fn the_manual_s_reference_is_that_of_the_flags() {
     let reference = sandbox().run(&["manual"]).success().stdout;
     assert_contains(&reference, "| `--max-new N` |");
     assert!(
-        include_str!("../../docs/command-line.md").ends_with(&reference),
-        "docs/command-line.md is out of date; run `cargo xtask docs`"
+        include_str!("../../docs/reference/command-line.md").ends_with(&reference),
+        "docs/reference/command-line.md is out of date; run `cargo xtask docs`"
     );
 }
 

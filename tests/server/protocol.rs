@@ -216,7 +216,7 @@ fn every_metric_is_declared_and_the_manual_names_it() {
         if let Some(declared) = line.strip_prefix("# TYPE ") {
             family = declared.split(' ').next().unwrap();
             let name = family.strip_prefix("deltafin_").unwrap();
-            assert_contains(include_str!("../../docs/server.md"), &format!("`{name}`"));
+            assert_contains(include_str!("../../docs/reference/server.md"), &format!("`{name}`"));
         } else {
             assert!(line.starts_with(family), "{line}");
             line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();

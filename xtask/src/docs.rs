@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::shell;
 
-const PAGE: &str = "docs/command-line.md";
+const PAGE: &str = "docs/reference/command-line.md";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -20,7 +20,7 @@ enum Task {
     Cross(cross::Args),
     /// Makes an archive with the program, its completions, its man pages and the manual
     Dist(dist::Args),
-    /// Rewrites the reference in docs/command-line.md from the flags
+    /// Rewrites the reference in docs/reference/command-line.md from the flags
     Docs(docs::Args),
     /// Downloads a model, as `deltafin setup` does
     Fetch(forward::Args),

@@ -32,7 +32,7 @@ pub(crate) struct Options {
     layers: u8,
     /// GiB of RAM to plan for.
     ram: u16,
-    /// GiB of the card to leave free, as if it were a smaller one. The rest is filled.
+    /// GiB of the GPU to leave free, as if it were a smaller one. The rest is filled.
     vram: Option<u16>,
     /// Computes on the CPU, for comparison.
     cpu: bool,
@@ -71,7 +71,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     println!("{}", drives_alone(pool.clone())?);
 
     let weights = synthetic::weights(dir.path(), pool)?;
-    let _filling = options.vram.map(fill_card).transpose()?;
+    let _filling = options.vram.map(fill_vram).transpose()?;
     let start = Instant::now();
     let model = Model::builder(&dir)
         .weights(weights)
@@ -105,8 +105,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Takes all of the card's memory but `left` GiB.
-fn fill_card(left: u16) -> Result<Tensor> {
+/// Takes all of the GPU's memory but `left` GiB.
+fn fill_vram(left: u16) -> Result<Tensor> {
     let gpu = Gpu::open(Target::Cuda(0))?;
     let bytes = gpu.free_memory()?.saturating_sub(u64::from(left) * GIB);
     Ok(Tensor::zeros(bytes as usize, DType::U8, Backend::on(gpu)?.device())?)

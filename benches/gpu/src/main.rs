@@ -1,10 +1,10 @@
 //! Benchmarks of a GPU, each printed as a line of JSON. `check.sh` runs them all.
 //!
-//! `gpu-bench products` times kernels. `gpu-bench depth OPTIONS` times K3 at full size, with
+//! `gpu-bench matmuls` times kernels. `gpu-bench depth OPTIONS` times K3 at full size, with
 //! synthetic weights on emulated drives. Its [options](depth::Options) are a JSON object.
 
 mod depth;
-mod products;
+mod matmuls;
 mod synthetic;
 
 use anyhow::{Result, bail};
@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 fn main() -> Result<()> {
     let args: Vec<_> = std::env::args().skip(1).collect();
     match &args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["products"] => products::run(),
+        ["matmuls"] => matmuls::run(),
         ["depth", options] => depth::run(&serde_json::from_str(options)?),
-        _ => bail!(r#"give `products`, or `depth` and options such as '{{"prompts": [512]}}'"#),
+        _ => bail!(r#"give `matmuls`, or `depth` and options such as '{{"prompts": [512]}}'"#),
     }
 }
 

@@ -100,7 +100,7 @@ impl EngineArgs {
             .builder(dir)
             .set_aside(for_drafters)
             .tune_cache(tune)
-            .on_plan(|plan| say!("{}", crate::hints::with_spine_flag(plan)));
+            .on_plan(|plan| say!("{}", crate::flag_advice::with_spine_flag(plan)));
         Ok(builder.on_progress(|done, total| bar.set(done, total)).open()?)
     }
 
@@ -135,7 +135,7 @@ impl EngineArgs {
             ("--expert-cache=", expert_cache.map(|bytes| bytes.to_string().into())),
             ("--draft=", draft.map(|choice| choice.name().into())),
             ("--draft-model=", draft_model.clone().map(OsString::from)),
-            ("--draft-max=", draft_max.map(|guesses| guesses.to_string().into())),
+            ("--draft-max=", draft_max.map(|drafted| drafted.to_string().into())),
         ];
         let flag = |(name, value): (&str, Option<OsString>)| {
             Some([name.into(), value?].into_iter().collect())

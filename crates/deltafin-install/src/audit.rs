@@ -8,9 +8,10 @@ use std::path::Path;
 use deltafin_cache::ExpertSource;
 use deltafin_hub::{Digest, RemoteFile, Repo};
 use deltafin_storage::internal::{
-    Checkpoint, Dtype, ExpertReader, InPlace, Layout, Meter, Remote, ShardRange, Warned, file_len,
-    in_parallel, in_parallel_with, verify_int8,
+    Checkpoint, Dtype, ExpertReader, InPlace, Layout, Meter, Remote, Scale4Sums, ShardRange,
+    Warned, file_len, in_parallel, in_parallel_with, verify_int8,
 };
+use deltafin_storage::sidecar::SCALE4_DIR;
 use deltafin_storage::store::MODEL_FILES;
 use deltafin_storage::{Error, ExpertSpec, OpenOptions, Progress, Result, Upstream, model_folder};
 use parking_lot::Mutex;
@@ -94,16 +95,29 @@ fn checkpoint(dir: &Path, hashes: &Hashes, progress: Progress) -> Result<Audit> 
 
     let meter = Meter::new(shards.iter().map(|shard| shard.bytes).sum(), progress);
     let (problems, warned) = (Mutex::new(verify_int8(dir, &checkpoint)), Warned::default());
+    let sums = k3.as_ref().map(|spec| Scale4Sums::load(dir, spec));
+    problems.lock().extend(sums.iter().flat_map(Scale4Sums::problems));
     let check = |reader: &mut Reader, shard: usize| match hashes.of(&shards[shard].name) {
         Some(digest) => {
             check_hash(&checkpoint, &dir.join(&shards[shard].name), digest, &|n| meter.add(n))
         }
         None => {
             checkpoint.refuse_holes(shard)?;
-            let mut units = parts.get(&shard).into_iter().flatten();
-            units.try_for_each(|&unit| {
-                reader.read(unit, &mut |b| meter.add(b.len() as u64)).map(drop)
-            })
+            for &unit in parts.get(&shard).into_iter().flatten() {
+                let mut is_sound = true;
+                reader.read(unit, &mut |bytes| {
+                    meter.add(bytes.len() as u64);
+                    if let (Unit::Expert(layer, expert), Some(sums)) = (unit, &sums) {
+                        is_sound =
+                            !sums.has((layer, expert)) || sums.matches((layer, expert), bytes);
+                    }
+                })?;
+                if !is_sound {
+                    let reason = format!("has an expert that fails its checksum in {SCALE4_DIR}");
+                    return Err(Error::bad_file(&dir.join(&shards[shard].name), reason));
+                }
+            }
+            Ok(())
         }
     };
     let reader = || Reader::new(&checkpoint, experts.as_deref(), &warned);

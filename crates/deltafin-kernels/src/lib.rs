@@ -18,18 +18,18 @@ mod gpu;
 mod kda;
 mod kv_cache;
 mod math;
+mod matmul;
 mod matrix;
 mod mixture;
 mod op;
 mod outer;
 mod pool;
-mod product;
+#[cfg(test)]
+mod reference;
 mod routing;
 mod rowwise;
 mod saved;
 mod simd;
-#[cfg(test)]
-mod twin;
 mod vector;
 
 pub use backend::Backend;

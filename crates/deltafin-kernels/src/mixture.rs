@@ -7,9 +7,9 @@ use candle_core::{Result, Tensor, bail};
 use crate::Backend;
 use crate::gpu::Pairs;
 use crate::math::Activation;
+use crate::matmul::{Matmul, Order, Packed};
 use crate::matrix::Matrix;
 use crate::op::{self, Rows, ensure};
-use crate::product::{Order, Packed, Product};
 use crate::routing::Routes;
 
 /// The most (row, expert) pairs that are computed at once. This bounds the scratch memory.
@@ -54,16 +54,16 @@ impl Backend {
         let total: usize = jobs.iter().map(|job| job.rows.len()).sum();
         let (mut gates, mut ups) = (vec![0.0; total * inner], vec![0.0; total * inner]);
         let inputs: Vec<_> = jobs.iter().map(|job| pack(&job.rows, &job.mlp.gate)).collect();
-        let (mut products, mut rest) = (Vec::new(), [&mut gates[..], &mut ups[..]]);
+        let (mut matmuls, mut rest) = (Vec::new(), [&mut gates[..], &mut ups[..]]);
         for (job, x) in jobs.iter().zip(&inputs) {
             for (matrix, rest) in [job.mlp.gate, job.mlp.up].into_iter().zip(&mut rest) {
-                products.extend(
+                matmuls.extend(
                     rest.split_off_mut(..job.rows.len() * inner)
-                        .map(|out| Product::new(matrix, x, out)),
+                        .map(|out| Matmul::new(matrix, x, out)),
                 );
             }
         }
-        self.multiply(&products)?;
+        self.multiply(&matmuls)?;
         drop(inputs);
 
         self.each_row(
@@ -78,9 +78,9 @@ impl Backend {
         let mut next = |count| joined.by_ref().take(count).collect::<Vec<_>>();
         let inputs: Vec<_> =
             jobs.iter().map(|job| pack(&next(job.rows.len()), &job.mlp.down)).collect();
-        let products =
-            jobs.iter_mut().zip(&inputs).map(|(job, x)| Product::new(job.mlp.down, x, job.out));
-        self.multiply(&products.collect::<Vec<_>>())
+        let matmuls =
+            jobs.iter_mut().zip(&inputs).map(|(job, x)| Matmul::new(job.mlp.down, x, job.out));
+        self.multiply(&matmuls.collect::<Vec<_>>())
     }
 }
 

@@ -33,7 +33,7 @@ pub struct Routes {
     pub weights: Vec<f32>,
 }
 
-/// [`Routes`] that a graphics card may still be working out.
+/// [`Routes`] that a GPU may still be working out.
 pub struct Routing(Progress);
 
 enum Progress {
@@ -65,7 +65,7 @@ impl Backend {
         top_k: usize,
     ) -> Result<Routing> {
         Ok(Routing(match self.gpu.as_ref().filter(|gpu| !gpu.shares_memory()) {
-            Some(card) => Progress::Queued(card.route(logits, scoring, top_k)?),
+            Some(gpu) => Progress::Queued(gpu.route(logits, scoring, top_k)?),
             None => Progress::Known(self.route(logits, scoring, top_k)?),
         }))
     }

@@ -35,7 +35,7 @@ const BYTES_PER_THREAD: u64 = 1 << 20;
 const TOKENIZER_BYTES_PER_ID: u64 = 800;
 /// The most that one loader holds besides the matrix that it fills.
 const BYTES_PER_LOADER: u64 = 16 << 20;
-/// What a graphics card's driver and libraries take of RAM.
+/// What a GPU's driver and libraries take of RAM.
 const GPU_PROCESS_BYTES: u64 = 1 << 30;
 const SLOT_ALIGNMENT: u64 = 4096;
 
@@ -321,7 +321,7 @@ impl<'a> Builder<'a> {
             plan.beyond_gpu_limit = needs.budget - plan.budget;
             plan
         } else {
-            // A matrix passes through RAM whole on its way to the card.
+            // A matrix passes through RAM whole on its way to the GPU.
             let mut sizes: Vec<_> = needs.entries.iter().map(|e| e.bytes(needs.encoding)).collect();
             sizes.sort_unstable();
             needs.loading += sizes.iter().rev().take(LOADERS).sum::<u64>();

@@ -17,9 +17,8 @@ pub enum Device {
     Metal,
     /// An NVIDIA GPU, by its number. It needs the `cuda` feature.
     Cuda(usize),
-    /// For tests: the Metal kernels on the processor, with memory shared or not. It needs the
-    /// `host-run` feature.
-    #[doc(hidden)]
+    /// For tests: the Metal kernels on the processor, with memory shared or not.
+    #[cfg(feature = "host-run")]
     HostRun(bool),
 }
 
@@ -45,6 +44,7 @@ impl Device {
             Self::Auto | Self::Cpu => return Ok(None),
             Self::Metal => ("Metal", Target::Metal),
             Self::Cuda(number) => ("CUDA", Target::Cuda(number)),
+            #[cfg(feature = "host-run")]
             Self::HostRun(shares_memory) => ("the host run", Target::Host { shares_memory }),
         };
         let refuse =
@@ -55,6 +55,7 @@ impl Device {
     fn of(target: Target) -> Self {
         match target {
             Target::Cuda(number) => Self::Cuda(number),
+            #[cfg(feature = "host-run")]
             Target::Host { shares_memory } => Self::HostRun(shares_memory),
             _ => Self::Metal,
         }

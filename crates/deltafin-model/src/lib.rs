@@ -13,6 +13,23 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! Below that, a session takes and gives token ids:
+//!
+//! ```
+//! use deltafin_model::text::{ChatRequest, Message};
+//! use deltafin_model::{Model, Settings};
+//!
+//! # let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny-k3");
+//! let model = Model::open(dir)?;
+//! let tokenizer = model.tokenizer()?;
+//! let prompt = tokenizer.encode_chat(&ChatRequest::new(vec![Message::user("Why is the sea blue?")]))?;
+//! let (mut session, mut parser) = (model.session(), tokenizer.parser(&prompt));
+//! for token in session.generate(&prompt.ids, &Settings::default().max_new(64))? {
+//!     parser.push(token?).iter().for_each(|event| println!("{event:?}"));
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
 //! A [`Session`] generates text and reuses what it has computed. Below it, a [`Pass`] runs any rows
 //! of any [`Sequence`]s a layer at a time. The same request always gives the same bits.
 

@@ -75,6 +75,7 @@ fn bodies() -> Vec<(&'static str, String)> {
     vec![
         ("unknown keys", with(many(r##""#":0"##))),
         ("one key repeated", with(many(r#""":0"#))),
+        ("escaped keys", with(many(r#""\n":0"#))),
         ("an unknown array", with(format!(r#""x":{numbers}"#))),
         ("arguments in a string", call(text(keys.clone()))),
         ("an array in a string", call(text(format!(r#"{{"a":{numbers}}}"#)))),
@@ -102,21 +103,32 @@ fn bodies() -> Vec<(&'static str, String)> {
 #[tokio::test]
 async fn no_body_takes_ten_times_its_size() {
     let sandbox = Sandbox::new("");
-    let dir = sandbox.copy_fixture("tiny-k3", "short");
-    let config = std::fs::read_to_string(dir.join("config.json")).unwrap();
-    std::fs::write(dir.join("config.json"), config.replace("1048576", "100")).unwrap();
-    let engine = Engine::builder(&Model::open(dir).unwrap()).start().unwrap();
-    let router = Server::new(engine, Options::default()).unwrap().router();
     let mut too_large = Vec::new();
-    for (name, body) in bodies() {
-        let (size, request) = (body.len(), Request::post(CHAT).body(Body::from(body)).unwrap());
-        let before = HELD.load(Relaxed) - size;
-        PEAK.store(0, Relaxed);
-        assert_eq!(router.clone().oneshot(request).await.unwrap().status(), 400, "{name}");
-        // The server drops the client's copy of the body once it has its own.
-        let times = (PEAK.load(Relaxed) - before) as f64 / size as f64;
-        println!("{name}: {times:.1} times {size} bytes");
-        too_large.extend((times > 10.0).then_some(name));
+    // Tokenising with a template has a fixed cost besides, which the manual states.
+    for (model, fixed) in [("tiny-k3", 0), ("tiny-granite-moe", 16 << 20)] {
+        let dir = sandbox.copy_fixture(model, model);
+        let config = std::fs::read_to_string(dir.join("config.json")).unwrap();
+        std::fs::write(
+            dir.join("config.json"),
+            config.replace("1048576", "100").replace("131072", "100"),
+        )
+        .unwrap();
+        let engine = Engine::builder(&Model::open(dir).unwrap()).start().unwrap();
+        let router = Server::new(engine, Options::default()).unwrap().router();
+        for (name, body) in bodies() {
+            let (size, request) = (body.len(), Request::post(CHAT).body(Body::from(body)).unwrap());
+            let before = HELD.load(Relaxed) - size;
+            PEAK.store(0, Relaxed);
+            assert_eq!(
+                router.clone().oneshot(request).await.unwrap().status(),
+                400,
+                "{model}, {name}"
+            );
+            // The server drops the client's copy of the body once it has its own.
+            let times = (PEAK.load(Relaxed) - before).saturating_sub(fixed) as f64 / size as f64;
+            println!("{model}, {name}: {times:.1} times {size} bytes");
+            too_large.extend((times > 10.0).then_some((model, name)));
+        }
     }
     assert!(too_large.is_empty(), "{too_large:?}");
 }

@@ -14,7 +14,7 @@ const EVEN_ODDS_CLASS: f64 = 3.0;
 const PRIOR_WEIGHT: f64 = 4.0;
 /// It counts for half as much after this many.
 const PRIOR_PATIENCE: f64 = 16.0;
-/// What is left of a class's observations after a right guess. Telling 97% from 99% takes many.
+/// What is left of a class's observations after a right draft token. Telling 97% from 99% takes many.
 const KEPT_AFTER_HIT: f64 = 0.992;
 const KEPT_AFTER_MISS: f64 = 0.93;
 /// The same for the other classes, so that what has not been seen for long is given a new chance.
@@ -34,14 +34,14 @@ struct Tally {
 #[derive(Clone, Default)]
 pub(crate) struct Acceptance {
     classes: [Tally; CLASSES],
-    /// The latest draft's guesses that have yet to meet their tokens.
+    /// The latest draft's tokens that have yet to meet their tokens.
     open: VecDeque<DraftToken>,
     /// The position of the first of them.
     position: usize,
 }
 
 impl Acceptance {
-    /// The chance that a guess of this confidence is right if those before it are.
+    /// The chance that a draft token of this confidence is right if those before it are.
     pub(crate) fn chance(&self, confidence: f32) -> f64 {
         // A class that has seen little goes by how far the drafter is off in general.
         let (right, promised) = self.classes.iter().fold((0.0, 0.0), |(right, promised), class| {
@@ -55,28 +55,28 @@ impl Acceptance {
         ((class.right + weight * prior) / (class.tries + weight)).min(SUREST)
     }
 
-    pub(crate) fn chances(&self, guesses: &[DraftToken]) -> Vec<f64> {
-        guesses.iter().map(|guess| self.chance(guess.confidence)).collect()
+    pub(crate) fn chances(&self, drafted: &[DraftToken]) -> Vec<f64> {
+        drafted.iter().map(|proposal| self.chance(proposal.confidence)).collect()
     }
 
-    /// How many of `guesses`, from the first on, have chances that were measured.
-    pub(crate) fn proven(&self, guesses: &[DraftToken]) -> usize {
-        let tries = |guess: &DraftToken| self.classes[class(sane(guess.confidence))].tries;
-        guesses.iter().take_while(|guess| tries(guess) >= PROVEN_TRIES).count()
+    /// How many of `drafted`, from the first on, have chances that were measured.
+    pub(crate) fn proven(&self, drafted: &[DraftToken]) -> usize {
+        let tries = |proposal: &DraftToken| self.classes[class(sane(proposal.confidence))].tries;
+        drafted.iter().take_while(|proposal| tries(proposal) >= PROVEN_TRIES).count()
     }
 
     /// Remembers a draft for the tokens from `position` on, in place of the last one.
-    pub(crate) fn expect(&mut self, position: usize, guesses: &[DraftToken]) {
-        (self.position, self.open) = (position, guesses.iter().copied().collect());
+    pub(crate) fn expect(&mut self, position: usize, drafted: &[DraftToken]) {
+        (self.position, self.open) = (position, drafted.iter().copied().collect());
     }
 
-    /// Scores the open guesses that `tokens` has reached, up to the first wrong one.
+    /// Scores the open draft tokens that `tokens` has reached, up to the first wrong one.
     pub(crate) fn score(&mut self, tokens: &[u32]) {
         while let Some(&token) = tokens.get(self.position)
-            && let Some(guess) = self.open.pop_front()
+            && let Some(proposal) = self.open.pop_front()
         {
-            let claimed = sane(guess.confidence);
-            let kept = if guess.id == token { KEPT_AFTER_HIT } else { KEPT_AFTER_MISS };
+            let claimed = sane(proposal.confidence);
+            let kept = if proposal.id == token { KEPT_AFTER_HIT } else { KEPT_AFTER_MISS };
             for (index, tally) in self.classes.iter_mut().enumerate() {
                 let kept = if index == class(claimed) { kept } else { KEPT_ELSEWHERE };
                 for count in [&mut tally.tries, &mut tally.right, &mut tally.promised] {
@@ -86,7 +86,7 @@ impl Acceptance {
             let tally = &mut self.classes[class(claimed)];
             tally.tries += 1.0;
             tally.promised += claimed;
-            if guess.id == token {
+            if proposal.id == token {
                 tally.right += 1.0;
             } else {
                 self.open.clear();
@@ -108,7 +108,7 @@ fn class(chance: f64) -> usize {
 mod tests {
     use super::*;
 
-    /// Scores `count` single guesses, of which `right` says whether each is right.
+    /// Scores `count` single draft tokens, of which `right` says whether each is right.
     fn observe(record: &mut Acceptance, confidence: f32, count: u32, right: fn(u32) -> bool) {
         for index in 0..count {
             record.expect(0, &[DraftToken { id: 1, confidence }]);
@@ -128,7 +128,7 @@ mod tests {
     }
 
     #[test]
-    fn guesses_after_a_wrong_one_are_not_scored() {
+    fn draft_tokens_after_a_wrong_one_are_not_scored() {
         let mut record = Acceptance::default();
         record.expect(1, &[1, 2, 3, 4].map(|id| DraftToken { id, confidence: 0.5 }));
         record.score(&[7, 1]);

@@ -75,11 +75,11 @@ impl Drafter for ContextDrafter {
             _ => return Ok(Vec::new()),
         };
         // The longer a copy has held, the likelier it is to hold for one more token.
-        let guess = |(id, run): (u32, usize)| DraftToken {
+        let proposal = |(id, run): (u32, usize)| DraftToken {
             id,
             confidence: run as f32 / (run as f32 + 2.0),
         };
-        Ok(ids.into_iter().zip(strength..).map(guess).collect())
+        Ok(ids.into_iter().zip(strength..).map(proposal).collect())
     }
 }
 
@@ -125,9 +125,9 @@ mod tests {
     use super::*;
 
     fn draft(drafter: &mut ContextDrafter, tokens: &[u32], limit: usize) -> Vec<u32> {
-        let guesses =
+        let drafted =
             drafter.propose(DraftRequest { tokens, limit, appetite: &|_, _| true }).unwrap();
-        guesses.iter().map(|guess| guess.id).collect()
+        drafted.iter().map(|proposal| proposal.id).collect()
     }
 
     fn begun(prompt: &[u32], prediction: &[u32]) -> ContextDrafter {

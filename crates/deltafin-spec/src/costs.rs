@@ -78,7 +78,7 @@ impl PassCosts {
         self.measured.then(|| self.mean[0].exp2())
     }
 
-    /// Whether so few passes have had a second row that its cost is mostly a guess.
+    /// Whether so few passes have had a second row that its cost is mostly unknown.
     pub(crate) fn is_in_doubt(&self) -> bool {
         self.covariance[1][1].sqrt() > 0.7 * SLOPE_DOUBT
     }

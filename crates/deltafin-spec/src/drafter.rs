@@ -8,7 +8,7 @@ pub struct DraftToken {
     /// The token, in the target's vocabulary.
     pub id: u32,
     /// The drafter's idea of the chance that it is right if those before it are. It need only rank
-    /// guesses well, since it is calibrated against what happens.
+    /// drafts well, since it is calibrated against what happens.
     pub confidence: f32,
 }
 
@@ -23,7 +23,7 @@ pub struct Effort {
 }
 
 impl Effort {
-    /// From its [`backlog`](Self::backlog) and its [`draft`](Self::draft).
+    /// From its [`backlog`](Self::backlog) and its [`drafted`](Self::draft).
     pub fn new(backlog: f64, draft: f64) -> Self {
         Self { backlog, draft }
     }
@@ -34,26 +34,26 @@ impl Effort {
 pub struct DraftRequest<'a> {
     /// The prompt and the answer so far. The target has chosen the last token, and not yet read it.
     pub tokens: &'a [u32],
-    /// The most guesses that can be used.
+    /// The most draft tokens that can be used.
     pub limit: usize,
     pub(crate) appetite: &'a dyn Fn(&[DraftToken], f64) -> bool,
 }
 
 impl DraftRequest<'_> {
-    /// For a drafter that pays for each guess: whether it is worth going on, at `seconds` a guess,
-    /// when the last of `guesses` can be used only once there is another.
-    pub fn wants_more(&self, guesses: &[DraftToken], seconds: f64) -> bool {
-        guesses.len() <= self.limit && (self.appetite)(guesses, seconds)
+    /// For a drafter that pays for each draft token: whether it is worth going on, at `seconds` a draft token,
+    /// when the last of `drafted` can be used only once there is another.
+    pub fn wants_more(&self, drafted: &[DraftToken], seconds: f64) -> bool {
+        drafted.len() <= self.limit && (self.appetite)(drafted, seconds)
     }
 }
 
-/// A source of guesses for one sequence. Nothing that it returns can change the output, and after
+/// A source of draft tokens for one sequence. Nothing that it returns can change the output, and after
 /// an error it is dropped with a warning.
 pub trait Drafter: Send {
     /// What warnings and statistics call it.
     fn name(&self) -> &str;
 
-    /// Guesses the tokens that come next. Between calls of [`begin`](Self::begin), the request's
+    /// Drafts the tokens that come next. Between calls of [`begin`](Self::begin), the request's
     /// tokens only grow.
     fn propose(&mut self, request: DraftRequest<'_>) -> Result<Vec<DraftToken>>;
 

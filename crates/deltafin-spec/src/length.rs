@@ -1,4 +1,4 @@
-//! How many of a draft's guesses to check.
+//! How many of a draft's tokens to check.
 
 use crate::{MAX_DRAFT, PassCosts};
 
@@ -9,9 +9,9 @@ const MARGIN: f64 = 1.05;
 const BOLD_MARGIN: f64 = 1.3;
 /// Rejected rows cost their pass, and about as much again by what they push out of the cache.
 const FAILURE_FACTOR: f64 = 2.0;
-/// With this much credit, a guess is checked just to learn what a row costs.
+/// With this much credit, a draft token is checked just to learn what a row costs.
 const CURIOSITY_CREDIT: f64 = 2.0;
-/// The chance that is hoped of guesses that have yet to be made.
+/// The chance that is hoped of draft tokens that have yet to be made.
 const HOPE: f64 = 0.85;
 
 /// How the length of each round is chosen.
@@ -21,9 +21,9 @@ pub enum DraftLength {
     /// For the most tokens a second. That may be no draft at all.
     #[default]
     Auto,
-    /// The same, but even where it loses time there is one guess, and all that are likelier than not.
+    /// The same, but even where it loses time there is one draft token, and all that are likelier than not.
     Eager,
-    /// This many guesses, if there are as many.
+    /// This many draft tokens, if there are as many.
     Fixed(usize),
 }
 
@@ -80,7 +80,7 @@ impl CostModel {
             || candidate.speed >= 1.0 + (margin - 1.0) / self.sure
     }
 
-    /// An candidate for each length from 1 on, where each guess has its chance if those before it hold,
+    /// A candidate for each length from 1 on, where each draft token has its chance if those before it hold,
     /// and `delay` says how long a length takes to draft.
     fn candidates(
         &self,
@@ -118,7 +118,7 @@ impl CostModel {
         worthwhile.max_by(|a, b| a.speed.total_cmp(&b.speed)).unwrap_or(Candidate::PLAIN)
     }
 
-    /// Whether a longer draft, at a `price` for each further guess, might beat every length that
+    /// Whether a longer draft, at a `price` for each further draft token, might beat every length that
     /// leaves out the last of `chances`.
     pub(crate) fn wants_more(&self, chances: &[f64], price: f64) -> bool {
         let usable = chances.len().saturating_sub(1);

@@ -48,9 +48,9 @@ impl ZeroRule {
         if name.contains("embed_tokens") || name.contains("lm_head") {
             rule.padding -= (UNUSED_TOKENS.min(rows / 8) * rule.row) as u64;
         }
-        // These start as zeros, and stay so where no gradient reaches them, as in the first layer or
-        // in a drafter's rows for tokens that it has never met.
-        if ["res_proj", "correction_bias", "markov_head"].iter().any(|part| name.contains(part)) {
+        // These start as zeros, and stay so where no gradient reaches them: the first layer has no
+        // earlier output to weigh, and a drafter has rows for tokens that it has never met.
+        if name.contains("layers.0.") && name.contains("res_proj") || name.contains("markov_head") {
             rule.padding = 0;
         }
         // It has one value a head, and is padded with zeros to the length of a head.
@@ -168,6 +168,8 @@ mod tests {
         }
         assert!(is_refused("q_proj.weight", &[32, 7168], 3 * ROW..8 * ROW, 1 << 20));
         assert!(is_refused("norm.weight", &[7168], 0..ROW, 1 << 20));
+        assert!(is_refused("layers.10.mlp_res_proj.weight", &[1, 7168], 0..ROW, 1 << 20));
+        assert!(is_refused("gate.e_score_correction_bias", &[1792], 0..3584, 1 << 20));
         assert!(is_refused("A_log", &[256], 0..512, 1 << 20));
     }
 
@@ -178,7 +180,7 @@ mod tests {
                 ("q_proj.weight", &[32, 7168][..], 3 * ROW - 3..7 * ROW + 1),
                 ("embed_tokens.weight", &[128, 7168], 0..ROW),
                 ("embed_tokens.weight", &[128, 7168], 112 * ROW..128 * ROW),
-                ("self_attention_res_proj.weight", &[1, 7168], 0..ROW),
+                ("layers.0.self_attention_res_proj.weight", &[1, 7168], 0..ROW),
                 ("A_log", &[256], 384..512),
             ] {
                 assert!(!is_refused(name, shape, zeros, read_bytes), "{name}");

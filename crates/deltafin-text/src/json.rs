@@ -6,6 +6,7 @@
 
 use std::borrow::Cow;
 use std::iter;
+use std::ops::Range;
 
 use serde::de::{Deserialize, Error as _};
 use serde_json::value::RawValue;
@@ -174,21 +175,23 @@ impl<'a> Json<'a> {
 
     /// An object's members, sorted by key.
     pub fn members(self) -> Members<'a> {
-        let mut members = Vec::with_capacity(self.pairs().count());
+        let (mut members, mut keys) = (Vec::with_capacity(self.pairs().count()), String::new());
         for (key, value) in self.pairs() {
             let at = (value.0.as_ptr().addr() - self.0.as_ptr().addr()) as u32;
-            members.push(Member { key: key.text().unwrap_or_default(), first: at, last: at });
+            let start = keys.len() as u32;
+            keys += &key.text().unwrap_or_default();
+            members.push(Member { key: start..keys.len() as u32, first: at, last: at });
         }
-        members.sort_unstable_by(|a, b| (&a.key, a.first).cmp(&(&b.key, b.first)));
+        members.sort_unstable_by_key(|member| (member.key(&keys), member.first));
         members.dedup_by(|later, kept| {
-            let is_repeat = later.key == kept.key;
+            let is_repeat = later.key(&keys) == kept.key(&keys);
             if is_repeat {
                 kept.last = later.last;
             }
             is_repeat
         });
         members.shrink_to_fit();
-        Members { object: self.0, members }
+        Members { object: self.0, keys, members }
     }
 
     /// The same in the order in which they were written.
@@ -281,14 +284,22 @@ pub(crate) fn quote(text: &str) -> String {
 #[derive(Default)]
 pub struct Members<'a> {
     object: &'a str,
-    members: Vec<Member<'a>>,
+    /// All keys, decoded, one after another.
+    keys: String,
+    members: Vec<Member>,
 }
 
-/// An object may have millions, so values are kept as offsets into its text.
-struct Member<'a> {
-    key: Cow<'a, str>,
+/// An object may have millions, so keys and values are kept as offsets.
+struct Member {
+    key: Range<u32>,
     first: u32,
     last: u32,
+}
+
+impl Member {
+    fn key<'k>(&self, keys: &'k str) -> &'k str {
+        &keys[self.key.start as usize..self.key.end as usize]
+    }
 }
 
 impl<'a> Members<'a> {
@@ -298,12 +309,12 @@ impl<'a> Members<'a> {
 
     /// Each key and its value.
     pub fn iter(&self) -> impl Iterator<Item = (&str, Json<'a>)> {
-        self.members.iter().map(|member| (&*member.key, self.value(member)))
+        self.members.iter().map(|member| (member.key(&self.keys), self.value(member)))
     }
 
     /// A key's value, among members that are sorted.
     pub fn get(&self, key: &str) -> Option<Json<'a>> {
-        let index = self.members.binary_search_by(|member| (*member.key).cmp(key)).ok()?;
+        let index = self.members.binary_search_by(|member| member.key(&self.keys).cmp(key)).ok()?;
         Some(self.value(&self.members[index]))
     }
 }

@@ -98,6 +98,25 @@ impl<'a> Encoding<'a> {
         }
     }
 
+    /// Fails if these texts alone are far beyond the limit. They are counted where they lie, whereas
+    /// a template copies them many times.
+    pub(crate) fn refuse_far_too_long(&self, texts: &[&str]) -> Result<()> {
+        if texts.iter().map(|text| text.len()).sum::<usize>() <= ALWAYS_COUNTED_BYTES
+            || self.limit == usize::MAX
+        {
+            return Ok(());
+        }
+        // A template may leave some of them out.
+        let mut count = self.encoder.begin(self.limit.saturating_mul(2));
+        for &text in texts {
+            count.push(Segment::Text(text.into()));
+        }
+        match count.finish() {
+            Err(Error::TooLong(_)) => Err(Error::TooLong(self.limit)),
+            other => other.map(drop),
+        }
+    }
+
     /// The segments' ids, in the segments' order however many threads have shared the work.
     pub(crate) fn finish(&mut self) -> Result<Vec<u32>> {
         self.flush();

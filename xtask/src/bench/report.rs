@@ -72,13 +72,9 @@ impl Report {
 
         let table = self.table();
         println!("{}\n{table}", self.title);
-        for page in fs::read_dir(root().join("docs")).into_iter().flatten() {
-            let page = page?.path();
-            if let Some(text) =
-                fs::read_to_string(&page).ok().and_then(|text| splice(&text, suite, &table))
-            {
-                fs::write(page, text)?;
-            }
+        let page = root().join("docs/benchmarks.md");
+        if let Some(text) = splice(&fs::read_to_string(&page)?, suite, &table) {
+            fs::write(page, text)?;
         }
         Ok(())
     }

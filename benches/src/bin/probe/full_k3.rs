@@ -76,7 +76,7 @@ fn drafts(spec: &ExpertSpec, rig: impl Fn(u64) -> Result<Rig>, bandwidth: f64) -
         let dspark = Drafts::dspark(bandwidth)[width - 1];
         speeds[format!("DSpark, width {width}")] = speed(dspark, DSPARK_BYTES)?.into();
     }
-    let perfect = Drafts { guesses: 63, tokens_per_pass: 64.0, seconds: 0.0 };
+    let perfect = Drafts { length: 63, tokens_per_pass: 64.0, seconds: 0.0 };
     speeds["Copying, 64 rows all right"] = speed(perfect, 0)?.into();
     Ok(speeds)
 }
@@ -85,7 +85,7 @@ fn drafts(spec: &ExpertSpec, rig: impl Fn(u64) -> Result<Rig>, bandwidth: f64) -
 fn streams(spec: &ExpertSpec, rig: impl Fn(u64) -> Result<Rig>) -> Result<Value> {
     let speed = |streams: usize| -> Result<f64> {
         let routes = Routes::generate(spec, TOP_K, 0, 160 * streams)?.interleaved(streams);
-        let rows = Drafts { guesses: streams - 1, tokens_per_pass: streams as f64, seconds: 0.0 };
+        let rows = Drafts { length: streams - 1, tokens_per_pass: streams as f64, seconds: 0.0 };
         let rig = rig((streams as u64 - 1) * STREAM_BYTES)?.drafts(rows);
         Ok(project(&routes, &rig)?.decode_tokens_per_second)
     };

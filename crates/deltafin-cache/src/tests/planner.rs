@@ -96,7 +96,7 @@ fn counts_from_earlier_runs_keep_an_expert_through_a_few_tokens_without_it() {
     assert_eq!(hits, [0, 0, 0, 0, 1]);
 }
 
-/// Hints layer 1 if the planner wants it, then asks for `right`. Returns the prefetches, if it predicted.
+/// Prefetches for layer 1 if the planner wants it, then asks for `right`. Returns the prefetches, if it predicted.
 fn predict(planner: &mut Planner, prediction: &[usize], right: &[usize]) -> Option<Vec<usize>> {
     serve(planner, 0, &wanted(&[0]));
     let prefetched = planner.wants_prediction(1).then(|| {

@@ -63,6 +63,28 @@ impl CopyArgs {
         let missing = || format!("{} does not exist; check --usage", path.display());
         Ok(Some(Usage::load(path)?.with_context(missing)?))
     }
+
+    /// Adds these flags and `drives` to `store`, with the usage counts of the model in `dir`.
+    pub(super) fn apply(
+        &self,
+        mut store: StoreOptions,
+        drives: Vec<DriveOptions>,
+        dir: &Path,
+    ) -> Result<StoreOptions> {
+        for drive in drives {
+            store = store.drive(drive);
+        }
+        if let Some(copies) = self.copies {
+            store = store.copies(copies);
+        }
+        if let Some(spare) = self.spare {
+            store = store.spare(spare);
+        }
+        if let Some(usage) = self.usage(dir)? {
+            store = store.usage(usage);
+        }
+        Ok(store.allow_same_disk(self.allow_same_disk))
+    }
 }
 
 /// Reads `DIR` or `DIR=SIZE`. A folder that exists is taken by its whole name.
@@ -76,15 +98,22 @@ pub(super) fn parse_drive(text: &str) -> Result<DriveOptions, String> {
     }
 }
 
+impl Args {
+    pub(super) fn new(
+        source: PathBuf,
+        out: PathBuf,
+        drives: Vec<DriveOptions>,
+        copies: CopyArgs,
+        dry_run: bool,
+    ) -> Self {
+        Self { source, out, drives, copies, dry_run }
+    }
+}
+
 pub(crate) fn run(mut args: Args) -> Result<()> {
     args.source = deltafin_storage::model_folder(&args.source);
     let source = Weights::open(&args.source, &compat::open_options())?;
-    let mut options =
-        args.drives.into_iter().fold(StoreOptions::new(&args.out), StoreOptions::drive);
-    options = args.copies.copies.into_iter().fold(options, StoreOptions::copies);
-    options = options.allow_same_disk(args.copies.allow_same_disk);
-    options = args.copies.spare.into_iter().fold(options, StoreOptions::spare);
-    options = args.copies.usage(&args.source)?.into_iter().fold(options, StoreOptions::usage);
+    let options = args.copies.apply(StoreOptions::new(&args.out), args.drives, &args.source)?;
     let drafters = DrafterFiles::installed(&args.source);
     let extra = drafters.iter().map(|drafter| drafter.missing_bytes(&drafter.dir(&args.out))).sum();
     let pack = Pack::new(&source, &options.reserve(extra))?;
@@ -94,10 +123,10 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
     say!("{}", pack.plan());
     crate::long_jobs::keep_awake();
     let bar = Bar::long("Packing");
-    let (drives, shielded) = (pack.plan().status().drives, Once::new());
+    let (drives, excluded) = (pack.plan().status().drives, Once::new());
     pack.run(&|done, total| {
         // The folders exist by now, and the indexing of what goes into them has not begun.
-        shielded.call_once(|| {
+        excluded.call_once(|| {
             drives.iter().for_each(|drive| crate::long_jobs::exclude_from_backups(&drive.folder))
         });
         bar.set(done, total);

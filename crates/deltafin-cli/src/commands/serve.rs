@@ -111,7 +111,7 @@ impl Args {
             .max_request_bytes(limits.max_request_bytes)
             .response_cache(limits.response_memo_entries, limits.response_memo_bytes);
         let advise = |options: Options, (code, advice): (&str, &str)| options.advice(code, advice);
-        let options = crate::hints::SERVER.into_iter().fold(options, advise);
+        let options = crate::flag_advice::SERVER.into_iter().fold(options, advise);
         let options = self.api_key.iter().fold(options, Options::api_key);
         let options = self.allow_host.iter().fold(options, Options::allow_host);
         let options = self.allow_origin.iter().fold(options, Options::allow_origin);

@@ -10,6 +10,7 @@ use deltafin_storage::store::{self, DriveOptions};
 use deltafin_sys::size;
 
 use super::drafters;
+use super::pack;
 use super::pack::{CopyArgs, parse_drive};
 use crate::location::ModelArgs;
 use crate::terminal::progress::Bar;
@@ -109,6 +110,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
             dir.display()
         );
     }
+    let mut installer = Installer::new(&dir, args.workers.into());
+    (installer.request.dspark, installer.request.qwen) = (!args.no_dspark, args.include_qwen);
+    installer.dry_run = args.dry_run;
     let wants_k3 =
         args.repo.as_ref().is_none_or(|repo| repo == KIMI_K3.id) && args.revision.is_none();
     if wants_k3
@@ -123,31 +127,22 @@ pub(crate) fn run(args: Args) -> Result<()> {
         if !is_named && !shapes_a_store {
             return outln!("{news}\n`deltafin setup-dspark` adds its drafter.");
         }
+        if !args.stream && args.disk_budget.is_none() {
+            say!("Kimi K3 is in the Hugging Face cache already, so the store is made from there.");
+            pack::run(pack::Args::new(cached, dir, args.drives, args.copies, args.dry_run))?;
+            return installer.add_drafters(true);
+        }
         say!("{news}");
     }
-    let mut installer = Installer::new(&dir, args.workers.into());
     let request = &mut installer.request;
-    let mut store = request.store.clone().allow_same_disk(args.copies.allow_same_disk);
-    for drive in args.drives {
-        store = store.drive(drive);
-    }
-    if let Some(copies) = args.copies.copies {
-        store = store.copies(copies);
-    }
-    if let Some(spare) = args.copies.spare {
-        store = store.spare(spare);
-    }
-    if let Some(usage) = args.copies.usage(&dir)? {
-        store = store.usage(usage);
-    }
+    let store = args.copies.apply(request.store.clone(), args.drives, &dir)?;
     if args.full {
         request.extent = Some(Extent::Full);
     } else if args.stream || args.disk_budget.is_some() {
         request.extent = Some(Extent::Stream);
     }
     (request.repo, request.revision, request.budget) = (args.repo, args.revision, args.disk_budget);
-    (request.store, request.dspark, request.qwen) = (store, !args.no_dspark, args.include_qwen);
-    installer.dry_run = args.dry_run;
+    request.store = store;
     installer.run()
 }
 

@@ -1,6 +1,6 @@
 //! The commands, flags and variables of gavamedia/deltafin and its multi-drive fork, in our terms.
 //!
-//! `docs/upstream.md` has the table. No other module knows a `K3_*` name.
+//! `docs/guide/upstream.md` has the table. No other module knows a `K3_*` name.
 
 mod commands;
 mod flags;

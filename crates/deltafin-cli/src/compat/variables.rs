@@ -186,7 +186,7 @@ pub(crate) fn with_mirror(mut hub: HubBuilder) -> HubBuilder {
 mod tests {
     #[test]
     fn the_manual_lists_every_variable_that_has_an_effect() {
-        let manual = include_str!("../../../../docs/upstream.md");
+        let manual = include_str!("../../../../docs/guide/upstream.md");
         let source = include_str!("variables.rs");
         let names: Vec<_> = source.split('"').filter(|text| text.starts_with("K3_")).collect();
         assert!(names.len() > super::FLAGS.len());

@@ -56,7 +56,7 @@ pub(super) fn summary(stats: &Stats, drafters: &[DrafterStats]) -> String {
         ),
         format!(
             "[cache] hits={cache_hits} misses={cache_misses} hit_rate={:.1}% \
-             lookahead_used={prefetches_used}/{prefetches}",
+             prefetches_used={prefetches_used}/{prefetches}",
             100.0 * ratio(*cache_hits as f64, (cache_hits + cache_misses) as f64),
         ),
     ];

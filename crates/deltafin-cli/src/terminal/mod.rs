@@ -114,7 +114,7 @@ pub(crate) fn describe(error: &anyhow::Error) -> String {
             message = format!("{message}: {cause}");
         }
     }
-    match error.chain().find_map(crate::hints::flags_for) {
+    match error.chain().find_map(crate::flag_advice::flags_for) {
         Some(flags) => format!("{message} ({flags})"),
         None => message,
     }

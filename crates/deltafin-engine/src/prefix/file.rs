@@ -1,4 +1,4 @@
-//! The file that holds one part of a snapshot, as `docs/storage-format.md` describes it.
+//! The file that holds one part of a snapshot, as `docs/internals/storage-format.md` describes it.
 
 use std::io::{self, Read, Write};
 

@@ -4,13 +4,10 @@ use std::fs;
 
 use deltafin_engine::{Engine, Error, Event, Request};
 use deltafin_model::text::{ChatRequest, FinishReason, Message};
-use deltafin_model::{Model, Settings};
+use deltafin_model::{Model, Settings, StopReason};
 use deltafin_tests::Sandbox;
 
 use crate::*;
-use crate::exactly;
-
-
 
 fn is_token(event: &Event) -> bool {
     matches!(event, Event::Token { .. })

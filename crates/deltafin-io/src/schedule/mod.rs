@@ -201,8 +201,8 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
             Priority::Demand if job.bytes <= LONG_JOB => budget,
             Priority::Demand | Priority::ReadAhead => budget.min(SHORT_READ),
             Priority::Prefetch => {
-                let brief = (PREFETCH_SECONDS / DEPTH as f64 / costs[drive]) as usize;
-                budget.min(brief).min(job.bytes / READS_PER_PREFETCH)
+                let short = (PREFETCH_SECONDS / DEPTH as f64 / costs[drive]) as usize;
+                budget.min(short).min(job.bytes / READS_PER_PREFETCH)
             }
         };
         let parts = job.run(first_part, drive, budget, &self.volumes);

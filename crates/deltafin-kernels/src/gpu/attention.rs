@@ -1,4 +1,4 @@
-//! Softmax attention as two products with the cache, and KDA.
+//! Softmax attention as two matmuls with the cache, and KDA.
 
 use std::sync::Arc;
 
@@ -6,11 +6,11 @@ use candle_core::{Result, Tensor, bail};
 
 use super::Gpu;
 use super::catalog::{
-    ADD_SPANS, AddSpans, F32, KDA_PREPARE, KDA_SCAN, KdaPrepare, KdaScan, NARROW, Product, SEGMENT,
+    ADD_SPANS, AddSpans, F32, KDA_PREPARE, KDA_SCAN, KdaPrepare, KdaScan, Matmul, NARROW, SEGMENT,
     SOFTMAX, Softmax,
 };
 use super::driver::Arg;
-use super::product::Task;
+use super::matmul::Task;
 use crate::kda::L2_EPS;
 use crate::op::ensure;
 use crate::{KdaInput, KdaWeights, KvCache};
@@ -74,15 +74,15 @@ impl Gpu {
         let (rows, heads) = (q.dim(0)?, q.dim(1)? / cache.key_width);
         let (value_width, bytes) = (cache.value_width, size_of::<f32>());
         let out = self.tensor(rows, heads * value_width)?;
-        // With one group, all heads of all rows are the rows of one product.
+        // With one group, all heads of all rows are the rows of one matmul.
         let (batches, items) = if cache.groups == 1 { (1, heads) } else { (heads, 1) };
-        let product = Product {
+        let matmul = Matmul {
             format: F32 as u32,
             row_bytes: (cache.groups * cache.stride * bytes) as u32,
             batches: batches as u32,
             sharing: (heads / cache.groups) as u32,
             weights_batch: (cache.stride * bytes) as u32,
-            ..Product::single()
+            ..Matmul::single()
         };
         let step = (MOST_SCORES / (heads * cache.len.next_multiple_of(SPAN))).max(1);
         for start in (0..rows).step_by(step) {
@@ -94,11 +94,11 @@ impl Gpu {
             let scores = self.tensor(count * heads, stride)?;
             let sums = if spans > 1 { self.tensor(spans, out.elem_count())? } else { out.clone() };
 
-            let between = |product: Product, from: usize, to: usize| Product {
+            let between = |matmul: Matmul, from: usize, to: usize| Matmul {
                 x_stride: (batches * from) as u32,
                 x_batch: from as u32,
                 out_batch: to as u32,
-                ..product
+                ..matmul
             };
             let task = |at: usize, outputs, to: usize| Task {
                 weights: (Arg::Tensor(entries), at * bytes),
@@ -110,7 +110,7 @@ impl Gpu {
                 out_stride: batches * to,
             };
             let depth = cache.key_width as u32;
-            let keys = Product { depth, span: depth, ..between(product, cache.key_width, stride) };
+            let keys = Matmul { depth, span: depth, ..between(matmul, cache.key_width, stride) };
             let softmax = Softmax {
                 queries: (count * heads) as u32,
                 heads: heads as u32,
@@ -119,12 +119,12 @@ impl Gpu {
                 causal: causal.into(),
                 scale,
             };
-            let values = Product {
+            let values = Matmul {
                 transposed: 1,
                 depth: seen as u32,
                 span: SPAN as u32,
                 out_span: out.elem_count() as u32,
-                ..between(product, stride, value_width)
+                ..between(matmul, stride, value_width)
             };
             // SAFETY: the cache has `seen` positions, each query has `stride` scores, which the
             // softmax pads with zeros, and `sums` has an output for each span.

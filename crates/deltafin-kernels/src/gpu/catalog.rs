@@ -23,9 +23,9 @@ constants! {
     WIDE = 256;
     /// Buffers in a [`Role::Bank`].
     BANK_SIZE = 16;
-    /// Products in a launch.
+    /// Matmuls in a launch.
     JOBS = 32;
-    /// Matrix rows that a team of the direct product takes between two barriers.
+    /// Matrix rows that a team of the GEMV kernel takes between two barriers.
     ROUND_ROWS = 16;
     TILE_ITEMS = 64;
     TILE_OUTPUTS = 128;
@@ -68,15 +68,15 @@ pub(super) struct Kernel {
 }
 
 impl Kernel {
-    /// Whether it is a direct product, which has work to do before it awaits its predecessor.
-    pub(super) fn is_direct(&self) -> bool {
-        self.body.starts_with("direct")
+    /// Whether it is a GEMV kernel, which has work to do before it awaits its predecessor.
+    pub(super) fn is_gemv(&self) -> bool {
+        self.body.starts_with("gemv")
     }
 
     /// The groups that each processor must have registers for. Decoding MXFP4 is short of
     /// arithmetic and not of memory, and a third group hides more of its waits.
     pub(super) fn resident_groups(&self) -> usize {
-        if self.index == DIRECT_MXFP4.index { 3 } else { 2 }
+        if self.index == GEMV_MXFP4.index { 3 } else { 2 }
     }
 
     /// The role of each buffer, in the order of their indices.
@@ -147,7 +147,7 @@ structs! {
         weights: u32, weights_at: u32, scales: u32, scales_at: u32,
         outputs: u32, first_x: u32, count: u32, out_at: u32, out_stride: u32,
     };
-    Product {
+    Matmul {
         format: u32, transposed: u32,
         /// Terms in a sum.
         depth: u32,
@@ -161,7 +161,7 @@ structs! {
         /// Each `span` terms are summed into an output of their own, `out_span` further on.
         span: u32,
         out_span: u32,
-        /// The direct product's threads in a team, teams in a group and matrix rows in a group.
+        /// The GEMV kernel's threads in a team, teams in a group and matrix rows in a group.
         lanes: u32,
         teams: u32, share: u32,
         all_groups: u32, jobs: [Job; JOBS],
@@ -206,7 +206,7 @@ macro_rules! kernels {
 
 use Role::{Bank, In, Indices, Out};
 
-const PRODUCT: [Role; 4] = [Bank, In, Indices, Out];
+const MATMUL: [Role; 4] = [Bank, In, Indices, Out];
 const ROUND: usize = (ROUND_ROWS + 1) * WIDE;
 const TILES: usize = SEGMENT * (TILE_PITCH + ITEM_PITCH) + TILE_OUTPUTS;
 /// Two sums over a group.
@@ -214,18 +214,18 @@ const SUMS: usize = 2 * WIDE / 32;
 
 // Name = body(buffers, parameters), threads in a group, floats of threadgroup memory.
 kernels! {
-    DIRECT_BF16 = "direct<BF16>"(PRODUCT, Product), WIDE, ROUND;
-    DIRECT_INT8 = "direct<INT8>"(PRODUCT, Product), WIDE, ROUND;
-    DIRECT_MXFP4 = "direct<MXFP4>"(PRODUCT, Product), WIDE, ROUND;
-    DIRECT_F32 = "direct<F32>"(PRODUCT, Product), WIDE, ROUND;
-    TILED_BF16 = "tiled<BF16, false>"(PRODUCT, Product), NARROW, TILES;
-    TILED_INT8 = "tiled<INT8, false>"(PRODUCT, Product), NARROW, TILES;
-    TILED_MXFP4 = "tiled<MXFP4, false>"(PRODUCT, Product), NARROW, TILES;
-    TILED_F32 = "tiled<F32, false>"(PRODUCT, Product), NARROW, TILES;
-    TRANSPOSED_BF16 = "tiled<BF16, true>"(PRODUCT, Product), NARROW, TILES;
-    TRANSPOSED_INT8 = "tiled<INT8, true>"(PRODUCT, Product), NARROW, TILES;
-    TRANSPOSED_F32 = "tiled<F32, true>"(PRODUCT, Product), NARROW, TILES;
-    PLAIN = "plain"(PRODUCT, Product), NARROW, 0;
+    GEMV_BF16 = "gemv<BF16>"(MATMUL, Matmul), WIDE, ROUND;
+    GEMV_INT8 = "gemv<INT8>"(MATMUL, Matmul), WIDE, ROUND;
+    GEMV_MXFP4 = "gemv<MXFP4>"(MATMUL, Matmul), WIDE, ROUND;
+    GEMV_F32 = "gemv<F32>"(MATMUL, Matmul), WIDE, ROUND;
+    GEMM_BF16 = "gemm<BF16, false>"(MATMUL, Matmul), NARROW, TILES;
+    GEMM_INT8 = "gemm<INT8, false>"(MATMUL, Matmul), NARROW, TILES;
+    GEMM_MXFP4 = "gemm<MXFP4, false>"(MATMUL, Matmul), NARROW, TILES;
+    GEMM_F32 = "gemm<F32, false>"(MATMUL, Matmul), NARROW, TILES;
+    TRANSPOSED_BF16 = "gemm<BF16, true>"(MATMUL, Matmul), NARROW, TILES;
+    TRANSPOSED_INT8 = "gemm<INT8, true>"(MATMUL, Matmul), NARROW, TILES;
+    TRANSPOSED_F32 = "gemm<F32, true>"(MATMUL, Matmul), NARROW, TILES;
+    PLAIN = "plain"(MATMUL, Matmul), NARROW, 0;
     RMS_NORM = "rms_norm"([In, In, Out], RmsNorm), WIDE, SUMS;
     MIX_SCORES = "mix_scores"([Bank, In, Out], MixScores), WIDE, SUMS;
     MIX_INPUTS = "mix_inputs"([Bank, In, Out], MixInputs), WIDE, 0;

@@ -151,7 +151,7 @@ impl Check {
         rows: usize,
     ) -> Result<()> {
         let w = [3, outputs].map(|outputs| self.sample(format, outputs, cols));
-        self.each("product", rows, &[cols], |ops, x| {
+        self.each("matmul", rows, &[cols], |ops, x| {
             let [_, second] = ops.linears(&x[0], [w[0].matrix()?, w[1].matrix()?])?;
             Ok(second)
         })
@@ -194,10 +194,10 @@ impl Check {
         rows: usize,
     ) -> Result<()> {
         let w = self.sample(format, heads * (keys + values), cols);
-        self.each("head product", rows, &[heads * cols], |ops, x| {
+        self.each("head matmul", rows, &[heads * cols], |ops, x| {
             ops.head_linear(&x[0], w.matrix()?, heads, keys..keys + values)
         })?;
-        self.each("transposed product", rows, &[heads * (keys + extra)], |ops, x| {
+        self.each("transposed matmul", rows, &[heads * (keys + extra)], |ops, x| {
             ops.head_absorb(&x[0], w.matrix()?, heads, keys)
         })
     }

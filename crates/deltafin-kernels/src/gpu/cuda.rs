@@ -1,4 +1,4 @@
-//! NVIDIA cards, through candle's CUDA device and its stream.
+//! NVIDIA GPUs, through candle's CUDA device and its stream.
 //!
 //! All memory comes from the driver's stream-ordered pool, so freeing never waits, and what the
 //! expert cache gives up can hold activations. Uploads and downloads each have a stream of their own.
@@ -28,7 +28,7 @@ use super::source;
 const INLINE_BYTES: usize = 32 << 10;
 
 pub(super) struct Cuda {
-    facts: DeviceProperties,
+    properties: DeviceProperties,
     device: Device,
     cuda: CudaDevice,
     compute: Arc<CudaStream>,
@@ -50,7 +50,7 @@ impl Cuda {
     pub(super) fn open(ordinal: usize) -> Result<Self> {
         let count = CudaContext::device_count().w()?;
         if ordinal >= count as usize {
-            bail!("there is no card {ordinal} among the {count} that CUDA sees");
+            bail!("there is no GPU {ordinal} among the {count} that CUDA sees");
         }
         let cuda = CudaDevice::new_with_stream(ordinal)?;
         // SAFETY: every tensor lives on the one stream, which orders its uses.
@@ -78,7 +78,7 @@ impl Cuda {
             (KERNELS.iter().map(function).collect::<Result<_>>()?, pool)
         };
         Ok(Self {
-            facts: DeviceProperties {
+            properties: DeviceProperties {
                 name: format!("{} (CUDA)", context.name().w()?),
                 shares_memory: false,
                 alignment: 16,
@@ -130,9 +130,7 @@ impl Cuda {
         match arg {
             Arg::Tensor(tensor) => {
                 let (storage, layout) = tensor.storage_and_layout();
-                let Storage::Cuda(storage) = &*storage else {
-                    bail!("a tensor is not on the card")
-                };
+                let Storage::Cuda(storage) = &*storage else { bail!("a tensor is not on the GPU") };
                 let start = match &storage.slice {
                     CudaStorageSlice::F32(slice) => slice.device_ptr(&self.compute).0,
                     CudaStorageSlice::U32(slice) => slice.device_ptr(&self.compute).0,
@@ -144,7 +142,7 @@ impl Cuda {
                 Some(uploaded) if Arc::ptr_eq(&uploaded.compute, &self.compute) => {
                     uploaded.order().map(|()| uploaded.address)
                 }
-                _ => bail!("a matrix is not on this card"),
+                _ => bail!("a matrix is not on this GPU"),
             },
         }
     }
@@ -161,8 +159,8 @@ fn compile(major: i32, minor: i32) -> Result<String> {
 }
 
 impl Driver for Cuda {
-    fn facts(&self) -> &DeviceProperties {
-        &self.facts
+    fn properties(&self) -> &DeviceProperties {
+        &self.properties
     }
 
     fn device(&self) -> &Device {

@@ -15,13 +15,13 @@ pub(super) struct DeviceProperties {
     pub(super) shares_memory: bool,
     /// What the fast kernels need of the address of weights, in bytes. See `load_words`.
     pub(super) alignment: usize,
-    /// The direct product is cut into this many times its [`Kernel::resident_groups`].
+    /// The GEMV kernel is cut into this many times its [`Kernel::resident_groups`].
     pub(super) processors: usize,
 }
 
 /// Bytes that kernels read. Dropping the last handle must not disturb work that is queued.
 pub(super) trait Memory: Any + Send + Sync {
-    /// Where it lies in a card's own memory.
+    /// Where it lies in VRAM.
     fn address(&self) -> u64 {
         0
     }
@@ -53,7 +53,7 @@ pub(super) trait Fence: Send {
 ///
 /// Any thread may call. An error for lack of memory must say [`OUT_OF_MEMORY`].
 pub(super) trait Driver: Send + Sync {
-    fn facts(&self) -> &DeviceProperties;
+    fn properties(&self) -> &DeviceProperties;
 
     fn device(&self) -> &Device;
 
@@ -80,7 +80,7 @@ pub(super) trait Driver: Send + Sync {
         upload_now(self, bytemuck::cast_slice(words))
     }
 
-    /// The values of one of its [tensors](Self::tensor) whose work has finished. A card does not
+    /// The values of one of its [tensors](Self::tensor) whose work has finished. A GPU does not
     /// wait for later work.
     fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
         let values = tensor.flatten_all()?.to_vec1()?;

@@ -30,7 +30,7 @@ const PAGE: usize = 16 << 10;
 const SPARE_BYTES: usize = 512 << 20;
 
 pub(super) struct Metal {
-    facts: DeviceProperties,
+    properties: DeviceProperties,
     device: Device,
     pipelines: Vec<mtl::ComputePipeline>,
     queue: Arc<Queue>,
@@ -72,7 +72,7 @@ impl Metal {
             _ => 40,
         };
         let name = format!("{} (Metal)", raw.name());
-        let facts = DeviceProperties { name, shares_memory: true, alignment: 4, processors };
+        let properties = DeviceProperties { name, shares_memory: true, alignment: 4, processors };
         let pipelines = autoreleasepool(|_| compile(&metal))?;
         let queue = Queue {
             device: metal,
@@ -82,7 +82,7 @@ impl Metal {
             leaving: Mutex::default(),
             failure: OnceLock::new(),
         };
-        Ok(Self { facts, device, pipelines, queue: Arc::new(queue) })
+        Ok(Self { properties, device, pipelines, queue: Arc::new(queue) })
     }
 
     fn allocate(&self, len: usize) -> Result<mtl::Buffer> {
@@ -180,8 +180,8 @@ impl Drop for Bytes {
 }
 
 impl Driver for Metal {
-    fn facts(&self) -> &DeviceProperties {
-        &self.facts
+    fn properties(&self) -> &DeviceProperties {
+        &self.properties
     }
 
     fn device(&self) -> &Device {

@@ -150,9 +150,9 @@ impl Gpu {
             // SAFETY: the shapes agree, each piece has its own rows of the two scratch tensors,
             // and the caller vouches for those of x and `out`.
             unsafe {
-                self.multiply(first.product(), &ups, x, gather, &branches)?;
+                self.multiply(first.matmul(), &ups, x, gather, &branches)?;
                 self.launch(JOIN, &[&branches, &joined].map(Arg::Tensor), join)?;
-                self.multiply(last.product(), &downs, &joined, None, out)?;
+                self.multiply(last.matmul(), &downs, &joined, None, out)?;
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The operations on a GPU. One source in `kernels/` serves CUDA and Metal.
 //!
-//! The order of every sum is fixed here too, though it is not the CPU's: see `kernels/product.h`.
+//! The order of every sum is fixed here too, though it is not the CPU's: see `kernels/matmul.h`.
 
 mod attention;
 #[cfg_attr(not(feature = "host-run"), allow(dead_code, reason = "each driver uses a part"))]
@@ -12,10 +12,10 @@ mod cuda;
 mod driver;
 #[cfg(feature = "host-run")]
 mod host;
+mod matmul;
 #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
 mod metal;
 mod mixture;
-mod product;
 #[cfg(any(test, all(target_os = "macos", target_arch = "aarch64")))]
 mod recycler;
 mod rowwise;
@@ -43,7 +43,7 @@ use crate::op::ensure;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Target {
-    /// An NVIDIA card, by its number.
+    /// An NVIDIA GPU, by its number.
     Cuda(usize),
     /// Apple's GPU.
     Metal,
@@ -126,12 +126,12 @@ impl Gpu {
 
     /// For people.
     pub fn name(&self) -> &str {
-        &self.0.facts().name
+        &self.0.properties().name
     }
 
     /// Whether its memory is the machine's, so that it can read weights where they lie.
     pub fn shares_memory(&self) -> bool {
-        self.0.facts().shares_memory
+        self.0.properties().shares_memory
     }
 
     /// The bytes that it can still allocate or, if it shares memory, keep resident.

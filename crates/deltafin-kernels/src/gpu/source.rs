@@ -5,7 +5,7 @@ use super::catalog::{CONSTANTS, KERNELS, Kernel, Role, STRUCTS};
 const PORTABLE: &str = include_str!("kernels/portable.h");
 const BODIES: [&str; 4] = [
     include_str!("kernels/math.h"),
-    include_str!("kernels/product.h"),
+    include_str!("kernels/matmul.h"),
     include_str!("kernels/rowwise.h"),
     include_str!("kernels/kda.h"),
 ];
@@ -15,7 +15,7 @@ pub(super) fn cuda() -> String {
     whole(|kernel| {
         let Kernel { name, params, threads, .. } = kernel;
         let resident = kernel.resident_groups();
-        let wait = if kernel.is_direct() { "" } else { "    await_predecessor();\n" };
+        let wait = if kernel.is_gemv() { "" } else { "    await_predecessor();\n" };
         format!(
             "extern \"C\" __global__ void __launch_bounds__({threads}, {resident}) {name}(\
              {}const __grid_constant__ {params} p) {{\n{wait}{}}}\n",

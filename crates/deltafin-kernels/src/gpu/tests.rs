@@ -1,4 +1,4 @@
-//! The kernels on every [tested](Target::tested) GPU: against their twin, the CPU and themselves.
+//! The kernels on every [tested](Target::tested) GPU: against their reference, the CPU and themselves.
 #![cfg(any(
     feature = "cuda",
     feature = "host-run",
@@ -11,8 +11,8 @@ use proptest::prelude::*;
 use super::catalog::{BF16, INT8, MXFP4, SEGMENT};
 use super::check::Check;
 use super::{Gpu, Target};
-use crate::twin::product::{Kind, Weights, kinds};
-use crate::twin::{Draw, cases};
+use crate::reference::matmul::{Kind, Weights, kinds};
+use crate::reference::{Draw, cases};
 use crate::{KvCache, Matrix};
 
 fn gpus() -> impl Iterator<Item = Gpu> {
@@ -33,7 +33,7 @@ fn lengths(most: usize) -> impl Strategy<Value = usize> {
     prop_oneof![2 => (1..=most / SEGMENT).prop_map(|n| n * SEGMENT), 1 => 1..most]
 }
 
-fn assert_twin(w: &Weights, x: &[Vec<f32>]) {
+fn assert_reference(w: &Weights, x: &[Vec<f32>]) {
     let output = |x: &[f32], row| {
         let segment = |start: usize| {
             (start..x.len().min(start + SEGMENT))
@@ -62,15 +62,15 @@ proptest! {
     #![proptest_config(cases(24))]
 
     #[test]
-    fn products_equal_their_twin_bit_for_bit(
+    fn matmuls_equal_their_reference_bit_for_bit(
         seed: u64, kind in kinds(), rows in 1..300usize, cols in lengths(600), count in prop_oneof![1..5usize, 13..90usize],
     ) {
         let (mut draw, cols) = (Draw::new(seed), if kind == Kind::Mxfp4 { cols.next_multiple_of(32) } else { cols });
-        assert_twin(&Weights::new(&mut draw, kind, rows, cols), &draw.rows(count, cols));
+        assert_reference(&Weights::new(&mut draw, kind, rows, cols), &draw.rows(count, cols));
     }
 
     #[test]
-    fn products_by_head_match_the_cpu(
+    fn matmuls_by_head_match_the_cpu(
         seed: u64, int8: bool, heads in 1..4usize, shape in (lengths(96), 1..40usize, prop_oneof![Just(8), 0..9usize]),
         cols in lengths(200), rows in 1..20usize,
     ) {
@@ -110,13 +110,13 @@ proptest! {
 }
 
 #[test]
-fn products_at_k3s_widths_equal_their_twin() {
+fn matmuls_at_k3s_widths_equal_their_reference() {
     let mut draw = Draw::new(1);
     for (kind, cols) in
         [(Kind::Int8, 7168), (Kind::Int8, 12288), (Kind::Bf16, 33792), (Kind::Mxfp4, 3584)]
     {
         let w = Weights::new(&mut draw, kind, 150, cols);
-        [1, 13].into_iter().for_each(|count| assert_twin(&w, &draw.rows(count, cols)));
+        [1, 13].into_iter().for_each(|count| assert_reference(&w, &draw.rows(count, cols)));
     }
 }
 
@@ -125,12 +125,12 @@ fn every_mxfp4_code_decodes_exactly_under_every_scale_up_to_240() {
     let w = Weights::every_code(241);
     let x: Vec<Vec<f32>> =
         (0..32).map(|one| (0..32).map(|col| f32::from(col == one)).collect()).collect();
-    assert_twin(&w, &x);
-    x.chunks(8).for_each(|x| assert_twin(&w, x));
+    assert_reference(&w, &x);
+    x.chunks(8).for_each(|x| assert_reference(&w, x));
 }
 
 #[test]
-fn exposed_weights_give_the_bits_of_copied_ones_at_any_alignment() {
+fn registered_weights_give_the_bits_of_copied_ones_at_any_alignment() {
     let on = |gpu: &Gpu| {
         let check = Check::new(gpu, 1).unwrap();
         let sample = check.sample(MXFP4, 20, 64);

@@ -52,7 +52,7 @@ impl DeviceWeights {
         Matrix { rows: place.rows, cols: place.cols, bytes: &[], encoding, place: Some(place) }
     }
 
-    /// Where they lie in a card's own memory. Freeing neighbours leaves room for something larger.
+    /// Where they lie in VRAM. Freeing neighbours leaves room for something larger.
     pub fn address(&self) -> u64 {
         self.copy.as_ref().map_or(0, |copy| copy.address())
     }
@@ -91,7 +91,7 @@ impl Gpu {
         placed.wait().map(|()| placed)
     }
 
-    /// Uses `matrices` where they lie, if they are in `exposed` and this GPU shares memory.
+    /// Uses `matrices` where they lie, if they are in `registered` and this GPU shares memory.
     /// Otherwise it starts copying them, beside whatever the GPU computes.
     ///
     /// # Safety
@@ -105,8 +105,8 @@ impl Gpu {
         let registered = registered.filter(|_| self.shares_memory());
         let (mut parts, mut len) = (Vec::new(), 0);
         let mut locate = |bytes| {
-            let in_place =
-                registered.and_then(|registered| registered.find(bytes, self.0.facts().alignment));
+            let in_place = registered
+                .and_then(|registered| registered.find(bytes, self.0.properties().alignment));
             in_place.map(|(buffer, at)| (Some(buffer), at)).unwrap_or_else(|| {
                 let at = len;
                 parts.push((at, bytes));

@@ -80,7 +80,7 @@ impl Costs {
         costs
     }
 
-    /// A card's allocator leaves gaps between a pass's large tensors, as they come and go.
+    /// A GPU's allocator leaves gaps between a pass's large tensors, as they come and go.
     pub(crate) fn with_gaps(self) -> Self {
         Self { row: self.row + self.row / 8, tile_row: self.tile_row + self.tile_row / 8, ..self }
     }

@@ -85,7 +85,7 @@ pub struct Plan {
 pub(crate) enum Residency {
     /// Where it is computed on.
     Device,
-    /// In RAM, from which a graphics card uploads it.
+    /// In RAM, from which a GPU uploads it.
     Ram,
     Disk,
 }
@@ -133,7 +133,7 @@ pub(crate) struct ExpertSizes {
     pub(crate) slot_bytes: u64,
 }
 
-/// A choice of matrices to residual.
+/// A choice of matrices to stream.
 struct Split {
     is_streamed: Vec<bool>,
     resident: u64,

@@ -1,27 +1,27 @@
-//! Planning for a graphics card with memory of its own: first the card, then the rest in RAM.
+//! Planning for a GPU with memory of its own: first the GPU, then the rest in RAM.
 
 use super::budget::Division;
 use super::costs::Costs;
 use super::plan::{Plan, PlanTier, Requirements, Residency};
 use crate::{Error, Result};
 
-/// Each pass of a long prompt reads nearly every expert and uploads all that is not on the card,
+/// Each pass of a long prompt reads nearly every expert and uploads all that is not on the GPU,
 /// so room for long passes is worth more than the spine that it displaces.
 const TIERS: [PlanTier; 3] = [(2.0, 4096, 4096), (2.0, 1024, 512), (2.0, 64, 4)];
 
-/// The context and the rows in a pass up to which the card's expert cache keeps its size.
+/// The context and the rows in a pass up to which the GPU's expert cache keeps its size.
 const AT_REST: (usize, usize) = (2048, 64);
 
 /// Bytes left to the driver and to small gaps in its pool. The cache pays for large ones.
 const MARGIN: u64 = 512 << 20;
 
-/// How a graphics card's own memory was divided.
+/// How a GPU's own memory was divided.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct VramPlan {
     /// The most of it that will be used, in bytes.
     pub budget: u64,
-    /// Bytes of the spine that stay on the card. The rest is uploaded for each pass.
+    /// Bytes of the spine that stay on the GPU. The rest is uploaded for each pass.
     pub spine: u64,
     /// The most that the first tier of the expert cache holds. It gives way to long prompts and
     /// contexts.
@@ -68,7 +68,7 @@ impl Requirements<'_> {
         let host = Requirements { entries: &rest, costs: Costs::default(), set_aside: 0, ..*self };
         let mut plan = host.plan()?;
 
-        // The card computes a long pass's attention for about as long as its experts take to read,
+        // The GPU computes a long pass's attention for about as long as its experts take to read,
         // so the drives need slots to read much of a layer ahead.
         let more = layer_experts.min((plan.spare / 4).checked_div(experts.slot_bytes).unwrap_or(0));
         let more = more.saturating_sub(plan.read_slots as u64);

@@ -67,7 +67,7 @@ fn cuts_caches_neighbours_and_rejected_drafts_never_change_a_bit() {
 }
 
 #[test]
-fn a_pass_long_enough_to_upload_guessed_experts_early_gives_the_bits_of_short_ones() {
+fn a_pass_long_enough_to_upload_prefetched_experts_early_gives_the_bits_of_short_ones() {
     let prompt: Vec<u32> = (0..280).map(|index| index * 37 % 500).collect();
     let model = on(first(), "tiny-granite-moe").expert_cache(100_000).open().unwrap();
     let found = run(&model, Feed::ids(model.sequence(), &prompt)).1;
@@ -82,24 +82,24 @@ fn the_least_memory_that_errors_name_works_without_changing_a_bit() {
         generate(&mut model.session(), &[5, 6, 7], &Settings::default().max_new(2)).1
     };
     for device in Device::tested() {
-        let open = |ram, card| Model::builder(dir.path()).device(device).ram(ram).vram(card).open();
+        let open = |ram, vram| Model::builder(dir.path()).device(device).ram(ram).vram(vram).open();
         let roomy = open(u64::MAX, u64::MAX).unwrap();
-        let (expected, mut card) = (answer(&roomy), 1000);
+        let (expected, mut vram) = (answer(&roomy), 1000);
         if let Some(whole) = &roomy.plan().vram {
-            let Err(Error::Vram { needed, .. }) = open(u64::MAX, card) else {
-                panic!("a kilobyte of the card was enough")
+            let Err(Error::Vram { needed, .. }) = open(u64::MAX, vram) else {
+                panic!("a kilobyte of the GPU was enough")
             };
-            card = needed;
-            let small = open(u64::MAX, card).unwrap();
+            vram = needed;
+            let small = open(u64::MAX, vram).unwrap();
             assert!(small.plan().vram.as_ref().unwrap().spine < whole.spine);
             assert!(small.plan().spine_resident > 0 && small.plan().spine_streamed == 0);
             assert!(small.plan().to_string().contains("uploaded for every token"));
             assert_same_bits(&answer(&small), &expected);
         }
-        let Err(Error::Memory { needed, .. }) = open(1000, card) else {
+        let Err(Error::Memory { needed, .. }) = open(1000, vram) else {
             panic!("a kilobyte was enough")
         };
-        let tight = open(needed, card).unwrap();
+        let tight = open(needed, vram).unwrap();
         assert!(tight.plan().spine_streamed > 0);
         assert_same_bits(&answer(&tight), &expected);
     }
@@ -120,7 +120,7 @@ fn the_plan_stays_within_a_shared_gpus_limit_and_says_what_that_costs() {
 
 #[test]
 #[cfg_attr(target_os = "macos", ignore = "needs a GPU with memory of its own")]
-fn a_repeated_token_finds_its_experts_on_the_card() {
+fn a_repeated_token_finds_its_experts_in_vram() {
     let model = on(first(), "tiny-k3").open().unwrap();
     assert!(model.plan().vram.is_some());
     let stats = || {
@@ -134,7 +134,7 @@ fn a_repeated_token_finds_its_experts_on_the_card() {
 
 #[test]
 #[ignore = "needs the GPU to itself, since it fills its memory"]
-fn a_card_that_fills_up_is_an_error_and_works_again_afterwards() {
+fn a_gpu_that_fills_up_is_an_error_and_works_again_afterwards() {
     let gpu = deltafin_kernels::Gpu::open(deltafin_kernels::Target::tested()[0]).unwrap();
     let model = on(first(), "tiny-k3").open().unwrap();
     let answer = || -> Result<Vec<u32>, Error> {

@@ -1,6 +1,7 @@
 //! The model against its goldens, against a plain reference, and against itself.
 
 mod bad_input;
+mod chat;
 mod full_size;
 mod goldens;
 mod gpu;
@@ -9,6 +10,7 @@ mod same_bits;
 mod session;
 mod shapes;
 mod snapshots;
+mod streamed_spine;
 
 use std::path::{Path, PathBuf};
 

@@ -125,7 +125,7 @@ fn generation_ends_at_a_stop_id_the_limit_or_a_full_context() {
 }
 
 #[test]
-fn what_lookahead_read_is_never_counted_as_a_hit() {
+fn what_prefetch_read_is_never_counted_as_a_hit() {
     for token in 0..8 {
         let mut session = Model::open(fixture("tiny-k3")).unwrap().session();
         let mut generation = session.generate(&[token], &Settings::default().max_new(1)).unwrap();

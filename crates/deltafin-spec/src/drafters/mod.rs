@@ -10,7 +10,7 @@ use crate::acceptance::Acceptance;
 use crate::length::{Candidate, CostModel};
 use crate::{DraftLength, DraftRequest, DraftToken, Drafter, Effort, PassCosts};
 
-/// The most guesses in a round. With the token before them, a pass then has 64 rows.
+/// The most draft tokens in a round. With the token before them, a pass then has 64 rows.
 pub const MAX_DRAFT: usize = 63;
 
 /// The share of the target's time that may go to asking drafters that have not been paying.
@@ -68,7 +68,7 @@ impl Entry {
 pub struct Draft {
     /// Empty for a plain step.
     pub ids: Vec<u32>,
-    /// How many guesses their drafter had, before the length was chosen.
+    /// How many draft tokens their drafter had, before the length was chosen.
     pub candidates: usize,
     drafter: usize,
     /// What a token takes without drafts.
@@ -124,10 +124,10 @@ impl Drafters {
         Self { length, ..self }
     }
 
-    /// Lowers the most guesses in a round from [`MAX_DRAFT`].
+    /// Lowers the most draft tokens in a round from [`MAX_DRAFT`].
     #[must_use]
-    pub fn max_draft(self, guesses: usize) -> Self {
-        Self { max_draft: guesses.min(MAX_DRAFT), ..self }
+    pub fn max_draft(self, drafted: usize) -> Self {
+        Self { max_draft: drafted.min(MAX_DRAFT), ..self }
     }
 
     /// Whether there is none.
@@ -186,7 +186,7 @@ impl Drafters {
     }
 
     /// The draft to follow `tokens`, for a pass that has `rows` without it: 1, unless other
-    /// sequences share the pass. `limit` is the most guesses that the answer has room for, and an id
+    /// sequences share the pass. `limit` is the most draft tokens that the answer has room for, and an id
     /// for which `is_usable` is false ends the draft.
     pub fn draft(
         &mut self,
@@ -221,8 +221,8 @@ impl Drafters {
                 return true;
             }
 
-            let appetite = |guesses: &[DraftToken], seconds: f64| {
-                cost_model.wants_more(&entry.acceptance.chances(guesses), in_passes(seconds))
+            let appetite = |drafted: &[DraftToken], seconds: f64| {
+                cost_model.wants_more(&entry.acceptance.chances(drafted), in_passes(seconds))
             };
             let began = Instant::now();
             let proposed =
@@ -231,19 +231,19 @@ impl Drafters {
             self.stats[entry.index].seconds += took;
             self.credit -= took;
             self.allowance -= if is_due { 0.0 } else { took.max(price) };
-            let mut guesses = match proposed {
-                Ok(guesses) => guesses,
+            let mut drafted = match proposed {
+                Ok(drafted) => drafted,
                 Err(error) => {
                     Self::warn(entry.drafter.name(), &error);
                     return false;
                 }
             };
-            guesses.truncate(limit);
-            entry.acceptance.expect(tokens.len(), &guesses);
-            guesses.truncate(guesses.iter().take_while(|guess| is_usable(guess.id)).count());
+            drafted.truncate(limit);
+            entry.acceptance.expect(tokens.len(), &drafted);
+            drafted.truncate(drafted.iter().take_while(|proposal| is_usable(proposal.id)).count());
 
-            let proven = entry.acceptance.proven(&guesses);
-            let candidate = cost_model.best(&entry.acceptance.chances(&guesses), proven);
+            let proven = entry.acceptance.proven(&drafted);
+            let candidate = cost_model.best(&entry.acceptance.chances(&drafted), proven);
             let is_better =
                 candidate.length > 0 && (best.length == 0 || candidate.speed > best.speed);
             let gained = if is_better { (candidate.saving - best.saving).max(0.0) } else { 0.0 };
@@ -254,8 +254,8 @@ impl Drafters {
                 self.allowance += REINVESTED * (gained * plain.unwrap_or(0.0) - took).max(0.0);
             }
             if is_better {
-                let ids = guesses[..candidate.length].iter().map(|guess| guess.id).collect();
-                let (candidates, drafter) = (guesses.len(), entry.index);
+                let ids = drafted[..candidate.length].iter().map(|proposal| proposal.id).collect();
+                let (candidates, drafter) = (drafted.len(), entry.index);
                 (best, draft) = (candidate, Draft { ids, candidates, drafter, token_seconds: 0.0 });
             }
             true
@@ -265,7 +265,7 @@ impl Drafters {
         Draft { token_seconds: plain / rows as f64, ..draft }
     }
 
-    /// Counts ids of `draft` that a pass has checked, and ones that were kept.
+    /// Counts ids of `drafted` that a pass has checked, and ones that were kept.
     pub fn record(&mut self, draft: &Draft, proposed: usize, accepted: usize) {
         self.credit += accepted as f64 * draft.token_seconds;
         if let Some(stats) = self.stats.get_mut(draft.drafter) {

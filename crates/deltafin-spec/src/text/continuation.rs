@@ -21,31 +21,31 @@ impl Continuation {
 
     /// The whole characters, encoded on their own since the target's last token cannot change, and
     /// as plain text.
-    pub(super) fn guesses(&self, target: &Tokenizer) -> Result<Vec<DraftToken>> {
+    pub(super) fn drafted(&self, target: &Tokenizer) -> Result<Vec<DraftToken>> {
         let text = self.bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-        let (mut guesses, mut end) = (Vec::new(), 0);
+        let (mut drafted, mut end) = (Vec::new(), 0);
         let mut pieces = self.pieces.iter().peekable();
         for id in target.encode_with(text, Controls::AsText)? {
             end += target.text_bytes(id).map_or(0, <[u8]>::len);
             // A piece's risk belongs to the first token that depends on it.
             let own = std::iter::from_fn(|| pieces.next_if(|(start, _)| *start < end));
-            guesses.push(DraftToken { id, confidence: own.map(|(_, chance)| chance).product() });
+            drafted.push(DraftToken { id, confidence: own.map(|(_, chance)| chance).product() });
         }
-        Ok(guesses)
+        Ok(drafted)
     }
 
-    /// The same for a text that may go on. The last guess stands for its last word or sign, whose
+    /// The same for a text that may go on. The last draft token stands for its last word or sign, whose
     /// tokens could still change, and is not to be used.
-    pub(super) fn guesses_so_far(&self, target: &Tokenizer) -> Result<Vec<DraftToken>> {
-        let mut guesses = self.guesses(target)?;
-        let bytes = |guess: &DraftToken| target.text_bytes(guess.id).unwrap_or_default();
-        while let [.., before, last] = &mut guesses[..]
+    pub(super) fn drafted_so_far(&self, target: &Tokenizer) -> Result<Vec<DraftToken>> {
+        let mut drafted = self.drafted(target)?;
+        let bytes = |proposal: &DraftToken| target.text_bytes(proposal.id).unwrap_or_default();
+        while let [.., before, last] = &mut drafted[..]
             && bytes(before).last().is_some_and(u8::is_ascii_alphabetic)
             && bytes(last).first().is_some_and(u8::is_ascii_lowercase)
         {
             before.confidence *= last.confidence;
-            guesses.pop();
+            drafted.pop();
         }
-        Ok(guesses)
+        Ok(drafted)
     }
 }

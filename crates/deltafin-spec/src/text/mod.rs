@@ -1,5 +1,5 @@
 //! Drafting with a model that has another tokenizer: it continues the target's text, and the
-//! target's tokenizer turns that continuation into guesses.
+//! target's tokenizer turns that continuation into draft tokens.
 
 mod continuation;
 mod history;
@@ -19,7 +19,7 @@ use crate::{DraftRequest, DraftToken, Drafter, Effort};
 
 /// The most tokens that the drafter writes for each of the target's that is wanted. K3 has three
 /// digits in a token where Qwen has one.
-const TOKENS_PER_GUESS: usize = 4;
+const TOKENS_PER_DRAFT_TOKEN: usize = 4;
 /// The most that it writes in a round.
 const MOST_WRITTEN: usize = 128;
 
@@ -99,19 +99,19 @@ impl Drafter for TextDrafter {
         self.read.extend(request.tokens.iter().skip(self.read.len()));
         let mut written = Continuation::default();
         let (mut ids, mut logits) = self.heal(reading, &mut written)?;
-        let end = ids.len() + self.spare.min(TOKENS_PER_GUESS * (request.limit + 1));
+        let end = ids.len() + self.spare.min(TOKENS_PER_DRAFT_TOKEN * (request.limit + 1));
         loop {
             let (id, probability) = likeliest(&logits, |_| true);
             let Some(bytes) = self.own.text_bytes(id) else {
                 // A control or padding id ends the text, so its last token is whole.
-                return Ok(written.guesses(&self.target).unwrap_or_default());
+                return Ok(written.drafted(&self.target).unwrap_or_default());
             };
             written.push(bytes, probability);
             ids.push(id);
-            let mut guesses = written.guesses_so_far(&self.target).unwrap_or_default();
-            if ids.len() >= end || !request.wants_more(&guesses, self.writer.pace()[0]) {
-                guesses.pop();
-                return Ok(guesses);
+            let mut drafted = written.drafted_so_far(&self.target).unwrap_or_default();
+            if ids.len() >= end || !request.wants_more(&drafted, self.writer.pace()[0]) {
+                drafted.pop();
+                return Ok(drafted);
             }
             logits = self.writer.logits(&ids, 1)?.pop().unwrap_or_default();
         }

@@ -74,8 +74,8 @@ impl Pair {
     }
 
     fn draft(&mut self, tokens: &[u32], limit: usize) -> Vec<u32> {
-        let guesses = self.drafter.propose(DraftRequest { tokens, limit, appetite: &|_, _| true });
-        guesses.unwrap().iter().map(|guess| guess.id).collect()
+        let drafted = self.drafter.propose(DraftRequest { tokens, limit, appetite: &|_, _| true });
+        drafted.unwrap().iter().map(|proposal| proposal.id).collect()
     }
 
     #[track_caller]
@@ -121,7 +121,7 @@ fn a_draft_never_ends_inside_a_token_of_the_target() {
     let mut pair = Pair::new("The 123");
     let tokens = pair.ids(&["The", " "]);
     let cut_after_12 =
-        |guesses: &[DraftToken], _| guesses[0].id != pair.target.encode("12").unwrap()[0];
+        |drafted: &[DraftToken], _| drafted[0].id != pair.target.encode("12").unwrap()[0];
     let request = DraftRequest { tokens: &tokens, limit: 8, appetite: &cut_after_12 };
     assert!(pair.drafter.propose(request).unwrap().is_empty());
 }

@@ -88,8 +88,9 @@ impl<F: FnMut(usize) -> DraftToken + Send> Drafter for Oracle<F> {
     }
 }
 
-/// A session whose drafter knows the prompt and its answer, and guesses 1 beyond them.
+/// A session whose drafter knows the prompt and its answer, and draft tokens 1 beyond them.
 fn all_knowing(model: &Model, tokens: Vec<u32>, length: DraftLength) -> Session {
-    let guess = move |at| DraftToken { id: tokens.get(at).copied().unwrap_or(1), confidence: 0.9 };
-    Session::new(model, Drafters::default().with(Oracle(guess)).draft_length(length))
+    let proposal =
+        move |at| DraftToken { id: tokens.get(at).copied().unwrap_or(1), confidence: 0.9 };
+    Session::new(model, Drafters::default().with(Oracle(proposal)).draft_length(length))
 }

@@ -35,9 +35,9 @@ impl Drafter for Logged {
     }
 
     fn propose(&mut self, request: DraftRequest<'_>) -> Result<Vec<DraftToken>> {
-        let guesses = self.0.propose(request)?;
-        self.1.lock().unwrap().push((request.tokens.to_vec(), guesses.clone()));
-        Ok(guesses)
+        let drafted = self.0.propose(request)?;
+        self.1.lock().unwrap().push((request.tokens.to_vec(), drafted.clone()));
+        Ok(drafted)
     }
 
     fn hidden_layers(&self) -> &[usize] {
@@ -78,14 +78,15 @@ fn dspark_follows_long_prompts_other_drafts_interruptions_and_reused_prefixes() 
 
     let log = log.lock().unwrap();
     assert!(log.len() > 20);
-    for (tokens, guesses) in log.iter().step_by(3) {
+    for (tokens, drafted) in log.iter().step_by(3) {
         let (anchor, read) = tokens.split_last().unwrap();
         let outputs = model
             .pass([Feed::ids(model.sequence(), read).capture_hidden(dspark.hidden_layers())])
             .finish();
         let mut fresh = dspark.cache();
         fresh.append(outputs.unwrap()[0].hidden.as_ref().unwrap()).unwrap();
-        let found: Vec<_> = guesses.iter().map(|guess| (guess.id, guess.confidence)).collect();
+        let found: Vec<_> =
+            drafted.iter().map(|proposal| (proposal.id, proposal.confidence)).collect();
         assert_eq!(found, fresh.propose(*anchor, found.len().max(1)).unwrap());
     }
 }

@@ -34,11 +34,11 @@ proptest! {
         let second = plain(&mut reference, &next_turn, &settings);
 
         let (truth, mut noise) = ([&next_turn[..], &second.ids].concat(), noise.into_iter().cycle());
-        let guess = move |position| {
+        let proposal = move |position| {
             let (luck, wrong, confidence) = noise.next().unwrap();
             DraftToken { id: truth.get(position).copied().filter(|_| luck < right).unwrap_or(wrong), confidence }
         };
-        let drafters = Drafters::default().with(Oracle(guess)).with(ContextDrafter::default());
+        let drafters = Drafters::default().with(Oracle(proposal)).with(ContextDrafter::default());
         let mut session = Session::new(model, drafters.draft_length(length));
         assert_same(&drafted(&mut session, &prompt, &settings).0, &first);
         assert_same(&drafted(&mut session, &next_turn, &settings).0, &second);
@@ -127,7 +127,7 @@ fn a_thinking_budget_interrupts_a_block_of_free_thought() {
 }
 
 #[test]
-fn a_guess_that_the_model_cannot_compute_does_not_end_the_answer() {
+fn a_draft_token_that_the_model_cannot_compute_does_not_end_the_answer() {
     let (dir, settings, bad_id) = (copy_of("tiny-k3"), Settings::default().max_new(6), 2);
     let shard = dir.path().join("model-00011-of-000013.safetensors");
     crate::models::spoil(&shard, "language_model.model.embed_tokens.weight", bad_id * 128);

@@ -42,7 +42,7 @@ pub(super) struct Virtual {
     experts: usize,
     /// The number of keys. Jobs with higher ids are reads of the spine.
     keys: usize,
-    lookahead: bool,
+    prefetch: bool,
     timed: bool,
     claim: u64,
     batch: Vec<Key>,
@@ -78,7 +78,7 @@ impl Virtual {
             store,
             experts: spec.experts(),
             keys: spec.count(),
-            lookahead: rig.lookahead,
+            prefetch: rig.prefetch,
             timed: true,
             claim: 0,
             batch: Vec::new(),
@@ -176,7 +176,7 @@ impl Machine for Virtual {
     }
 
     fn wants_prediction(&self, layer: usize) -> bool {
-        self.lookahead && self.planner.wants_prediction(layer)
+        self.prefetch && self.planner.wants_prediction(layer)
     }
 
     fn prefetch(&mut self, layer: usize, experts: &[usize]) {

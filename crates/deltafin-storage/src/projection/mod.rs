@@ -1,6 +1,6 @@
 //! Projects a model's speed on drives that are not at hand. Its figures are not measurements.
 //!
-//! The real placement, scheduler, cache policy and lookahead run in virtual time, on
+//! The real placement, scheduler, cache policy and prefetch run in virtual time, on
 //! [generated](Routes::generate) routes or on a [router trace](Routes::from_trace). Drives are
 //! ideal, and compute takes the time that it is said to.
 //!

@@ -8,7 +8,7 @@ use deltafin_cache::{CacheError, Delivery, Expert, ExpertCache, ExpertUse, Fetch
 use super::machine::{Machine, Reading};
 use super::{Figures, Rig, Routes, run};
 
-/// Sleeps in the place of compute. Drives, sizes and lookahead are the cache's own.
+/// Sleeps in the place of compute. Drives, sizes and prefetch are the cache's own.
 pub(super) fn replay(
     routes: &Routes,
     rig: &Rig,

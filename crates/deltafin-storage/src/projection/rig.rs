@@ -45,8 +45,8 @@ impl Compute {
 /// What every decoding pass checks and yields. The default is plain decoding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Drafts {
-    /// The guesses in a pass, up to 63.
-    pub guesses: usize,
+    /// The draft tokens in a pass, up to 63.
+    pub length: usize,
     /// The tokens that a pass gives on average, the model's own included.
     pub tokens_per_pass: f64,
     /// The time that the drafter takes before each pass.
@@ -55,7 +55,7 @@ pub struct Drafts {
 
 impl Default for Drafts {
     fn default() -> Self {
-        Self { guesses: 0, tokens_per_pass: 1.0, seconds: 0.0 }
+        Self { length: 0, tokens_per_pass: 1.0, seconds: 0.0 }
     }
 }
 
@@ -67,14 +67,14 @@ impl Drafts {
         // Its own weights, and K3's head.
         const BYTES: f64 = 2.35e9 + 1.17e9;
         std::array::from_fn(|index| Self {
-            guesses: index + 1,
+            length: index + 1,
             tokens_per_pass: TOKENS_PER_PASS[index],
             seconds: BYTES / bytes_per_second,
         })
     }
 }
 
-/// Drives, memory and compute. It starts with one copy, no cache, 32 read slots, lookahead, the
+/// Drives, memory and compute. It starts with one copy, no cache, 32 read slots, prefetch, the
 /// whole spine in memory, and compute that takes no time.
 #[derive(Clone, Debug)]
 pub struct Rig {
@@ -82,7 +82,7 @@ pub struct Rig {
     pub(super) copies: usize,
     pub(super) cache_bytes: u64,
     pub(super) read_slots: usize,
-    pub(super) lookahead: bool,
+    pub(super) prefetch: bool,
     pub(super) streamed_spine: u64,
     pub(super) decode: Compute,
     pub(super) prefill: Compute,
@@ -97,7 +97,7 @@ impl Rig {
             copies: 1,
             cache_bytes: 0,
             read_slots: 32,
-            lookahead: true,
+            prefetch: true,
             streamed_spine: 0,
             decode: Compute::default(),
             prefill: Compute::default(),
@@ -123,10 +123,10 @@ impl Rig {
         Self { read_slots, ..self }
     }
 
-    /// Whether the next layer's picks are hinted, as precisely as K3's are reported to be.
+    /// Whether the next layer's picks are prefetched, as precisely as K3's are reported to be.
     #[must_use]
-    pub fn lookahead(self, lookahead: bool) -> Self {
-        Self { lookahead, ..self }
+    pub fn prefetch(self, prefetch: bool) -> Self {
+        Self { prefetch, ..self }
     }
 
     /// The bytes of spine that do not fit in memory. Each pass reads them from the same drives, an
@@ -149,7 +149,7 @@ impl Rig {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let Drafts { guesses, tokens_per_pass, seconds } = self.drafts;
+        let Drafts { length, tokens_per_pass, seconds } = self.drafts;
         let mut phases =
             [self.decode, self.prefill].into_iter().flat_map(|c| [c.attention, c.shared, c.expert]);
         let needs = if !(1..=MAX_DRIVES).contains(&self.rates.len()) {
@@ -162,8 +162,8 @@ impl Rig {
             "at least one read slot".into()
         } else if !phases.all(|seconds| (0.0..=LONGEST_PHASE).contains(&seconds)) {
             "compute times between 0 and an hour".into()
-        } else if guesses > 63 || !(1.0..=guesses as f64 + 1.0).contains(&tokens_per_pass) {
-            "up to 63 guesses, and between 1 token a pass and one more than its guesses".into()
+        } else if length > 63 || !(1.0..=length as f64 + 1.0).contains(&tokens_per_pass) {
+            "up to 63 length, and between 1 token a pass and one more than its draft tokens".into()
         } else if !(0.0..=LONGEST_PHASE).contains(&seconds) {
             "a drafting time between 0 and an hour".into()
         } else {

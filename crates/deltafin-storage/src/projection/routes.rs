@@ -114,7 +114,7 @@ impl Routes {
         tally(self.picks(layer, positions).to_vec())
     }
 
-    /// A hint for one position in order of confidence, or for several with the most used first.
+    /// A prediction for one position in order of confidence, or for several with the most used first.
     pub(super) fn prefetch(
         &self,
         layer: usize,

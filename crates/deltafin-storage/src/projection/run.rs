@@ -24,9 +24,9 @@ pub struct Figures {
     pub prefill_bytes: u64,
     /// Generated tokens a second.
     pub decode_tokens_per_second: f64,
-    /// The bytes read for each, wrong guesses and streamed spine included.
+    /// The bytes read for each, wasted prefetches and streamed spine included.
     pub decode_bytes_per_token: f64,
-    /// The share of their experts that were cached. Those that lookahead read do not count.
+    /// The share of their experts that were cached. Those that prefetch read do not count.
     pub hit_rate: f64,
     /// For each drive, the share of that time during which it was reading.
     pub drive_use: Vec<f64>,
@@ -51,7 +51,7 @@ pub(super) fn run<M: Machine>(
     let prefilled = machine.reading();
 
     // A rejected row takes a position of the routes too, since its token is not computed again.
-    let rows = 1 + rig.drafts.guesses;
+    let rows = 1 + rig.drafts.length;
     let passes = (routes.positions - routes.prompt) / rows;
     let timed = passes.saturating_sub(TIMED_PASSES)..passes;
     let block = |index: usize| routes.prompt + index * rows..routes.prompt + (index + 1) * rows;
@@ -88,13 +88,13 @@ pub(super) fn run<M: Machine>(
     })
 }
 
-/// One pass over all the layers. Without `hints` to draw from, it gives none.
+/// One pass over all the layers. Without `predictions` to draw from, it gives none.
 fn pass<M: Machine>(
     machine: &mut M,
     routes: &Routes,
     positions: Range<usize>,
     [least, each_row]: [Compute; 2],
-    mut hints: Option<&mut Random>,
+    mut predictions: Option<&mut Random>,
 ) -> Result<(), M::Error> {
     let rows = positions.len() as f64;
     let order = if positions.start >= routes.prompt || positions.len() == 1 {
@@ -104,7 +104,8 @@ fn pass<M: Machine>(
     };
     for layer in 0..routes.layers.len() {
         machine.wait_for_spine();
-        if let Some(random) = hints.as_deref_mut().filter(|_| machine.wants_prediction(layer)) {
+        if let Some(random) = predictions.as_deref_mut().filter(|_| machine.wants_prediction(layer))
+        {
             machine.prefetch(layer, &routes.prefetch(layer, positions.clone(), random));
         }
         machine.compute(least.attention.max(each_row.attention * rows));

@@ -101,11 +101,16 @@ fn generated_routes_give_the_reported_hit_rates_under_lru() {
 }
 
 #[test]
-fn generated_hints_recall_what_the_early_router_is_reported_to() {
+fn generated_predictions_recall_what_the_early_router_is_reported_to() {
     let (routes, mut random) = (routes(1, 0, 400), Random(2));
     let recalled = |at: usize| {
-        let hint: HashSet<_> = routes.prefetch(0, at..at + 1, &mut random).into_iter().collect();
-        routes.picks(0, at..at + 1).iter().filter(|&&pick| hint.contains(&(pick as usize))).count()
+        let prediction: HashSet<_> =
+            routes.prefetch(0, at..at + 1, &mut random).into_iter().collect();
+        routes
+            .picks(0, at..at + 1)
+            .iter()
+            .filter(|&&pick| prediction.contains(&(pick as usize)))
+            .count()
     };
     assert!((0.59..0.70).contains(&(mean((0..400).map(recalled)) / 16.0)));
 }
@@ -158,7 +163,7 @@ fn every_layout_uses_nearly_all_of_the_summed_rate() {
     let routes = routes(4, 64, 8);
     for (drives, copies) in [(1, 1), (2, 2), (3, 3), (4, 4), (4, 2), (4, 1)] {
         let figures =
-            project(&routes, &Rig::new(&RATES[..drives]).copies(copies).lookahead(false)).unwrap();
+            project(&routes, &Rig::new(&RATES[..drives]).copies(copies).prefetch(false)).unwrap();
         let sum: f64 = RATES[..drives].iter().sum();
         let decode = figures.decode_bytes_per_token * figures.decode_tokens_per_second / sum;
         let prefill = figures.prefill_bytes as f64 / figures.prefill_seconds / sum;
@@ -170,12 +175,12 @@ fn every_layout_uses_nearly_all_of_the_summed_rate() {
 }
 
 #[test]
-fn lookahead_gains_where_the_drives_would_idle_and_costs_nothing_where_they_would_not() {
+fn prefetch_gains_where_the_drives_would_idle_and_costs_nothing_where_they_would_not() {
     let routes = routes(12, 256, 64);
     let gain = |rates: &[f64], decode, prefill| {
         let rig = Rig::new(rates).cache_bytes(cache_like(&routes, 50.0)).compute(decode, prefill);
         let [on, off] =
-            [true, false].map(|on| project(&routes, &rig.clone().lookahead(on)).unwrap());
+            [true, false].map(|on| project(&routes, &rig.clone().prefetch(on)).unwrap());
         assert!((on.prefill_bytes as f64) < 1.01 * off.prefill_bytes as f64);
         (
             on.decode_tokens_per_second / off.decode_tokens_per_second,
@@ -192,7 +197,7 @@ fn lookahead_gains_where_the_drives_would_idle_and_costs_nothing_where_they_woul
 fn compute_and_streamed_spine_take_the_time_that_they_should() {
     let routes = routes(4, 0, 16);
     let seconds = |rig: Rig| 1.0 / project(&routes, &rig).unwrap().decode_tokens_per_second;
-    let rig = Rig::new(&[1e9]).lookahead(false);
+    let rig = Rig::new(&[1e9]).prefetch(false);
     let reading = seconds(rig.clone());
     let attention = Compute { attention: 0.25, ..Compute::default() };
     assert!((seconds(rig.clone().compute(attention, attention)) - reading - 1.0).abs() < 1e-6);
@@ -262,7 +267,7 @@ fn a_replay_on_a_real_cache_counts_the_hits_that_the_projection_does() {
     let routes = Routes::generate(&spec, 2, 2, 40).unwrap();
     let options = CacheOptions::new(u64::MAX, 32).keep_free(0).prefetch(false);
     let cache = ExpertCache::new(weights.experts(&spec).unwrap(), options).unwrap();
-    let rig = Rig::new(&[1e9]).cache_bytes(u64::MAX).lookahead(false);
+    let rig = Rig::new(&[1e9]).cache_bytes(u64::MAX).prefetch(false);
     let hit_rate = replay(&routes, &rig, &cache).unwrap().hit_rate;
     assert!(0.0 < hit_rate && hit_rate < 1.0);
     assert_eq!(hit_rate, project(&routes, &rig).unwrap().hit_rate);
@@ -270,9 +275,9 @@ fn a_replay_on_a_real_cache_counts_the_hits_that_the_projection_does() {
 
 #[test]
 fn drafts_gain_what_they_yield_over_the_experts_that_their_rows_add() {
-    let (routes, rig) = (routes(3, 0, 256), Rig::new(&RATES).lookahead(false));
-    let speed = |guesses, tokens_per_pass, seconds| {
-        let rig = rig.clone().drafts(Drafts { guesses, tokens_per_pass, seconds });
+    let (routes, rig) = (routes(3, 0, 256), Rig::new(&RATES).prefetch(false));
+    let speed = |length, tokens_per_pass, seconds| {
+        let rig = rig.clone().drafts(Drafts { length, tokens_per_pass, seconds });
         project(&routes, &rig).map(|figures| figures.decode_tokens_per_second)
     };
     let (plain, perfect) = (speed(0, 1.0, 0.0).unwrap(), speed(7, 8.0, 0.0).unwrap());

@@ -164,11 +164,11 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// The problems of the int8 files for which upstream has left no receipt.
+/// The problems of the int8 files.
 pub fn verify(root: &Path, layout: &dyn InPlace) -> Vec<String> {
     let mut problems = Vec::new();
     for matrix in Matrix::all(root, layout.tensors()) {
-        if matrix.values.exists() && matrix.scales.exists() && !matrix.receipt.exists() {
+        if matrix.values.exists() && matrix.scales.exists() {
             problems.extend(matrix.verify(layout).err().map(|error| error.to_string()));
         }
     }

@@ -21,7 +21,7 @@ use crate::weights::open_in_place;
 use crate::{Contents, Error, ExpertSpec, OpenOptions, Origin, Result, TensorInfo};
 
 pub use int8::convert_spine_int8;
-pub(crate) use scale4::Scale4Sums;
+pub use scale4::Scale4Sums;
 pub use scale4::{SCALE4_DIR, convert_experts_scale4};
 
 /// The layout in `root`, with whatever sidecars lie there.

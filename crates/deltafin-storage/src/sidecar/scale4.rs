@@ -227,30 +227,55 @@ impl ExpertSource for Scale4Experts {
 }
 
 /// What the sidecars of a model say about its experts' bytes.
-pub(crate) struct Scale4Sums<'a> {
+pub struct Scale4Sums<'a> {
+    dir: PathBuf,
     spec: &'a ExpertSpec,
     tables: BTreeMap<usize, Vec<Option<Row>>>,
 }
 
 impl<'a> Scale4Sums<'a> {
-    pub(crate) fn load(root: &Path, spec: &'a ExpertSpec) -> Self {
+    /// Reads the tables of the sidecars in `root`.
+    pub fn load(root: &Path, spec: &'a ExpertSpec) -> Self {
         let dir = root.join(SCALE4_DIR);
         let table = |layer| Some((layer, read_table(&file_of(&dir, layer), spec)?));
-        Self { spec, tables: spec.layers().filter_map(table).collect() }
+        Self { spec, tables: spec.layers().filter_map(table).collect(), dir }
     }
 
     fn row(&self, (layer, expert): (usize, usize)) -> Option<Row> {
         *self.tables.get(&layer)?.get(expert)?
     }
 
-    pub(crate) fn has(&self, id: (usize, usize)) -> bool {
+    /// Whether there are checksums for this layer and expert.
+    pub fn has(&self, id: (usize, usize)) -> bool {
         self.row(id).is_some()
     }
 
     /// Whether `released` is what the expert's row was made from.
-    pub(crate) fn matches(&self, id: (usize, usize), released: &[u8]) -> bool {
+    pub fn matches(&self, id: (usize, usize), released: &[u8]) -> bool {
         released.len() == self.spec.expert_bytes()
             && Row::of(self.spec, &[released], &mut vec![0; released.len()]) == self.row(id)
+    }
+
+    /// A line for each sidecar that is damaged in itself.
+    pub fn problems(&self) -> Vec<String> {
+        let mut record = vec![0; record_bytes(self.spec)];
+        let mut is_sound = |path: &Path, rows: &[Option<Row>]| {
+            let Ok(file) = File::open(path) else { return false };
+            rows.iter().enumerate().all(|(expert, row)| {
+                row.is_none_or(|row| {
+                    let read = file.read_exact_at(&mut record, record_offset(self.spec, expert));
+                    read.is_ok() && checksum(&record) == row.sums[3]
+                })
+            })
+        };
+        let mut problems = Vec::new();
+        for layer in self.spec.layers() {
+            let path = file_of(&self.dir, layer);
+            if path.exists() && !self.tables.get(&layer).is_some_and(|rows| is_sound(&path, rows)) {
+                problems.push(format!("{} is damaged; {REBUILD}", path.display()));
+            }
+        }
+        problems
     }
 }
 

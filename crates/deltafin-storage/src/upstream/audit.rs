@@ -47,7 +47,7 @@ impl Upstream {
         let receipted: u64 = receipts.iter().filter_map(|(path, _)| file_len(path)).sum();
         let meter = Meter::new(copies * self.expert_bytes() + receipted, progress);
 
-        let problems = Mutex::new(self.surface_problems(files));
+        let problems = Mutex::new([self.surface_problems(files), sums.problems()].concat());
         in_parallel(&ids, 4, |&id| {
             let mut expected = known.get(&id).map(|&digest| (digest, SCALE4_MANIFEST.to_owned()));
             for path in files.holders(id).map(|dir| files.path(dir, id)) {

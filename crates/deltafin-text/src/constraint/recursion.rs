@@ -7,8 +7,8 @@ use serde_json::Value;
 const MAX_STEPS: usize = 100_000;
 const MAX_DEPTH: usize = 200;
 
-pub(super) fn is_endless(schema: &Value) -> bool {
-    Walk { root: schema, entered: Vec::new(), steps: 0 }.is_endless(schema)
+pub(super) fn recurses_forever(schema: &Value) -> bool {
+    Walk { root: schema, entered: Vec::new(), steps: 0 }.recurses_forever(schema)
 }
 
 struct Walk<'a> {
@@ -19,7 +19,7 @@ struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    fn is_endless(&mut self, schema: &'a Value) -> bool {
+    fn recurses_forever(&mut self, schema: &'a Value) -> bool {
         self.steps += 1;
         if self.steps > MAX_STEPS || self.entered.len() > MAX_DEPTH || !schema.is_object() {
             return false;
@@ -37,9 +37,9 @@ impl<'a> Walk<'a> {
         }
 
         self.entered.push(schema);
-        let endless = needed.into_iter().any(|part| self.is_endless(part))
+        let endless = needed.into_iter().any(|part| self.recurses_forever(part))
             || [list("anyOf"), list("oneOf")].into_iter().any(|options| {
-                !options.is_empty() && options.iter().all(|option| self.is_endless(option))
+                !options.is_empty() && options.iter().all(|option| self.recurses_forever(option))
             });
         self.entered.pop();
         endless

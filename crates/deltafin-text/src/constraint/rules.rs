@@ -132,7 +132,7 @@ impl Reader {
             let reason = "its references, combinations or lists of properties expand too far";
             return Err(refusal(&origin, reason));
         }
-        if recursion::is_endless(&value) {
+        if recursion::recurses_forever(&value) {
             return Err(refusal(&origin, "it refers to itself without an end"));
         }
         Ok(Schema { origin, value })

@@ -140,12 +140,14 @@ fn build(file: File) -> tokenizers::Result<(Vocabulary, Encoder)> {
     Ok((vocabulary, Encoder::Pipeline { tokenizer: tokenizer.into(), cut: cut_between_words }))
 }
 
-/// Cuts a long text before a lone space between two letters or digits. GPT-2's pattern and its
-/// descendants start a new piece there in any case, so the ids do not change. A cut that is forced
-/// may change the ids beside it.
+/// Cuts a long text after a letter or digit, before punctuation or a lone space and a letter. GPT-2's
+/// pattern and its descendants start a new piece there in any case, so the ids do not change. A cut
+/// that is forced may change the ids beside it.
 fn cut_between_words(mut text: &str) -> Vec<&str> {
-    let is_gap =
-        |w: &[u8]| w[0].is_ascii_alphanumeric() && w[1] == b' ' && w[2].is_ascii_alphabetic();
+    let is_gap = |w: &[u8]| {
+        let is_space = w[1] == b' ' && w[2].is_ascii_alphabetic();
+        w[0].is_ascii_alphanumeric() && (is_space || b",:;\"".contains(&w[1]))
+    };
     let mut slices = Vec::new();
     while let Some(tail) = text.as_bytes().get(SLICE_BYTES..) {
         let end = match tail.windows(3).take(LONGEST_SLICE - SLICE_BYTES).position(is_gap) {

@@ -14,7 +14,7 @@ pub(crate) use self::calls::Turn;
 use self::values::Values;
 use crate::{
     ChatRequest, Error, ReasoningEffort, Result, files,
-    request::ToolChoice,
+    request::{Arguments, ToolChoice},
     segments::{Encoder, Encoding, Segment},
     vocabulary::Vocabulary,
 };
@@ -82,6 +82,16 @@ impl Format {
         request: &ChatRequest,
         mut encoding: Encoding,
     ) -> Result<Vec<u32>> {
+        let mut texts = Vec::new();
+        for message in &request.messages {
+            texts.extend(message.parts.iter().map(String::as_str));
+            texts.extend(message.name.as_deref());
+            texts.extend(message.calls.iter().map(|call| match &call.arguments {
+                Arguments::Object(object) => object.json().source(),
+                Arguments::Text(text) => text,
+            }));
+        }
+        encoding.refuse_far_too_long(&texts)?;
         for segment in vocabulary.split_at_controls(&self.render(vocabulary, request)?) {
             encoding.push(match segment {
                 Segment::Control(id) => Segment::Control(id),

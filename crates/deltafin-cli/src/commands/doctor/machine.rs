@@ -1,4 +1,4 @@
-//! The processor, graphics card and memory.
+//! The processor, GPU and memory.
 
 use std::env::consts;
 use std::thread;

@@ -35,7 +35,7 @@ static LIBRARY: LazyLock<std::result::Result<Mutex<Library>, String>> =
     LazyLock::new(|| compile().map(Mutex::new).map_err(|error| error.to_string()));
 
 pub(super) struct Host {
-    pub(super) facts: DeviceProperties,
+    pub(super) properties: DeviceProperties,
     pub(super) used: Arc<AtomicU64>,
     /// A kernel that does nothing, for testing the start-up check.
     pub(super) skipped: Option<usize>,
@@ -45,8 +45,8 @@ impl Host {
     pub(super) fn open(shares_memory: bool) -> Result<Self> {
         LIBRARY.as_ref().map_err(Error::msg)?;
         let name = "the Metal kernels on the processor".into();
-        let facts = DeviceProperties { name, shares_memory, alignment: 4, processors: 3 };
-        Ok(Self { facts, used: Arc::default(), skipped: None })
+        let properties = DeviceProperties { name, shares_memory, alignment: 4, processors: 3 };
+        Ok(Self { properties, used: Arc::default(), skipped: None })
     }
 }
 
@@ -101,8 +101,8 @@ impl Fence for Passed {
 }
 
 impl Driver for Host {
-    fn facts(&self) -> &DeviceProperties {
-        &self.facts
+    fn properties(&self) -> &DeviceProperties {
+        &self.properties
     }
 
     fn device(&self) -> &Device {

@@ -97,9 +97,7 @@ impl Changes {
     /// The manifest as it is to be.
     fn apply(&self, catalog: &Catalog) -> Result<Manifest> {
         let (dir, mut manifest) = (&catalog.dir, catalog.manifest.clone());
-        // A store whose copies share a disk already may go on like that.
-        manifest.allow_same_disk |=
-            self.allow_same_disk || same_disk::find_in_use(&manifest, dir).is_some();
+        manifest.allow_same_disk |= self.allow_same_disk;
         if self.measure {
             manifest.drives.iter_mut().for_each(|drive| drive.speed = None);
         }
@@ -265,7 +263,9 @@ fn add_replacements(
     if !only_adds || unusable.contains_key(&0) {
         return Err(catalog.unusable_error(unusable));
     }
-    same_disk::check(&manifest, &catalog.dir, |id| !unusable.contains_key(&id))?;
+    same_disk::check(&manifest, &catalog.dir, &catalog.placement, |id| {
+        !unusable.contains_key(&id)
+    })?;
     create_folders(changes)?;
     disk::replace(&catalog.dir.join(crate::store::format::manifest::FILE), &manifest.to_bytes()?)?;
     catalog.home = Home::new(catalog.dir.clone(), manifest);

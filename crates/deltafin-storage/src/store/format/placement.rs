@@ -89,6 +89,12 @@ impl Placement {
         &self.places[start as usize..end as usize]
     }
 
+    /// Whether some piece has copies on both of these drives.
+    pub(crate) fn shares(&self, drives: [usize; 2]) -> bool {
+        let is_on = |piece, drive| self.of(piece).iter().any(|place| place.drive() == drive);
+        (0..self.ends.len()).any(|piece| drives.iter().all(|&drive| is_on(piece, drive)))
+    }
+
     /// The places that a piece has in `target` and not here.
     pub(crate) fn gained(&self, target: &Self, piece: usize) -> Vec<Place> {
         target.of(piece).iter().copied().filter(|place| !self.of(piece).contains(place)).collect()

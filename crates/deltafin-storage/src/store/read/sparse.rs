@@ -18,7 +18,7 @@ use crate::store::format::recency::Recency;
 use crate::store::write::writer::{Mode, Need, StoreWriter};
 use crate::{Downloader, Error, Result};
 
-/// A read that has not ended after this long was given up, as guesses are.
+/// A read that has not ended after this long was given up, as prefetches may be.
 const LONGEST_READ: Duration = Duration::from_secs(3600);
 /// The space that fetching leaves free on a drive, for the user's other programs.
 const HEADROOM: u64 = 256 << 20;

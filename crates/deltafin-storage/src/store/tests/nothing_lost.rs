@@ -222,7 +222,7 @@ fn the_others_are_repaired_even_if_the_store_s_own_folder_is_read_only() {
 fn copies_share_a_disk_only_if_that_is_allowed_or_was_so_already() {
     let bench = Bench::new();
     let strict = |copies| bench.options(&[1, 1], copies).allow_same_disk(false);
-    refused(bench.pack(&strict(2)), &["same disk", "--allow-same-disk"]);
+    refused(bench.pack(&strict(2)), &["same disk"]);
     assert!(!bench.store().exists());
     bench.pack(&strict(1)).unwrap();
     refused(bench.change(&Changes::default().copies(2)), &["same disk"]);
@@ -236,8 +236,10 @@ fn copies_share_a_disk_only_if_that_is_allowed_or_was_so_already() {
     let mut home = bench.catalog().home;
     home.manifest.allow_same_disk = false;
     home.save().unwrap();
-    bench.change(&bench.add("c")).unwrap();
+    bench.change(&Changes::default()).unwrap();
     bench.assert_sound();
+    assert!(!bench.catalog().manifest.allow_same_disk);
+    refused(bench.change(&bench.add("c")), &["same disk"]);
 
     let bench = Bench::new();
     fs::create_dir(bench.path("b")).unwrap();

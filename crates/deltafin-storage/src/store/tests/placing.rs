@@ -128,3 +128,35 @@ fn each_of_the_real_model_s_experts_is_shared_by_speed_in_few_reads() {
         assert!(reads <= most_reads * spec.count(), "{} reads", reads as f64 / spec.count() as f64);
     }
 }
+
+#[test]
+fn the_real_model_s_large_matrices_are_shared_by_speed() {
+    let mut inventory = Inventory::new("");
+    for shard in (1..=full_size::SHARDS).map(full_size::shard) {
+        inventory.add_header(&shard.name, shard.bytes, shard.header.as_bytes()).unwrap();
+    }
+    let spec = ExpertSpec::k3(1..93, 896, 3584, 3072);
+    let target = StoreOptions::new("").piece_bytes;
+    let geometry = Geometry::new(
+        &inventory.contents(&spec).unwrap(),
+        Geometry::piece_bytes_for(&spec, target),
+        Some(Geometry::spine_piece_bytes_for(target)),
+    )
+    .unwrap();
+    let speeds = [13, 7, 7, 3];
+    let rooms = rooms(&speeds.map(|speed| (1 << 30, speed)));
+    let placed = place(&geometry, &rooms, &Placement::default(), &redundancy(1)).unwrap();
+    let large: Vec<_> = geometry
+        .spine_entries()
+        .map(|entry| geometry.pieces(entry))
+        .filter(|pieces| pieces.len() >= 10)
+        .collect();
+    assert!(large.len() > 500);
+    for pieces in large {
+        for (drive, speed) in speeds.into_iter().enumerate() {
+            let share = pieces.len() as f64 * speed as f64 / 30.0;
+            let off = held(&placed, pieces.clone(), drive) as f64 - share;
+            assert!(off.abs() < 2.5, "drive {drive} is {off} pieces off its share");
+        }
+    }
+}

@@ -266,7 +266,7 @@ pub(crate) fn arrange(
              {copies}; add a drive{how}, or ask for fewer"
         )));
     }
-    same_disk::check(manifest, dir, |_| true)?;
+    same_disk::check(manifest, dir, current, |_| true)?;
     let overhead = overhead(manifest, geometry);
     let mut rooms =
         survey(&mut manifest.drives, dir, &space.held, overhead, geometry.total_room())?;

@@ -92,6 +92,7 @@ impl StoreWriter {
             return Err(catalog.unusable_error(&unusable));
         }
         catalog.home.unusable = unusable;
+        let (index_bytes, mut failed) = (catalog.index.to_bytes(), Vec::new());
         for drive in &catalog.manifest.drives {
             let (id, found) = (drive.id, &catalog.drives[&drive.id]);
             let lost = held[id] > 0 && !found.weights().exists();
@@ -102,21 +103,34 @@ impl StoreWriter {
             if is_emptied || catalog.unusable.contains_key(&id) {
                 continue;
             }
-            if id != 0 {
-                disk::make_folder(&found.folder)?;
-                locks.push(Lock::write(&found.folder)?);
-                catalog.claim_unless_in_doubt(&found.folder)?;
+            let mut open = || {
+                if id != 0 {
+                    disk::make_folder(&found.folder)?;
+                    locks.push(Lock::write(&found.folder)?);
+                    catalog.claim_unless_in_doubt(&found.folder)?;
+                }
+                // Only a write shows that a drive can be written.
+                let backups = found.folder.join(BACKUP_FOLDER);
+                disk::make_folder(&backups)?;
+                disk::replace(&backups.join(index::FILE), &index_bytes)?;
+                if !lost || need == Need::Repair {
+                    let file = Writable::open(found.weights())?.uncached();
+                    if file.len()? < lens[id] {
+                        file.set_len(lens[id])?;
+                    }
+                    weights.insert(id, file);
+                }
+                Ok(())
+            };
+            match open() {
+                Err(Error::Io { cause, .. }) if !is_needed(drive) => {
+                    failed
+                        .push((id, format!("{} cannot be written ({cause})", found.dir.display())));
+                }
+                opened => opened?,
             }
-            disk::make_folder(&found.folder.join(BACKUP_FOLDER))?;
-            if lost && need != Need::Repair {
-                continue;
-            }
-            let file = Writable::open(found.weights())?.uncached();
-            if file.len()? < lens[id] {
-                file.set_len(lens[id])?;
-            }
-            weights.insert(id, file);
         }
+        catalog.home.unusable.extend(failed);
         catalog.restore_small_files(need == Need::Repair)?;
         let index = match catalog.unusable.contains_key(&0) {
             true => Mutex::new(None),
