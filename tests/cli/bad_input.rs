@@ -144,5 +144,5 @@ fn a_prompt_file_reads_as_its_text_or_its_encoding_is_named() {
     for bytes in [saved.clone().into(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
         assert_eq!(run(&bytes).json()["prompt_ids"], case["ids"]);
     }
-    assert_contains(&run(b"caf\xe9").error(), "not UTF-8");
+    assert_contains(&run(b"caf\xe9").error(), "not valid UTF-8");
 }

@@ -106,7 +106,7 @@ fn a_checkpoint_is_verified_against_the_repository_that_is_named() {
         |more: &[&str]| finish(&mut online(&sandbox, &mock, &[&["verify", "--model", "m"], more]));
     assert_contains(&verify(&["--repo", "test/tiny"]).success().stdout, "Checked 13 of 13 shards");
     flip(&dir.join(SHARD), 500);
-    assert_contains(&verify(&[]).success().stdout, "--repo names it");
+    assert_contains(&verify(&[]).success().stdout, "--repo OWNER/NAME` names it");
     assert_contains(&verify(&["--repo", "test/tiny"]).stderr, &format!("{SHARD} does not match"));
     assert_contains(&verify(&["--repair"]).error(), "never modifies");
 }

@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use crate::{json_lines, on, sandbox};
 
-const REQUEST: [&str; 5] = ["--prompt", "The river", "--max-new", "24", "--json"];
+const REQUEST: [&str; 6] =
+    ["--prompt", "The river", "--max-new", "24", "--json", "--prefix-cache-disk=0"];
 
 fn run(sandbox: &Sandbox, flags: &[&str]) -> Outcome {
     sandbox.run(&on("tiny-k3", "run", &[&REQUEST, flags].concat()))

@@ -46,7 +46,7 @@ fn a_dry_run_shows_each_drive_and_writes_nothing() {
     let args = ["pack", &fixture("tiny-k3"), "--out", "a", "--drive", "b=2MB", "--dry-run"];
     let plan = sandbox.run(&args).success().stdout;
     assert_eq!(plan.lines().count(), 3, "{plan}");
-    assert_contains(&plan, "2.00 MB");
+    assert_contains(&plan, "2.0 MB");
     assert!(!sandbox.path("a").exists() && !sandbox.path("b").exists());
 }
 

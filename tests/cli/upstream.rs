@@ -95,7 +95,9 @@ fn the_converters_sidecars_are_read_and_change_no_bit() {
     for (root, more) in [("root", &["--output-root", "elsewhere"][..]), ("checkpoint", &[])] {
         let command = |args: &[&str]| sandbox.command(&[args, &["--model-root", root]].concat());
         let read = || {
-            let args = ["run", "--prompt-ids", "5", "--max-new", "1", "--json"];
+            // It uses nearly every expert, so that no prefetch is wasted.
+            let prompt = (1..400).map(|id| id.to_string()).collect::<Vec<_>>().join(",");
+            let args = ["run", "--prompt-ids", &prompt, "--max-new", "1", "--json"];
             finish(&mut command(&args)).json()["stats"]["prefill_expert_bytes"].as_u64().unwrap()
         };
         let before = read();

@@ -35,7 +35,7 @@ fn another_sites_page_cannot_call_unless_it_is_allowed() {
         friend.with("access-control-request-headers", "authorization").send("OPTIONS", CHAT, &[]);
     assert_eq!(
         (asked.status(), asked.header("access-control-allow-headers")),
-        (204, "authorization")
+        (200, "authorization")
     );
     let reply = friend.post(CHAT, &chat("Hi"));
     assert_eq!(

@@ -84,7 +84,7 @@ fn a_body_that_is_no_bounded_json_object_is_refused() {
         (b"[]".to_vec(), "not a JSON object"),
         (br#"{"prompt":"a\"#.to_vec(), "not valid JSON"),
         (br#"{"prompt":"a"} {}"#.to_vec(), "not valid JSON"),
-        (b"{\"prompt\":\"\xe9\"}".to_vec(), "not UTF-8"),
+        (b"{\"prompt\":\"\xe9\"}".to_vec(), "not valid UTF-8"),
         (nested(64).into_bytes(), "64 levels"),
         (nested(1_000_000).into_bytes(), "64 levels"),
         (format!(r#"{{"x":[{}0]}}"#, "0,".repeat(1 << 21)).into_bytes(), "2097152 values"),

@@ -139,7 +139,9 @@ impl DraftArgs {
             }
             weights.max_context = max_context;
             let before = drafters.stats().len();
-            drafters = drafters.with_weights(model, &weights);
+            if let Err(error) = drafters.load(model, &weights) {
+                Drafters::warn(weights.kind.name(), &terminal::describe(&error.into()));
+            }
             if let Some(stats) = drafters.stats().get(before) {
                 say!(
                     "drafter: {} in {}, from {}",

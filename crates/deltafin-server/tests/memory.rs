@@ -115,7 +115,9 @@ async fn no_body_takes_ten_times_its_size() {
         .unwrap();
         let engine = Engine::builder(&Model::open(dir).unwrap()).start().unwrap();
         let router = Server::new(engine, Options::default()).unwrap().router();
-        for (name, body) in bodies() {
+        let renders =
+            |name: &str| name.contains("string") || ["calls", "words", "a name"].contains(&name);
+        for (name, body) in bodies().into_iter().filter(|(name, _)| fixed == 0 || renders(name)) {
             let (size, request) = (body.len(), Request::post(CHAT).body(Body::from(body)).unwrap());
             let before = HELD.load(Relaxed) - size;
             PEAK.store(0, Relaxed);

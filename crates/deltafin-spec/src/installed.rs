@@ -77,16 +77,18 @@ impl DrafterWeights {
 }
 
 impl Drafters {
-    /// Loads a drafter out of the memory of `target` and adds it, or else warns that it is left out.
-    #[must_use]
-    pub fn with_weights(self, target: &Model, weights: &DrafterWeights) -> Self {
+    /// Loads a drafter out of the memory of `target` and adds it.
+    pub fn load(&mut self, target: &Model, weights: &DrafterWeights) -> Result<()> {
         let (dir, name) = (&weights.dir, weights.kind.name());
         if weights.kind == DrafterKind::DSpark {
-            let drafter = |dspark| DSparkDrafter::new(&dspark).max_context(weights.max_context);
-            return self.with_opened(name, DSpark::open(target, dir, Spine::Int8).map(drafter));
+            let drafter = DSparkDrafter::new(&DSpark::open(target, dir, Spine::Int8)?);
+            *self = std::mem::take(self).with(drafter.max_context(weights.max_context));
+        } else {
+            let is_second = self.stats().iter().any(|stats| stats.name == name);
+            let drafter =
+                TextDrafter::open(target, dir)?.named(if is_second { "text-large" } else { name });
+            *self = std::mem::take(self).with(drafter);
         }
-        let is_second = self.stats().iter().any(|stats| stats.name == name);
-        let name = if is_second { "text-large" } else { name };
-        self.with_opened(name, TextDrafter::open(target, dir).map(|drafter| drafter.named(name)))
+        Ok(())
     }
 }

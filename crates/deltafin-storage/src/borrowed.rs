@@ -21,7 +21,6 @@ struct Borrowed {
 impl Weights {
     /// These weights with other `experts`, and with each key of `aliases` standing for the tensor
     /// that its value names.
-
     #[must_use]
     pub fn lend(self, aliases: HashMap<String, String>, experts: Arc<dyn ExpertSource>) -> Self {
         Self { layout: Arc::new(Borrowed { lender: self, aliases, experts }) }

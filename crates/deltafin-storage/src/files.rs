@@ -78,12 +78,12 @@ impl NewFile {
         self.file.set_len(len).map_err(Error::io("write", &self.part))
     }
 
-    pub fn len(&self) -> Result<u64> {
+    pub fn written(&self) -> Result<u64> {
         Ok(self.file.metadata().map_err(Error::io("read", &self.part))?.len())
     }
 
     pub fn append(&self, bytes: &[u8]) -> Result<()> {
-        self.write_at(bytes, self.len()?)
+        self.write_at(bytes, self.written()?)
     }
 
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {

@@ -19,12 +19,12 @@ pub enum TextError {
     #[error("is larger than the limit of {}", size::binary(*.0))]
     TooLong(u64),
     /// It is not valid in this encoding.
-    #[error("is not valid {0}, so it must be saved again as UTF-8")]
+    #[error("is not valid {0}; it must be UTF-8, or UTF-16 with a byte order mark")]
     Malformed(&'static str),
     /// It has the character U+0000.
     #[error(
-        "holds NUL bytes, as binary data and UTF-16 without a byte order mark do, so it must be \
-         saved again as UTF-8"
+        "holds NUL bytes, as binary data and UTF-16 without a byte order mark do; it must be \
+         text in UTF-8, or in UTF-16 with the mark"
     )]
     Nul,
 }

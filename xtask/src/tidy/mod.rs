@@ -95,7 +95,8 @@ fn faults(package: &Package) -> Vec<String> {
     let mut faults = Vec::new();
     for Dependency { name: used, kind, path } in &package.dependencies {
         let for_tests = kind.as_deref() == Some("dev");
-        let is_fixture = for_tests && below(short(used)).is_none();
+        // A crate turns on its own features for its tests by depending on itself.
+        let is_fixture = for_tests && (below(short(used)).is_none() || used == name);
         if path.is_some() && !is_fixture && !is_above(layer, short(used)) {
             faults.push(format!("{name} depends on {used}, which is not below it"));
         }

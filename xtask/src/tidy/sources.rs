@@ -74,7 +74,8 @@ fn names_a_flag(line: &str) -> bool {
     let is_flag = |word: &str| {
         word.strip_prefix("--").is_some_and(|name| name.starts_with(char::is_alphabetic))
     };
-    let is_command = line.contains("deltafin ") || line.contains("command(");
+    let is_command =
+        ["deltafin ", "command(", "\"drives "].iter().any(|start| line.contains(start));
     !line.trim_start().starts_with("//") && !is_command && line.split([' ', '`']).any(is_flag)
 }
 

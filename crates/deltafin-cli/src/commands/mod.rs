@@ -3,15 +3,16 @@
 mod benchmark;
 mod chat;
 mod doctor;
-pub(crate) mod drafters;
+mod drafters;
 mod drives;
 mod manual;
 mod pack;
 mod run;
 mod serve;
-pub(crate) mod setup;
+mod setup;
 mod tokenize;
 mod upgrade;
+mod upstream;
 mod verify;
 mod warm;
 
@@ -51,7 +52,7 @@ pub(crate) enum Command {
     #[command(hide = true)]
     Manual(manual::Args),
     #[command(flatten)]
-    Upstream(crate::compat::Command),
+    Upstream(upstream::Command),
 }
 
 impl Command {

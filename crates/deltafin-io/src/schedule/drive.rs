@@ -10,6 +10,10 @@ const MEMORY: f64 = 0.97;
 /// needs for this many bytes. A probe is a megabyte or two, so it costs under 1% at the worst.
 const PROBE_AFTER_BYTES: f64 = 256e6;
 const PROBE_AFTER_SECONDS: f64 = 1.0;
+/// Fewer bytes than this, as of a norm or an embedding row, show a drive's latency and not its rate.
+/// It is then tried again after only so many times as long as they took.
+const ENOUGH_BYTES: f64 = 256e3;
+const PROBE_AFTER_SMALL_READS: f64 = 16.0;
 /// A read is late after this many times its expected wait, plus the time that a busy machine may
 /// take to run a reader's thread.
 const LATE_FACTOR: f64 = 3.0;
@@ -170,7 +174,11 @@ impl Drive {
     pub(super) fn pass_over(&mut self, seconds: f64) {
         let Some(cost) = self.cost().filter(|_| self.reads == 0) else { return };
         self.passed_over += seconds;
-        if self.passed_over > PROBE_AFTER_SECONDS.max(PROBE_AFTER_BYTES * cost) {
+        let patience = match self.recent_bytes < ENOUGH_BYTES {
+            true => PROBE_AFTER_SMALL_READS * self.recent_seconds,
+            false => PROBE_AFTER_SECONDS.max(PROBE_AFTER_BYTES * cost),
+        };
+        if self.passed_over > patience {
             (self.recent_bytes, self.recent_seconds) = (0.0, 0.0);
         }
     }

@@ -47,6 +47,24 @@ fn unequal_drives_with_full_copies_give_their_summed_rate_untold() {
 }
 
 #[test]
+fn a_drive_that_was_slow_over_a_few_bytes_soon_gets_its_share() {
+    let mut scheduler = scheduler(2);
+    let mut norm = ReadPlan::new();
+    let copy = Location { volume: 1, path: Path::new("spine").into(), offset: 0 };
+    norm.push(4096, Check::None, vec![copy]);
+    assert!(scheduler.submit(0, Priority::Demand, norm).is_none());
+    let (read, mut now) = (scheduler.next(0.0).unwrap(), 0.1);
+    scheduler.complete(now, &read, Vec::new());
+    while scheduler.stats()[1].bytes < PIECE as u64 {
+        assert!(scheduler.submit(1, Priority::Demand, mirrored(2)).is_none() && now < 3.0);
+        while let Some(read) = scheduler.next(now) {
+            now += read.bytes as f64 / RATES[0];
+            scheduler.complete(now, &read, Vec::new());
+        }
+    }
+}
+
+#[test]
 fn shared_jobs_go_to_the_drive_with_least_work_of_its_own() {
     let plan = |id| job(|_| if id < 8 { vec![0, 1] } else { vec![0] });
     assert!(rate(&mut Simulation::new(&[1e9, 1e9]), 20, plan) > 0.97 * 2e9);

@@ -152,7 +152,7 @@ impl Gpu {
         let (KdaInput { qkv: [q, k, v], decay, beta }, &KdaWeights { heads, dim, .. }) =
             (input, weights);
         if dim > NARROW {
-            bail!("a GPU takes KDA heads of up to {NARROW} values, not {dim}; use `--device cpu`");
+            bail!("a GPU takes KDA heads of up to {NARROW} values, not {dim}; use the CPU");
         }
         let (rows, floats) = (q.dim(0)?, weights.state_bytes() / size_of::<f32>());
         ensure!([q, k, v, decay].iter().all(|part| part.dims() == [rows, heads * dim]));

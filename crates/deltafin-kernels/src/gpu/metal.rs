@@ -118,7 +118,7 @@ fn compile(device: &mtl::Device) -> Result<Vec<mtl::ComputePipeline>> {
 impl Queue {
     fn check(&self) -> Result<()> {
         match self.failure.get() {
-            Some(reason) => bail!("the GPU has failed; restart, or use `--device cpu`: {reason}"),
+            Some(reason) => bail!("the GPU has failed; restart, or use the CPU: {reason}"),
             None => Ok(()),
         }
     }
@@ -243,7 +243,7 @@ impl Driver for Metal {
             )
         });
         let Some(buffer) = raw.map(mtl::Buffer::new) else {
-            bail!("Metal refuses to read {len} bytes in place; use `--device cpu`");
+            bail!("Metal refuses to read {len} bytes in place; use the CPU");
         };
         self.queue.arriving.lock().push(buffer.clone());
         Ok((Arc::new(Bytes { buffer, resident_in: Some(self.queue.clone()) }), offset))

@@ -71,7 +71,7 @@ impl Gpu {
         eps: f32,
     ) -> Result<Tensor> {
         if blocks.len() >= BANK_SIZE {
-            bail!("a GPU mixes fewer than {BANK_SIZE} AttnRes blocks; use `--device cpu`");
+            bail!("a GPU mixes fewer than {BANK_SIZE} AttnRes blocks; use the CPU");
         }
         let (rows, width) = last.dims2()?;
         ensure!(width == query.len() && blocks.iter().all(|block| block.dims() == last.dims()));
@@ -120,7 +120,7 @@ impl Gpu {
     ) -> Result<Choice> {
         let (rows, experts) = logits.dims2()?;
         if experts > MOST_EXPERTS || top_k > WIDE {
-            bail!("a GPU chooses up to {WIDE} of {MOST_EXPERTS} experts; use `--device cpu`");
+            bail!("a GPU chooses up to {WIDE} of {MOST_EXPERTS} experts; use the CPU");
         }
         let (bias, sigmoid, total) = match scoring {
             Scoring::Sigmoid { bias, total } => (bias.on(self)?, 1, total),

@@ -93,7 +93,10 @@ fn bad_prompts_and_settings_are_refused_before_any_work() {
     assert_refused(Model::builder(&dir).device(Device::Cuda(99)).open(), "CUDA");
 
     let small = Model::builder(fixture("tiny-k3")).threads(1).ram(64 << 20).open().unwrap();
-    assert_refused(small.session().generate(&vec![1; small.max_context() + 1], &plain), "--ram");
+    assert_refused(
+        small.session().generate(&vec![1; small.max_context() + 1], &plain),
+        "more memory",
+    );
 }
 
 #[test]

@@ -24,11 +24,17 @@ fn pack(source: &Path, copies: usize) -> PathBuf {
     source.join("0")
 }
 
-/// The model in the least memory that it runs in.
+/// The model in the least memory that it runs a few short sequences in.
 fn streaming(dir: &Path, spine: Spine, drives: [EmulatedDrive; 3]) -> Model {
     let storage = OpenOptions::default().emulate(Emulation::new(drives).unwrap());
-    let builder =
-        || Model::builder(dir).device(Device::Cpu).threads(2).spine(spine).storage(storage.clone());
+    let builder = || {
+        Model::builder(dir)
+            .device(Device::Cpu)
+            .threads(2)
+            .spine(spine)
+            .storage(storage.clone())
+            .context(1024)
+    };
     let Err(Error::Memory { needed, .. }) = builder().plan_for(1) else {
         panic!("a byte was enough")
     };
@@ -52,7 +58,7 @@ fn it_comes_from_every_drive_and_is_counted() {
     for (layout, spine) in
         [(dir.path(), Spine::Bf16), (dir.path(), Spine::Int8), (&store, Spine::Int8)]
     {
-        let model = streaming(layout, spine, [(); 3].map(|()| EmulatedDrive::new().paced(2e8)));
+        let model = streaming(layout, spine, [(); 3].map(|()| EmulatedDrive::new().paced(1e7)));
         let before = model.counters();
         assert_same_bits(&answer(&model), &answer(&resident(dir.path(), spine)));
         let after = model.counters();
@@ -106,13 +112,13 @@ fn passes_that_take_turns_or_run_on_two_threads_change_no_bit() {
 fn a_read_that_fails_on_every_copy_is_an_error_and_the_next_pass_tries_again() {
     let dir = deep_checkpoint();
     let model = streaming(dir.path(), Spine::Bf16, [(); 3].map(|()| EmulatedDrive::new()));
-    let (expected, shard) = (answer(&model), dir.path().join("model.safetensors"));
+    let (expected, shard) = (answer(&model), dir.path().join("model-00001-of-000001.safetensors"));
     let bytes = std::fs::read(&shard).unwrap();
     let mut pass = model.pass([Feed::ids(model.sequence(), &PROMPT)]);
     pass.advance().unwrap();
     std::fs::write(&shard, "").unwrap();
     let error = pass.finish().err().unwrap().to_string();
-    assert!(error.contains("model.safetensors"), "{error}");
+    assert!(error.contains("model-00001-of-000001.safetensors"), "{error}");
     std::fs::write(&shard, bytes).unwrap();
     assert_same_bits(&answer(&model), &expected);
 }

@@ -4,7 +4,7 @@ mod lending;
 
 use std::time::{Duration, Instant};
 
-use deltafin_model::{DrafterStats, HiddenStates, Result};
+use deltafin_model::{DrafterStats, HiddenStates};
 
 use crate::acceptance::Acceptance;
 use crate::length::{Candidate, CostModel};
@@ -104,18 +104,6 @@ impl Drafters {
         stats.name = name;
         self.stats.push(stats);
         self
-    }
-
-    /// Adds a drafter that could be opened, or else warns that `name` is left out.
-    #[must_use]
-    pub fn with_opened(self, name: &str, opened: Result<impl Drafter + 'static>) -> Self {
-        match opened {
-            Ok(drafter) => self.with(drafter),
-            Err(error) => {
-                Self::warn(name, &error);
-                self
-            }
-        }
     }
 
     /// How the length is chosen.

@@ -127,11 +127,11 @@ fn a_drafter_that_is_missing_or_turns_out_damaged_is_dropped() {
         (&MODELS[0], Settings::default().max_new(6), copy_of("tiny-dspark"));
     spoil(&dir.path().join("model.safetensors"), "layers.2.mlp.up_proj.weight", 5);
     let damaged = DSpark::open(model, dir.path(), Spine::Bf16).unwrap();
-    let drafters = Drafters::default()
-        .with_opened("text", TextDrafter::open(model, &dir.path().join("nothing")))
-        .with_opened("text", TextDrafter::open(model, &fixture("tiny-granite-moe")));
-    assert!(drafters.is_empty());
-    let drafters = drafters.with(DSparkDrafter::new(&damaged)).draft_length(DraftLength::Eager);
+    for folder in [dir.path().join("nothing"), fixture("tiny-granite-moe")] {
+        assert!(TextDrafter::open(model, &folder).is_err());
+    }
+    let drafters =
+        Drafters::default().with(DSparkDrafter::new(&damaged)).draft_length(DraftLength::Eager);
     let (answer, stats) = drafted(&mut Session::new(model, drafters), &[1, 2], &settings);
     assert_same(&answer, &plain(&mut model.session(), &[1, 2], &settings));
     assert_eq!(stats.drafts_proposed, 0);

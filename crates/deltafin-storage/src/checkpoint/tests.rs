@@ -296,11 +296,12 @@ fn reference_the_generated_headers_are_the_real_ones() {
 }
 
 #[test]
-fn a_config_may_start_with_a_byte_order_mark_and_utf_16_is_named() {
+fn a_config_may_start_with_a_byte_order_mark_and_then_be_utf_16() {
     let path = fixture("tiny-k3").join("config.json");
     let text = fs::read_to_string(&path).unwrap();
     let (marked, read) = (format!("\u{feff}{text}"), |bytes| ExpertSpec::from_config(&path, bytes));
     let wide: Vec<_> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(read(marked.as_bytes()).unwrap(), read(text.as_bytes()).unwrap());
-    refused(read(&wide), &["UTF-16"]);
+    assert_eq!(read(&wide).unwrap(), read(text.as_bytes()).unwrap());
+    refused(read(&wide[2..]), &["UTF-16"]);
 }

@@ -55,10 +55,10 @@ impl Remote {
 
     /// Makes `file` hold `range`, going on from what it has.
     pub fn append(&self, range: &ShardRange, file: &NewFile, heard: &dyn Fn(u64)) -> Result<()> {
-        if file.len()? > range.len {
+        if file.written()? > range.len {
             file.set_len(0)?;
         }
-        let had = file.len()?;
+        let had = file.written()?;
         heard(had);
         let rest = ShardRange { offset: range.offset + had, len: range.len - had, ..*range };
         self.open(&rest)?.take(rest.len, &mut |bytes| {

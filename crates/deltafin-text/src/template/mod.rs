@@ -85,7 +85,7 @@ impl Format {
         let mut texts = Vec::new();
         for message in &request.messages {
             texts.extend(message.parts.iter().map(String::as_str));
-            texts.extend(message.name.as_deref());
+
             texts.extend(message.calls.iter().map(|call| match &call.arguments {
                 Arguments::Object(object) => object.json().source(),
                 Arguments::Text(text) => text,

@@ -49,10 +49,7 @@ fn a_damaged_rank_file_is_refused_with_the_reason() {
         (|text| (text + "YWFh 4294967296").into(), "should have rank 768"),
         (|text| (text + "?? 768").into(), "base64"),
         (|text| (text + &"YWFh".repeat(200) + " 768").into(), "limit of 512 bytes"),
-        (
-            |text| format!("\u{FEFF}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
-            "UTF-16",
-        ),
+        (|text| text.encode_utf16().flat_map(u16::to_le_bytes).collect(), "UTF-16"),
         (|_| b"version https://git-lfs.github.com/spec/v1\n".to_vec(), "Git LFS"),
     ];
     for (edit, reason) in cases {

@@ -42,6 +42,15 @@ pub(crate) fn check_writable(path: &Path) -> io::Result<()> {
     file::check_writable(path)
 }
 
+/// Writes a file in `folder` and deletes it. A failing drive may claim to be writable until then.
+pub(crate) fn try_writing(folder: &Path) -> Result<()> {
+    let draft = folder.join(super::DRAFT_FILE);
+    open(&draft)?
+        .write_all(b"\n")
+        .and_then(|()| fs::remove_file(&draft))
+        .map_err(Error::io("write", &draft))
+}
+
 /// Creates a folder of the store's own, in a parent that exists.
 pub(crate) fn make_folder(path: &Path) -> Result<()> {
     if path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {

@@ -24,7 +24,11 @@ fn adding_and_removing_a_drive_moves_only_that_drive_s_share() {
     bench.pack(&bench.options(&[2, 1], 1)).unwrap();
     let add = Changes::default().add_drive(bench.drive("c", 3));
     let written = bench.change(&add).unwrap();
-    assert_eq!(written, 24 * 2 * ALIGN as u64, "half of the experts' pieces");
+    assert_eq!(
+        written,
+        24 * 2 * ALIGN as u64 + (64 << 10),
+        "half of the experts, and a piece of the spine"
+    );
     assert_eq!(bench.used()[2], written);
     for (file, used) in bench.weight_files().iter().zip(bench.used()) {
         // File systems count their own tables too.
@@ -102,7 +106,7 @@ fn a_change_that_cannot_work_changes_nothing() {
     let remove = |name| bench.change(&Changes::default().remove_drive(bench.path(name)));
     refused(remove("b"), &["not enough space"]);
     refused(remove("c"), &["not a drive of this store"]);
-    refused(bench.change(&Changes::default().copies(3)), &["--copies"]);
+    refused(bench.change(&Changes::default().copies(3)), &["1 to 2 copies"]);
     let table = open(bench.store()).unwrap().table(EMBEDDING, 600, 130);
     refused(bench.change(&Changes::default()), &["has the model open"]);
     drop(table);

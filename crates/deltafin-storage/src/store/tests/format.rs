@@ -39,12 +39,6 @@ fn a_store_of_version_two_opens_and_is_still_written_byte_for_byte() {
     let mut options = StoreOptions::new(dir.path().join("store")).origin(origin());
     options.piece_bytes = ALIGN;
     Pack::new(&source, &options).unwrap().run(&|_, _| ()).unwrap();
-    std::process::Command::new("cp")
-        .arg("-rT")
-        .arg(dir.path().join("store"))
-        .arg(&sample)
-        .status()
-        .unwrap(); // ONCE
     assert!(snapshot(&open(&sample).unwrap()).unwrap() == snapshot(&source).unwrap());
     assert_eq!(verify(&sample, None, &|_, _| ()).unwrap().problem, None);
     assert!(files(&dir.path().join("store")) == files(&sample));

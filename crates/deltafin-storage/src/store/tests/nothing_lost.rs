@@ -125,7 +125,7 @@ fn the_copy_that_stays_is_mended_before_the_other_is_freed() {
         bench.clear();
         bench.pack(&options).unwrap();
         let catalog = bench.catalog();
-        for piece in catalog.geometry.spine_entries().end..catalog.geometry.piece_count() {
+        for piece in catalog.geometry.spine_pieces().end..catalog.geometry.piece_count() {
             let home = catalog.placement.of(piece).iter().find(|place| place.drive() == 0);
             overwrite(&catalog.drives[&0].weights(), home.unwrap().offset(), b"damage");
         }

@@ -103,9 +103,9 @@ fn what_cannot_work_is_refused_before_anything_is_written() {
     let before = files(&bench.root);
     let small = |name| bench.drive(name, 1).limit(1_000_000);
     let tight = bench.options(&[], 1).drive(small("a")).drive(small("b"));
-    refused(bench.pack(&tight), &["not enough space", "needs 2.", "b can take 1.00 MB"]);
-    refused(bench.pack(&bench.options(&[1, 1], 3)), &["--copies can be 1 to 2"]);
-    refused(bench.pack(&bench.options(&[], 0)), &["--copies"]);
+    refused(bench.pack(&tight), &["not enough space", "needs 2.", "b can take 1.0 MB"]);
+    refused(bench.pack(&bench.options(&[1, 1], 3)), &["1 to 2 copies"]);
+    refused(bench.pack(&bench.options(&[], 0)), &["copies here, not 0"]);
     refused(bench.pack(&StoreOptions::new(bench.path("source"))), &["is not a store"]);
     refused(bench.pack(&StoreOptions::new(bench.path("source/config.json"))), &["config.json"]);
     let twice = bench.options(&[], 2).drive(DriveOptions::new(bench.path("b/../a")));

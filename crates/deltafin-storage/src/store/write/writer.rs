@@ -92,7 +92,7 @@ impl StoreWriter {
             return Err(catalog.unusable_error(&unusable));
         }
         catalog.home.unusable = unusable;
-        let (index_bytes, mut failed) = (catalog.index.to_bytes(), Vec::new());
+        let mut failed = Vec::new();
         for drive in &catalog.manifest.drives {
             let (id, found) = (drive.id, &catalog.drives[&drive.id]);
             let lost = held[id] > 0 && !found.weights().exists();
@@ -109,10 +109,10 @@ impl StoreWriter {
                     locks.push(Lock::write(&found.folder)?);
                     catalog.claim_unless_in_doubt(&found.folder)?;
                 }
-                // Only a write shows that a drive can be written.
+
                 let backups = found.folder.join(BACKUP_FOLDER);
                 disk::make_folder(&backups)?;
-                disk::replace(&backups.join(index::FILE), &index_bytes)?;
+                disk::try_writing(&backups)?;
                 if !lost || need == Need::Repair {
                     let file = Writable::open(found.weights())?.uncached();
                     if file.len()? < lens[id] {

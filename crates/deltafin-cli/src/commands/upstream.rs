@@ -10,8 +10,8 @@ use deltafin_storage::sidecar::{self, SCALE4_DIR};
 use deltafin_storage::{Upstream, store};
 use deltafin_sys::size;
 
-use crate::commands::drafters;
-use crate::commands::setup::{Installer, Workers};
+use super::drafters;
+use super::setup::{Installer, Workers};
 use crate::location::ModelArgs;
 use crate::terminal::progress::Bar;
 use crate::{engine, hub, terminal};
@@ -104,7 +104,7 @@ pub(crate) struct ConvertExperts {
 
 impl ConvertExperts {
     fn run(self) -> Result<()> {
-        let (mut dir, mut options) = (self.model.folder()?, super::open_options());
+        let (mut dir, mut options) = (self.model.folder()?, crate::compat::open_options());
         match self.source_root {
             Some(source) if Upstream::is_at(&source) || source.join("config.json").exists() => {
                 dir = source;
@@ -172,7 +172,10 @@ impl PackSpine {
         if !self.verify_only && self.spine != Spine::Bf16 {
             return convert_spine(&dir);
         }
-        Model::builder(&dir).spine(self.spine).storage(super::open_options()).plan_for(u64::MAX)?;
+        Model::builder(&dir)
+            .spine(self.spine)
+            .storage(crate::compat::open_options())
+            .plan_for(u64::MAX)?;
         outln!("Every tensor of the spine is there, with the right shape.")
     }
 }
@@ -222,7 +225,7 @@ impl FetchWeights {
             return Ok(());
         }
         let (spec, mut missing) =
-            match deltafin_install::missing_experts(&dir, &super::open_options()) {
+            match deltafin_install::missing_experts(&dir, &crate::compat::open_options()) {
                 Err(_) if self.dry_run => return outln!("Those layers' experts would follow."),
                 found => found?,
             };
@@ -236,7 +239,8 @@ impl FetchWeights {
         if self.dry_run {
             return outln!("To download: {bytes}, for {} experts of those layers.", missing.len());
         }
-        let (online, bar) = (super::open_options().hub(hub::online()?), Bar::long("Downloading"));
+        let (online, bar) =
+            (crate::compat::open_options().hub(hub::online()?), Bar::long("Downloading"));
         let progress = |done, total| bar.set(done, total);
         let count = deltafin_install::fetch_experts(
             &dir,
