@@ -36,8 +36,8 @@ impl Engine {
         &self.0.model
     }
 
-    /// Checks a request and queues it. `sink` gets its events on the engine's thread, so it must not
-    /// block, and is dropped after the last.
+    /// Checks a request and queues it. `sink` gets its events on the engine's thread, so every
+    /// request waits while it blocks. It is dropped after the last.
     pub fn submit(
         &self,
         request: Request,

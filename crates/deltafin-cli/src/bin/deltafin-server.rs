@@ -2,8 +2,11 @@
 
 fn main() -> std::process::ExitCode {
     let mut args: Vec<_> = std::env::args_os().collect();
-    // The version is the program's, and no command's.
-    if !args.get(1).is_some_and(|first| first == "--version" || first == "-V") {
+    // The version belongs to no command, and the help shows this one.
+    if !args
+        .get(1)
+        .is_some_and(|first| ["--version", "-V", "serve"].iter().any(|word| first == word))
+    {
         args.insert(args.len().min(1), "serve".into());
     }
     deltafin_cli::main(args)

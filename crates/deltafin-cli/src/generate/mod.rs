@@ -44,12 +44,12 @@ pub(crate) struct InstrumentArgs {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Ending {
+pub(crate) enum EndReason {
     Model(StopReason),
     Interrupted,
 }
 
-impl Ending {
+impl EndReason {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Model(StopReason::MaxNew) => "max_new",
@@ -61,8 +61,8 @@ impl Ending {
     }
 }
 
-pub(crate) struct Outcome {
-    pub(crate) ending: Ending,
+pub(crate) struct Generated {
+    pub(crate) ending: EndReason,
     pub(crate) stats: Stats,
     /// The whole turn, if it was a chat.
     pub(crate) reply: Option<Reply>,
@@ -71,7 +71,7 @@ pub(crate) struct Outcome {
 }
 
 /// More of an answer.
-pub(crate) enum Piece<'a> {
+pub(crate) enum Update<'a> {
     /// A token, for a request that watches them. Its text follows.
     Token(&'a TokenDetail),
     Text(Vec<deltafin_text::Event>),
@@ -132,9 +132,9 @@ impl Driver {
         })
     }
 
-    /// Whether it records every layer's routes, which a prompt that is not computed again has none of.
-    pub(crate) fn is_tracing(&self) -> bool {
-        self.trace.is_some()
+    /// Whether it records every layer, which a prompt from the prefix cache would skip.
+    pub(crate) fn watches_layers(&self) -> bool {
+        self.trace.is_some() || self.layer_profile
     }
 
     /// Has `engine` answer `request`, until the answer ends or Ctrl-C ends it.
@@ -143,8 +143,8 @@ impl Driver {
         engine: &Engine,
         request: Request,
         stop: &Catch,
-        mut show: impl FnMut(Piece) -> Result<()>,
-    ) -> Result<Outcome> {
+        mut show: impl FnMut(Update) -> Result<()>,
+    ) -> Result<Generated> {
         let request = request.settings(self.settings.clone());
         // No other request can suffer, so the engine waits for the screen and the trace.
         let (mut watch, (sender, events)) =
@@ -160,15 +160,15 @@ impl Driver {
                 Ok(Event::Layer { took, routes, stats }) => watch.layer(took, routes, &stats)?,
                 Ok(Event::TokenDetail(detail)) => {
                     watch.bar = None;
-                    show(Piece::Token(&detail))?;
+                    show(Update::Token(&detail))?;
                 }
                 Ok(Event::Token { text, .. }) => {
                     watch.bar = None;
-                    show(Piece::Text(text))?;
+                    show(Update::Text(text))?;
                 }
                 Ok(Event::Finished { text, outcome, .. }) => {
                     watch.bar = None;
-                    show(Piece::Text(text))?;
+                    show(Update::Text(text))?;
                     break *outcome;
                 }
                 Ok(Event::Failed(error)) => return Err(error.into()),
@@ -177,8 +177,8 @@ impl Driver {
             }
         };
         let deltafin_engine::Outcome { stop, reply, stats, drafters, .. } = outcome;
-        let ending = stop.map_or(Ending::Interrupted, Ending::Model);
-        Ok(Outcome { ending, stats, reply, drafters, profile: watch.profile })
+        let ending = stop.map_or(EndReason::Interrupted, EndReason::Model);
+        Ok(Generated { ending, stats, reply, drafters, profile: watch.profile })
     }
 
     fn watch(&mut self, model: &Model) -> Watch<'_> {
@@ -192,7 +192,7 @@ impl Driver {
     }
 
     /// Prints what was asked for about a generation that has ended.
-    pub(crate) fn report(&self, outcome: &Outcome) {
+    pub(crate) fn report(&self, outcome: &Generated) {
         if self.stats {
             say!("{}", report::summary(&outcome.stats, &outcome.drafters));
         }

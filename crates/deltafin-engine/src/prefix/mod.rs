@@ -32,6 +32,8 @@ const ENOUGH: (u64, u64) = (64, 512);
 const MEMORY_ONE_IN: u64 = 16;
 /// What it may hold in any case, if the disk does not: one conversation of 16,384 tokens.
 const LEAST: (u64, u64) = (2, 256);
+/// A drafter's state cannot be made from the tokens alone, so up to this many are computed again for it.
+const RECOMPUTED_FOR_DRAFTER: usize = 512;
 
 /// An array for each layer.
 type Part = Arc<[Saved]>;
@@ -120,7 +122,7 @@ impl PrefixCache {
 
     /// How many positions of `input` need not be computed.
     pub(crate) fn longest(&self, input: &Input) -> usize {
-        self.search(&Chain::new(self.model.fingerprint(), input), input.ids().len()).0
+        self.search(&Chain::new(self.model.fingerprint(), input), None, input.ids().len()).0
     }
 
     /// Restores as much of `input` as it can, and the same of a drafter's state. A part that is
@@ -130,8 +132,13 @@ impl PrefixCache {
             disk.refresh();
         }
         let (chain, ids) = (Chain::new(self.model.fingerprint(), input), input.ids());
+        let drafted = drafter.as_ref().map(|drafter| Chain::new(drafter.fingerprint(), input));
         let (sequence, logits, shared) = loop {
-            let (len, shared) = self.search(&chain, ids.len());
+            let (mut len, shared) = self.search(&chain, None, ids.len());
+            let with_drafter = self.search(&chain, drafted.as_ref(), ids.len()).0;
+            if len <= with_drafter + RECOMPUTED_FOR_DRAFTER {
+                len = with_drafter;
+            }
             if len == 0 {
                 break (self.model.sequence(), None, shared);
             }
@@ -142,6 +149,9 @@ impl PrefixCache {
         if let Some(drafter) = drafter
             && self.restore_drafter(input, sequence.len(), drafter).is_none()
         {
+            tracing::warn!(
+                "answering without DSpark, since the start of this text was computed without it"
+            );
             drafter.miss_prefix();
         }
         Found { sequence, logits, shared }
@@ -222,13 +232,17 @@ impl PrefixCache {
     }
 
     /// The longest prefix of which it has every part, and the tokens in the whole pages that it has.
-    fn search(&self, chain: &Chain<'_>, len: usize) -> (usize, usize) {
-        let whole = chain.pages(len / PAGE * PAGE).take_while(|key| self.tiers.has(key));
-        let shared = whole.count() * PAGE;
+    /// With `drafter`, that one's pages are needed too.
+    fn search(&self, chain: &Chain<'_>, drafter: Option<&Chain<'_>>, len: usize) -> (usize, usize) {
         let has = |kind, at| self.tiers.has(&chain.key(kind, at));
+        let has_page = |at| {
+            has(Kind::Page, at)
+                && drafter.is_none_or(|chain| self.tiers.has(&chain.key(Kind::Page, at)))
+        };
+        let shared = (PAGE..=len).step_by(PAGE).take_while(|&at| has_page(at)).count() * PAGE;
         let is_whole = |&at: &usize| {
             (self.sizes.recurrence == 0 || has(Kind::Recurrence, at))
-                && has(Kind::Page, at)
+                && has_page(at)
                 && (at < len || has(Kind::Logits, at))
         };
         ((1..=len.min(shared + PAGE)).rev().find(is_whole).unwrap_or(0), shared)

@@ -41,14 +41,17 @@ fn snapshots_outlast_the_engine_in_files_that_only_their_owner_reads() {
 #[test]
 fn a_snapshot_carries_dsparks_cache() {
     let (model, dir) = (&MODELS[0], tempfile::tempdir().unwrap());
-    let drafted = |seed| {
+    let drafted = |seed, len| {
         let engine = on_disk(model, dir.path()).drafters(eager_dspark(model)).start().unwrap();
-        let found = checked(&engine, raw(model, ids(seed, 150), 8));
+        let found = checked(&engine, raw(model, ids(seed, len), 8));
         (found.cached, found.outcome().drafters[1].proposed > 0)
     };
-    assert_eq!([drafted(2), drafted(2)], [(0, true), (150, true)]);
+    assert_eq!([drafted(2, 150), drafted(2, 150)], [(0, true), (150, true)]);
     // One that was made without DSpark serves K3 all the same.
-    assert_eq!((cached(on_disk(model, dir.path())), drafted(1)), (0, (150, false)));
+    assert_eq!(cached(on_disk(model, dir.path())), 0);
+    assert_eq!([drafted(1, 150), drafted(1, 150)], [(0, true), (150, true)]);
+    checked(&on_disk(model, dir.path()).start().unwrap(), raw(model, ids(3, 600), 1));
+    assert_eq!(drafted(3, 600), (600, false));
 }
 
 #[test]

@@ -119,6 +119,7 @@ fn a_read_that_fails_on_every_copy_is_an_error_and_the_next_pass_tries_again() {
     std::fs::write(&shard, "").unwrap();
     let error = pass.finish().err().unwrap().to_string();
     assert!(error.contains("model-00001-of-000001.safetensors"), "{error}");
+
     std::fs::write(&shard, bytes).unwrap();
     assert_same_bits(&answer(&model), &expected);
 }

@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use deltafin_io::{Finished, Outcome, Pending, Priority, ReadPlan, Readers, Slot};
 use half::f16;
 use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::{Encoding, non_finite};
 use crate::blob::Blob;
@@ -16,6 +17,11 @@ use crate::{Error, Result};
 
 /// A matrix starts on a cache line, so that no vector load straddles two.
 const CACHE_LINE: usize = 64;
+
+/// The threads that check and quantise a set's matrices. The global pool would not do: an embedder's
+/// sessions may fill it, and wait for these very matrices.
+static WORKERS: LazyLock<Option<ThreadPool>> =
+    LazyLock::new(|| ThreadPoolBuilder::new().thread_name(|_| "spine".into()).build().ok());
 
 /// Immutable bytes within a slot, which are cheap to share.
 #[derive(Clone)]
@@ -141,8 +147,11 @@ impl MatrixSet {
             Encoding::Bf16 => member.complete_bf16(share, is_read).map(|()| None),
             Encoding::RowInt8 => member.complete_int8(share, is_read).map(Some),
         };
-        let row_scales = shares.into_par_iter().map(complete).collect::<Result<_>>()?;
-        Ok((slot, row_scales))
+        let row_scales: Result<_> = match (shares.len() > 1).then(|| WORKERS.as_ref()).flatten() {
+            Some(workers) => workers.install(|| shares.into_par_iter().map(complete).collect()),
+            None => shares.into_iter().map(complete).collect(),
+        };
+        Ok((slot, row_scales?))
     }
 
     fn share_out(&self, slot: Slot, row_scales: Vec<Option<Vec<f32>>>) -> Vec<SpineMatrix> {

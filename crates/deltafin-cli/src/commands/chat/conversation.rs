@@ -9,7 +9,7 @@ use deltafin_text::{Message, Prompt};
 
 use super::Args;
 use super::transcript::Transcript;
-use crate::generate::{Driver, Ending, Piece, ReplyView};
+use crate::generate::{Driver, EndReason, ReplyView, Update};
 use crate::interrupt::Catch;
 use crate::{generate, terminal};
 
@@ -58,7 +58,7 @@ impl Conversation {
     }
 
     /// Answers `text`. After an error the conversation is as it was.
-    pub(super) fn turn(&mut self, text: &str, stop: &Catch) -> Result<Ending> {
+    pub(super) fn turn(&mut self, text: &str, stop: &Catch) -> Result<EndReason> {
         let prompt = self.prompt(text)?;
         if prompt.thinking && !std::mem::replace(&mut self.mentioned_budget, true) {
             say!(
@@ -68,9 +68,9 @@ impl Conversation {
         }
 
         let mut view = ReplyView::default();
-        let show = |piece: Piece<'_>| match piece {
-            Piece::Text(text) => view.show(text),
-            Piece::Token(_) => Ok(()),
+        let show = |update: Update<'_>| match update {
+            Update::Text(text) => view.show(text),
+            Update::Token(_) => Ok(()),
         };
         let outcome = self.driver.generate(&self.engine, Request::chat(prompt), stop, show);
         // The line is ended even after an error, whose message would otherwise continue it.
@@ -82,11 +82,13 @@ impl Conversation {
             self.transcript.add(text, reply);
         }
         terminal::write_aside(match outcome.ending {
-            Ending::Interrupted if answered => "[stopped]\n",
-            Ending::Interrupted => "\n[stopped; that message is not part of the conversation]\n",
-            Ending::Model(StopReason::MaxNew) => "[cut short by --max-new]\n",
-            Ending::Model(StopReason::ContextFull) => "[the context is full; /clear starts anew]\n",
-            Ending::Model(_) => "",
+            EndReason::Interrupted if answered => "[stopped]\n",
+            EndReason::Interrupted => "\n[stopped; that message is not part of the conversation]\n",
+            EndReason::Model(StopReason::MaxNew) => "[cut short by --max-new]\n",
+            EndReason::Model(StopReason::ContextFull) => {
+                "[the context is full; /clear starts anew]\n"
+            }
+            EndReason::Model(_) => "",
         });
         if self.args.instruments.stats {
             say!("\n{}", generate::totals(&outcome.stats));

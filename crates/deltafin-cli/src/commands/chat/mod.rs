@@ -15,7 +15,7 @@ use deltafin_model::Family;
 use self::{conversation::Conversation, editor::Editor, transcript::Transcript};
 use crate::{
     engine::EngineArgs,
-    generate::{Driver, Ending, InstrumentArgs, SamplingArgs},
+    generate::{Driver, EndReason, InstrumentArgs, SamplingArgs},
     input::Lines,
     interrupt::{self, Catch},
     serving::PrefixArgs,
@@ -149,7 +149,7 @@ fn piped(mut conversation: Conversation) -> Result<()> {
             Input::Save(name) => conversation.save(&file(name)?)?,
             Input::Resume(name) => conversation.resume(&file(name)?)?,
             Input::Message(text) => match conversation.turn(text, &Catch::start()) {
-                Ok(Ending::Interrupted) => return Err(Exit(interrupt::EXIT_CODE).into()),
+                Ok(EndReason::Interrupted) => return Err(Exit(interrupt::EXIT_CODE).into()),
                 Err(error) if is_too_long(&error) => {
                     report(&error);
                     skipped_a_turn = true;

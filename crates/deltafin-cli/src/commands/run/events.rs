@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::output::{Completion, OutputFile};
 use super::prompt::Encoded;
-use crate::generate::{Ending, Outcome};
+use crate::generate::{EndReason, Generated};
 use crate::terminal;
 
 const SCHEMA: &str = "deltafin.run_event.v1";
@@ -105,12 +105,12 @@ impl Events {
         &mut self,
         prompt: &Encoded,
         completion: &Completion,
-        outcome: &Outcome,
+        outcome: &Generated,
     ) -> Result<()> {
         self.end_pass()?;
         let without_stop = completion.ids.len() - usize::from(completion.ends_in_stop);
         let fields = json!({
-            "status": if outcome.ending == Ending::Interrupted { "interrupted" } else { "ok" },
+            "status": if outcome.ending == EndReason::Interrupted { "interrupted" } else { "ok" },
             "duration_ns": nanos(self.started.elapsed()),
             "prompt_token_ids": prompt.ids,
             "emitted_token_ids": completion.ids,

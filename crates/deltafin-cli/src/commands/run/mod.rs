@@ -17,7 +17,7 @@ use self::output::{Output, OutputFile};
 use self::prediction::PredictionArgs;
 use self::prompt::PromptArgs;
 use crate::engine::EngineArgs;
-use crate::generate::{Driver, Ending, InstrumentArgs, Piece, SamplingArgs};
+use crate::generate::{Driver, EndReason, InstrumentArgs, SamplingArgs, Update};
 use crate::interrupt::Catch;
 use crate::serving::PrefixArgs;
 use crate::terminal::Exit;
@@ -63,16 +63,16 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
     let mut events = Events::create(args.events_jsonl.as_deref())?;
     let ending = answer(&mut args, &mut events).inspect_err(|error| events.failed(error))?;
     match ending {
-        Ending::Interrupted => return Err(Exit(interrupt::EXIT_CODE).into()),
-        Ending::Model(StopReason::ContextFull) => {
+        EndReason::Interrupted => return Err(Exit(interrupt::EXIT_CODE).into()),
+        EndReason::Model(StopReason::ContextFull) => {
             tracing::warn!("the answer was cut short because the context is full; see --context")
         }
-        Ending::Model(_) => {}
+        EndReason::Model(_) => {}
     }
     Ok(())
 }
 
-fn answer(args: &mut Args, events: &mut Events) -> Result<Ending> {
+fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
     // Whatever can be refused quickly is refused before the model is fetched and loaded.
     let source = args.prompt.read()?;
     let prediction = args.prediction.read()?;
@@ -88,7 +88,7 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<Ending> {
     prompt.check_length(&args.engine, &dir)?;
 
     events.loading();
-    if driver.is_tracing() {
+    if driver.watches_layers() {
         args.prefixes.turn_off();
     }
     let engine = args.engine.open_engine(&dir, &args.prefixes, 0)?;
@@ -103,8 +103,8 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<Ending> {
     let stop = Catch::start();
     events.started(&prompt, args.sampling.max_new, config(args, model, dir))?;
     let mut totals = None;
-    let outcome = driver.generate(&engine, request, &stop, |piece| match piece {
-        Piece::Token(token) => {
+    let outcome = driver.generate(&engine, request, &stop, |update| match update {
+        Update::Token(token) => {
             events.token(token)?;
             if let Some(file) = &mut logits {
                 file.write(&token.logits.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>())?;
@@ -114,7 +114,7 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<Ending> {
             }
             output.push(token.id)
         }
-        Piece::Text(text) => {
+        Update::Text(text) => {
             output.show(text)?;
             if let Some(totals) = totals.take() {
                 say!("\n{totals}");

@@ -10,14 +10,20 @@ pub(super) struct Config {
     pub(super) common: Common,
     /// Layers in an AttnRes block.
     pub(super) block_size: usize,
-    /// For each layer: KDA, or else MLA.
-    pub(super) is_kda: Vec<bool>,
+    /// For each layer.
+    pub(super) attention: Vec<AttentionKind>,
     pub(super) activation: Activation,
     pub(super) dense_layers: usize,
     pub(super) dense_width: usize,
     pub(super) kda: KdaConfig,
     pub(super) mla: MlaConfig,
     pub(super) moe: MoeConfig,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum AttentionKind {
+    Kda,
+    Mla,
 }
 
 #[derive(Clone, Copy)]
@@ -59,7 +65,7 @@ impl Config {
         let experts = file.within("num_experts", 1, 1 << 16)?;
         Ok(Self {
             block_size: file.size("attn_res_block_size")?,
-            is_kda: layer_kinds(&file, common.layers)?,
+            attention: layer_kinds(&file, common.layers)?,
             activation: Activation::Situ {
                 gate_cap: file.positive("activation_situ_beta")?,
                 up_cap: file.positive("activation_situ_linear_beta")?,
@@ -142,7 +148,7 @@ fn refuse_variants(file: &ConfigFile) -> Result<()> {
 }
 
 /// The two lists count layers from 1.
-fn layer_kinds(file: &ConfigFile, layers: usize) -> Result<Vec<bool>> {
+fn layer_kinds(file: &ConfigFile, layers: usize) -> Result<Vec<AttentionKind>> {
     let kda = file.list("linear_attn_config.kda_layers")?;
     let mut all = [kda.clone(), file.list("linear_attn_config.full_attn_layers")?].concat();
     all.sort_unstable();
@@ -151,5 +157,6 @@ fn layer_kinds(file: &ConfigFile, layers: usize) -> Result<Vec<bool>> {
             "`kda_layers` and `full_attn_layers` must name each layer from 1 to {layers} once"
         )));
     }
-    Ok((1..=layers as u32).map(|layer| kda.contains(&layer)).collect())
+    let kind = |layer| if kda.contains(&layer) { AttentionKind::Kda } else { AttentionKind::Mla };
+    Ok((1..=layers as u32).map(kind).collect())
 }

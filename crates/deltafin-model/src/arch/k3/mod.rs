@@ -22,7 +22,7 @@ use candle_core::Tensor;
 use deltafin_kernels::{Routes, Vector};
 use deltafin_storage::{ExpertSpec, Table};
 
-use self::config::Config;
+use self::config::{AttentionKind, Config};
 use self::kda::Kda;
 use self::mla::Mla;
 use self::moe::Moe;
@@ -94,9 +94,13 @@ impl Layer {
                 &name("input_layernorm"),
                 config,
             )?,
-            attention: match config.is_kda[index] {
-                true => Attention::Kda(Kda::new(catalog, &name("self_attn"), config)?),
-                false => Attention::Mla(Mla::new(catalog, &name("self_attn"), config)?),
+            attention: match config.attention[index] {
+                AttentionKind::Kda => {
+                    Attention::Kda(Kda::new(catalog, &name("self_attn"), config)?)
+                }
+                AttentionKind::Mla => {
+                    Attention::Mla(Mla::new(catalog, &name("self_attn"), config)?)
+                }
             },
             ffn_input: SublayerInput::new(
                 catalog,

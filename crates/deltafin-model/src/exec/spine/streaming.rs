@@ -93,6 +93,7 @@ impl Streamer {
             other.cancel();
             _ = other.result.recv();
         }
+        let is_old = ahead.is_some();
         let reading = match ahead.take() {
             Some(reading) => reading,
             None => self.begin(layer, read)?,
@@ -102,8 +103,11 @@ impl Streamer {
         if let Some(read) = &self.layers[next] {
             *ahead = Some(self.begin(next, read)?);
         }
-        let lost = |_| Error::Internal("the thread that streams the spine has ended".into());
-        reading.result.recv().map_err(lost)?.map(Some)
+        match reading.wait() {
+            // It may have failed long ago, and the drive have come back since.
+            Err(_) if is_old => self.begin(layer, read)?.wait().map(Some),
+            result => result.map(Some),
+        }
     }
 
     fn begin(&self, layer: usize, read: &Arc<LayerRead>) -> Result<Reading> {
@@ -134,6 +138,12 @@ impl Drop for Streamer {
 }
 
 impl Reading {
+    fn wait(self) -> Result<StreamedLayer> {
+        self.pending.promote();
+        let lost = |_| Error::Internal("the thread that streams the spine has ended".into());
+        self.result.recv().map_err(lost)?
+    }
+
     fn cancel(&self) {
         self.is_cancelled.store(true, Ordering::SeqCst);
         self.pending.cancel();
