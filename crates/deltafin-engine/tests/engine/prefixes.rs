@@ -21,7 +21,7 @@ fn turns_regenerates_edits_and_shared_system_prompts_compute_only_what_is_new() 
             assert_eq!(computed, stats.prompt_tokens - found.cached);
             found.cached
         };
-        let system = Message::system("RequestState in the fewest words that are true. ".repeat(3));
+        let system = Message::system("Answer in the fewest words that are true. ".repeat(3));
         let first = [system.clone(), Message::user("Why is the sea blue?")];
         let other = [system, Message::user("What is a tide?")];
         let next = |start: &[Message], text: &str| {

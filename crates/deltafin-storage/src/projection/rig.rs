@@ -163,7 +163,8 @@ impl Rig {
         } else if !phases.all(|seconds| (0.0..=LONGEST_PHASE).contains(&seconds)) {
             "compute times between 0 and an hour".into()
         } else if length > 63 || !(1.0..=length as f64 + 1.0).contains(&tokens_per_pass) {
-            "up to 63 length, and between 1 token a pass and one more than its draft tokens".into()
+            "up to 63 draft tokens, and between 1 token a pass and one more than its draft tokens"
+                .into()
         } else if !(0.0..=LONGEST_PHASE).contains(&seconds) {
             "a drafting time between 0 and an hour".into()
         } else {
