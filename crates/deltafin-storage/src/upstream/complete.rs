@@ -92,11 +92,6 @@ impl Upstream {
         Ok(missing.len())
     }
 
-    pub(super) fn missing_tensors(&self) -> Vec<(&String, &TensorInfo)> {
-        let tensors = self.inventory.tensors().iter();
-        tensors.filter(|(name, info)| self.resident(name, info).is_none()).collect()
-    }
-
     fn origin_or_error(&self) -> Result<Presumed> {
         Presumed::of(self)?.ok_or_else(|| {
             Error::Invalid(format!(

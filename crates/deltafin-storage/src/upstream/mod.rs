@@ -123,6 +123,11 @@ impl Upstream {
         Ok(self.files()?.missing())
     }
 
+    fn missing_tensors(&self) -> Vec<(&String, &TensorInfo)> {
+        let tensors = self.inventory.tensors().iter();
+        tensors.filter(|(name, info)| self.resident(name, info).is_none()).collect()
+    }
+
     fn files(&self) -> Result<&Arc<ExpertFiles>> {
         if let Some(files) = self.files.get() {
             return Ok(files);
