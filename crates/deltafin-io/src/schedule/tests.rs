@@ -57,7 +57,10 @@ fn a_drive_that_was_slow_over_a_few_bytes_soon_gets_its_share() {
     scheduler.complete(now, &read, Vec::new());
     while scheduler.stats()[1].bytes < PIECE as u64 {
         assert!(scheduler.submit(1, Priority::Demand, mirrored(2)).is_none() && now < 3.0);
-        while let Some(read) = scheduler.next(now) {
+        let mut in_flight = std::collections::VecDeque::new();
+        loop {
+            in_flight.extend(std::iter::from_fn(|| scheduler.next(now)));
+            let Some(read) = in_flight.pop_front() else { break };
             now += read.bytes as f64 / RATES[0];
             scheduler.complete(now, &read, Vec::new());
         }

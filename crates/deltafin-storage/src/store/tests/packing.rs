@@ -109,7 +109,7 @@ fn what_cannot_work_is_refused_before_anything_is_written() {
     refused(bench.pack(&StoreOptions::new(bench.path("source"))), &["is not a store"]);
     refused(bench.pack(&StoreOptions::new(bench.path("source/config.json"))), &["config.json"]);
     let twice = bench.options(&[], 2).drive(DriveOptions::new(bench.path("b/../a")));
-    refused(bench.pack(&twice), &["--copies can be 1 to 1"]);
+    refused(bench.pack(&twice), &["there can be 1 to 1 copies"]);
     assert!(files(&bench.root) == before && !bench.store().exists());
 }
 
