@@ -1,10 +1,10 @@
 //! A router trace, as `warm` counts it and as a projection replays it.
 #![no_main]
 
-use deltafin_fuzz::folder;
-use deltafin_storage::ExpertSpec;
 use deltafin_cache::Usage;
+use deltafin_fuzz::folder;
 use deltafin_install::read_trace;
+use deltafin_storage::ExpertSpec;
 use deltafin_storage::projection::{Rig, Routes, project};
 
 libfuzzer_sys::fuzz_target!(|trace: &[u8]| {
