@@ -53,26 +53,25 @@ fn answer(model: &Model) -> Vec<Vec<f32>> {
 
 #[test]
 fn it_comes_from_every_drive_and_is_counted() {
+    // A drive that looked slow over the tiny reads of opening is tried again only after a second or two.
+    const ANSWERS: u64 = 6;
     let dir = deep_checkpoint();
     let store = pack(dir.path(), 1);
     for (layout, spine) in
         [(dir.path(), Spine::Bf16), (dir.path(), Spine::Int8), (&store, Spine::Int8)]
     {
-        let uses_every_drive = |_| {
-            let drives = [(); 3].map(|()| EmulatedDrive::new().paced(1e7));
-            let model = streaming(layout, spine, drives);
-            let before = model.counters();
-            assert_same_bits(&answer(&model), &answer(&resident(dir.path(), spine)));
-            let after = model.counters();
-            assert!(after.spine_bytes - before.spine_bytes >= 2 * model.plan().spine_streamed);
-            let read: Vec<_> =
-                after.drives.iter().zip(&before.drives).map(|(a, b)| a.bytes - b.bytes).collect();
-            let total: u64 = read.iter().sum();
-            assert!(total > after.expert_bytes + model.plan().spine_streamed);
-            read.len() == 3 && read.iter().all(|&bytes| bytes > total / 20)
-        };
-        // On a busy machine a reader's thread may be held up, and its drive is then rightly avoided.
-        assert!((0..10).any(uses_every_drive), "{layout:?} {spine:?}");
+        let model = streaming(layout, spine, [(); 3].map(|()| EmulatedDrive::new().paced(1e7)));
+        let (before, expected) = (model.counters(), answer(&resident(dir.path(), spine)));
+        for _ in 0..ANSWERS {
+            assert_same_bits(&answer(&model), &expected);
+        }
+        let (after, streamed) = (model.counters(), ANSWERS * model.plan().spine_streamed);
+        assert!(after.spine_bytes - before.spine_bytes >= 2 * streamed);
+        let read: Vec<_> =
+            after.drives.iter().zip(&before.drives).map(|(a, b)| a.bytes - b.bytes).collect();
+        let total: u64 = read.iter().sum();
+        assert!(read.len() == 3 && read.iter().all(|&bytes| bytes > total / 20), "{read:?}");
+        assert!(total > after.expert_bytes + streamed);
     }
 }
 
