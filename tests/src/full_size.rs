@@ -16,11 +16,11 @@ pub const SHARDS: usize = 96;
 pub const LAYERS: usize = 93;
 /// Routed experts in a layer.
 pub const EXPERTS: usize = 896;
-/// DraftLength of the residual stream.
+/// Width of the residual stream.
 pub const HIDDEN: usize = 7168;
-/// DraftLength of an expert's input and output.
+/// Width of an expert's input and output.
 pub const LATENT: usize = 3584;
-/// DraftLength inside an expert.
+/// Width inside an expert.
 pub const INNER: usize = 3072;
 /// Token ids.
 pub const VOCAB: usize = 163_840;

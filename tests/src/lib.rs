@@ -4,6 +4,7 @@ pub mod client;
 pub mod full_size;
 pub mod hub;
 mod program;
+pub mod random_k3;
 pub mod upstream;
 
 pub use program::{

@@ -1,6 +1,7 @@
 //! The arms of `cargo xtask bench` that need what the `deltafin` command does not offer: paced
 //! drives, prefetch turned off, and generation that ignores stop ids. Each prints one JSON object.
 
+mod agent;
 mod drafting;
 mod full_k3;
 mod long;
@@ -37,6 +38,8 @@ enum Probe {
     Known(drafting::Known),
     /// Times the first token of a second turn, with snapshots in a new folder inside WORK
     SecondTurn { model: PathBuf, work: PathBuf },
+    /// Runs an agent's session inside WORK, with a prefix cache that stands for this many GB of memory
+    Agent { work: PathBuf, memory_gb: f64 },
     /// Answers eight questions through paced drives
     Streams(serving::Streams),
     /// Generates many tokens, then reads as many as a prompt
@@ -82,6 +85,7 @@ fn main() -> Result<()> {
         Probe::Paced(args) => println!("{}", drafting::paced(args)?),
         Probe::Known(args) => println!("{}", drafting::known(&args)?),
         Probe::SecondTurn { model, work } => println!("{}", serving::second_turn(&model, &work)?),
+        Probe::Agent { work, memory_gb } => println!("{}", agent::run(&work, memory_gb * 1e9)?),
         Probe::Streams(args) => println!("{}", serving::streams(args)?),
     }
     Ok(())

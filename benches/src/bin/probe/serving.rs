@@ -40,9 +40,9 @@ pub(crate) struct Streams {
     expert_cache: u64,
 }
 
-struct Answer {
-    ids: Vec<u32>,
-    outcome: Outcome,
+pub(crate) struct Answer {
+    pub(crate) ids: Vec<u32>,
+    pub(crate) outcome: Outcome,
 }
 
 /// The template's own system message has today's date in it.
@@ -51,7 +51,7 @@ fn prompt(model: &Model, turns: &[Message]) -> Result<Prompt> {
     Ok(model.tokenizer()?.encode_chat(&ChatRequest::new(messages))?)
 }
 
-fn ask(engine: &Engine, prompts: &[Prompt], max_new: usize) -> Result<Vec<Answer>> {
+pub(crate) fn ask(engine: &Engine, prompts: &[Prompt], max_new: usize) -> Result<Vec<Answer>> {
     let submit = |prompt: &Prompt| {
         let request = Request::chat(prompt.clone()).settings(Settings::default().max_new(max_new));
         let (sender, events) = mpsc::channel();
