@@ -21,15 +21,15 @@ step() {
     case $1 in
     tests)
         "$bin/deltafin_kernels" gpu::
-        "$bin/model" gpu:: same_bits::threads same_bits::other same_bits::staged goldens::
+        "$bin/model" gpu:: same_bits::threads same_bits::other same_bits::staged long_passes:: goldens::
         "$bin/deltafin_model" dspark
-        "$bin/engine" snapshots:: prefixes::
+        "$bin/engine" snapshots:: prefixes:: sessions::
         "$bin/model" --ignored gpu::
         ;;
     sanitizer)
         local check=(compute-sanitizer --error-exitcode 1 --tool)
         "${check[@]}" memcheck "$bin/deltafin_kernels" gpu::tests
-        "${check[@]}" memcheck "$bin/model" gpu::cuts gpu::a_pass gpu::the_least
+        "${check[@]}" memcheck "$bin/model" gpu::cuts gpu::chunks gpu::a_pass gpu::the_least
         # Opening the GPU launches every kernel, so one small test covers them all. Copies to the
         # host take along the padding between a launch's outputs, which nothing writes or uses.
         for tool in racecheck synccheck "initcheck --check-api-memory-access no"; do
@@ -38,7 +38,7 @@ step() {
         ;;
     matmuls) { python3 "$here/baseline.py" && "$bin/gpu-bench" matmuls; } | tee "$out/$1.jsonl" ;;
     depth) "$bin/gpu-bench" depth '{"resident": true, "tokens": 12, "prompts": [512, 8192]}' | tee "$out/$1.jsonl" ;;
-    small-gpu) "$bin/gpu-bench" depth '{"vram": 23, "ram": 64, "tokens": 4}' | tee "$out/$1.jsonl" ;;
+    small-gpu) "$bin/gpu-bench" depth '{"vram": 23, "ram": 64, "tokens": 8, "prompts": [2000, 20000]}' | tee "$out/$1.jsonl" ;;
     cpu) "$bin/gpu-bench" depth '{"cpu": true, "ram": 64, "tokens": 4}' | tee "$out/$1.jsonl" ;;
     *) echo "there is no step $1" >&2 && exit 2 ;;
     esac

@@ -28,7 +28,14 @@ fn the_doctor_reports_drives_a_projection_and_the_next_command_without_the_netwo
     let (sandbox, mock) = (sandbox(), mock("test/tiny"));
     for model in ["tiny-k3", "tiny-granite-moe"] {
         let report = sandbox.run(&["doctor", "--model", &fixture(model)]).success().stdout;
-        for part in ["a checkpoint", "/s measured in", "a projection", "next:"] {
+        for part in [
+            "a checkpoint",
+            "/s measured in",
+            "500 tokens in",
+            "20,000 tokens",
+            "a projection",
+            "next:",
+        ] {
             assert_contains(&report, part);
         }
     }

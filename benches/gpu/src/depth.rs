@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use deltafin_cache::{CacheOptions, Delivery, ExpertCache, ExpertUse};
+use deltafin_engine::{Engine, Event, Request};
 use deltafin_kernels::{Backend, Gpu, Target};
 use deltafin_model::{Device, Feed, Model, Settings, Spine, Stats};
 use deltafin_tests::full_size::{EXPERTS, LAYERS};
@@ -38,7 +39,7 @@ pub(crate) struct Options {
     cpu: bool,
     /// Times a token whose experts are all on the GPU.
     resident: bool,
-    /// Lengths of prompts to time.
+    /// Lengths of prompts to time, one after another through the engine.
     prompts: Vec<usize>,
     /// Tokens to generate after a short prompt, with their experts streamed.
     tokens: usize,
@@ -99,8 +100,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if options.tokens > 0 {
         println!("{}", streaming(&model, &ids(SHORT_PROMPT), options.tokens, read_s)?);
     }
+    let engine = Engine::builder(&model).start()?;
     for &len in &options.prompts {
-        println!("{}", prompt(&model, &ids(len), read_s)?);
+        println!("{}", prompt(&engine, ids(len), read_s)?);
     }
     Ok(())
 }
@@ -142,20 +144,32 @@ fn resident(model: &Model, prompt: &[u32]) -> Result<Value> {
 }
 
 /// `read_s` is the time that the drives together need for one expert.
-fn prompt(model: &Model, ids: &[u32], read_s: f64) -> Result<Value> {
-    let mut session = model.session();
-    let mut generation = session.generate(ids, &Settings::default().max_new(1))?;
-    generation.next().transpose()?;
-    let stats = generation.stats();
+/// A few tokens follow the prompt, since the spine and the cache come back for them.
+fn prompt(engine: &Engine, ids: Vec<u32>, read_s: f64) -> Result<Value> {
+    let (len, settings) = (ids.len(), Settings::default().temperature(1.0).seed(1).max_new(5));
+    let (_ticket, events) =
+        engine.stream(Request::raw(ids).settings(settings).watch_tokens(false))?;
+    let mut after = Vec::new();
+    for event in events {
+        match event {
+            Event::TokenDetail(detail) => after.push(detail.stats),
+            Event::Failed(error) => return Err(error.into()),
+            _ => {}
+        }
+    }
+    let stats = after.first().context("no token was generated")?;
     let [needed_s, missed_s] =
         [stats.cache_hits + stats.cache_misses, stats.cache_misses].map(|n| n as f64 * read_s);
     Ok(json!({
-        "name": format!("prompt of {}", ids.len()),
+        "name": format!("prompt of {len}"),
         "first_token_s": stats.first_token_s,
         "tok_s": stats.prefill_tok_s,
         "one_read_of_needed_s": needed_s,
         "one_read_of_missed_s": missed_s,
         "passes": stats.passes,
+        "spine_read_gb": stats.prefill_spine_bytes as f64 / 1e9,
+        "next_tokens_s": after.windows(2).map(|pair| pair[1].elapsed_s - pair[0].elapsed_s).collect::<Vec<_>>(),
+        "gpu_shortages": engine.model().counters().gpu_shortages,
         "read_gb": stats.prefill_expert_bytes as f64 / 1e9,
         "guesses": [stats.prefetches_used, stats.prefetches],
         "time": stats.time,
@@ -188,6 +202,7 @@ fn streaming(model: &Model, prompt: &[u32], tokens: usize, read_s: f64) -> Resul
         "guesses": [total(|s| s.prefetches_used as f64), total(|s| s.prefetches as f64)],
         "share_waiting_for_drives": total(|s| s.time.expert_wait_s) / seconds,
         "share_with_first_drive_busy": total(|s| s.drives[0].busy_s) / seconds,
+        "gpu_shortages": model.counters().gpu_shortages,
         "share_in_experts": total(|s| s.time.experts_s) / seconds,
     }))
 }

@@ -10,7 +10,7 @@ use deltafin_io::{BLOCK, Slot};
 use crate::monitor::{Monitor, first_usage};
 use crate::planner::Planner;
 use crate::runtime::{Runtime, State};
-use crate::{CacheError, CacheOptions, CacheStats, ExpertSource, ExpertUse, Fetch, Usage};
+use crate::{CacheError, CacheOptions, CacheStats, Depth, ExpertSource, ExpertUse, Fetch, Usage};
 
 /// Fifty times K3's experts. The cache keeps about 50 bytes for each, cached or not.
 const MOST_EXPERTS: usize = 1 << 22;
@@ -41,11 +41,13 @@ impl ExpertCache {
 
         let slot_bytes =
             (source.slot_bytes() as u64).div_ceil(BLOCK as u64).max(1).saturating_mul(BLOCK as u64);
-        let capacity = (options.cache_bytes / slot_bytes).min(total as u64) as usize;
+        let [capacity, most] = [options.cache_bytes, options.most_bytes]
+            .map(|bytes| (bytes / slot_bytes).min(total as u64) as usize);
         let ring = options.read_slots.min(2 * total);
 
         let mut slots =
-            Slot::arena(slot_bytes as usize, capacity + ring).map_err(CacheError::resources)?;
+            Slot::arena(slot_bytes as usize, most + ring).map_err(CacheError::resources)?;
+        let further = slots.split_off(capacity + ring);
         let prefaulted = options.prefault && capacity < total;
         if prefaulted {
             Slot::touch_all(&mut slots);
@@ -53,7 +55,7 @@ impl ExpertCache {
 
         let (usage, usage_file) = first_usage(source.as_ref(), &options);
         let planner = Planner::new(usage, capacity, ring);
-        let runtime = Runtime::start(source, planner, slots);
+        let runtime = Runtime::start(source, planner, slots, further);
         let monitor = Monitor::start(runtime.clone(), slot_bytes, options.keep_free, usage_file);
         Ok(Self {
             runtime,
@@ -107,6 +109,15 @@ impl ExpertCache {
         }
     }
 
+    /// Says how much of the cache the pass that is about to run a layer may use for its own reads.
+    pub fn set_depth(&self, depth: Depth) {
+        let depth = match depth {
+            Depth::Keeping(layer) => self.index(layer).map_or(Depth::Cache, Depth::Keeping),
+            other => other,
+        };
+        self.runtime.update(|state| state.planner.set_depth(depth));
+    }
+
     /// Whether a prediction for this layer is worth working out: not where nearly everything is cached,
     /// nor, but for an occasional probe, where predictions have not been saving time.
     pub fn wants_prediction(&self, layer: usize) -> bool {
@@ -114,8 +125,8 @@ impl ExpertCache {
         self.prefetch && self.index(layer).is_some_and(wants)
     }
 
-    /// Changes the cache's size, up to the one that it was made with. Memory that it may no longer
-    /// use goes back to the system, at once or as soon as the experts in it are dropped.
+    /// Changes the cache's size, as far as it [may grow](CacheOptions::may_grow_to). Memory that it
+    /// may no longer use goes back to the system, at once or as soon as the experts in it are dropped.
     pub fn set_limit(&self, bytes: u64) {
         let limit = (bytes / self.slot_bytes).min(self.runtime.most_cached as u64) as usize;
         self.runtime.update(|state| {

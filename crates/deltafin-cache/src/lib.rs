@@ -28,7 +28,7 @@ pub use error::CacheError;
 pub use fetch::{Expert, ExpertMatrix, Fetch};
 pub use handle::ExpertCache;
 pub use options::CacheOptions;
-pub use request::{Delivery, ExpertUse};
+pub use request::{Delivery, Depth, ExpertUse};
 pub use source::{ExpertRead, ExpertSource, MatrixPlace, SourceError};
 pub use stats::CacheStats;
 pub use usage::{Usage, UsageError};

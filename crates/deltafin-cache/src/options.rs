@@ -11,6 +11,7 @@ const LEAST_FREE: u64 = 128 << 20;
 #[derive(Clone, Debug)]
 pub struct CacheOptions {
     pub(crate) cache_bytes: u64,
+    pub(crate) most_bytes: u64,
     pub(crate) read_slots: usize,
     pub(crate) keep_free: u64,
     pub(crate) usage_file: Option<PathBuf>,
@@ -29,6 +30,7 @@ impl CacheOptions {
     pub fn new(cache_bytes: u64, read_slots: usize) -> Self {
         Self {
             cache_bytes,
+            most_bytes: cache_bytes,
             read_slots,
             keep_free: (cache_bytes / 32).clamp(LEAST_FREE, 4 << 30),
             usage_file: None,
@@ -37,6 +39,12 @@ impl CacheOptions {
             prefetch: true,
             prefault: false,
         }
+    }
+
+    /// Lets the cache's [limit](crate::ExpertCache::set_limit) be raised to this many bytes.
+    #[must_use]
+    pub fn may_grow_to(self, bytes: u64) -> Self {
+        Self { most_bytes: bytes.max(self.cache_bytes), ..self }
     }
 
     /// Shrinks the cache while less than this much memory is [available](deltafin_sys::memory::available).

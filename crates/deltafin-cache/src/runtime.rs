@@ -48,17 +48,18 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
-    /// `slots` are the ring's and the cache's.
+    /// `slots` are the ring's and the cache's, and `further` those into which the cache may grow.
     pub(crate) fn start(
         source: Arc<dyn ExpertSource>,
         planner: Planner,
-
         mut slots: Vec<Slot>,
+        mut further: Vec<Slot>,
     ) -> Arc<Self> {
-        let (layers, experts, most_cached) =
-            (source.layers(), source.experts(), planner.capacity());
+        let (layers, experts, limit) = (source.layers(), source.experts(), planner.capacity());
+        let most_cached = limit + further.len();
         // Slots are taken from the end, and neighbours share huge pages.
         slots.reverse();
+        further.reverse();
         let state = State {
             planner,
             residents: vec![None; layers.len() * experts],
@@ -66,9 +67,9 @@ impl Runtime {
             jobs: HashMap::new(),
             downloads: Downloads::default(),
             waited: Duration::ZERO,
-            limit: most_cached,
+            limit,
             warm: slots,
-            cold: Vec::new(),
+            cold: further,
         };
         Arc::new_cyclic(|this| Self {
             state: Mutex::new(state),

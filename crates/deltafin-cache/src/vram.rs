@@ -10,17 +10,9 @@ use parking_lot::Mutex;
 use crate::policy::Policy;
 use crate::{ExpertUse, Usage};
 
-/// The cache gives way in steps of this many slots, since each change waits for the GPU.
-const STEP: usize = 16;
-/// Gaps in the GPU's memory of up to this many bytes are left to the plan's margin.
-const SMALL_GAPS: u64 = 128 << 20;
-
 /// Experts in VRAM. A `T` is one expert's weights there, which stay for as long as any clone does.
 pub struct VramCache<T> {
     layers: Range<usize>,
-    slot_bytes: u64,
-    /// Its slots when nothing else needs the memory.
-    most: usize,
     state: Mutex<State<T>>,
 }
 
@@ -28,8 +20,9 @@ struct State<T> {
     layers: Vec<Layer<T>>,
     policy: Policy,
     experts: usize,
-    /// The slots that it is allowed, those of them that gaps leave, and those that are lent.
-    limit: usize,
+    /// The most experts that it holds, however much room there is.
+    most: usize,
+    /// The slots that there is room for, and those of them that are lent.
     slots: usize,
     lent: usize,
     hits: u64,
@@ -42,59 +35,38 @@ struct Layer<T> {
 }
 
 impl<T: Clone> VramCache<T> {
-    /// A cache of at most `bytes` for `experts` in each of `layers`.
-    pub fn new(layers: Range<usize>, experts: usize, slot_bytes: u64, bytes: u64) -> Self {
-        let most = (bytes / slot_bytes) as usize;
+    /// A cache for up to `most` of the `experts` in each of `layers`. It has no slots yet.
+    pub fn new(layers: Range<usize>, experts: usize, most: usize) -> Self {
         let state = State {
             layers: layers.clone().map(|_| Layer { held: BTreeMap::new(), missed: true }).collect(),
             policy: Policy::new(Usage::new(layers.clone(), experts)),
             experts,
-            limit: most,
-            slots: most,
+            most,
+            slots: 0,
             lent: 0,
             hits: 0,
         };
-        Self { layers, slot_bytes, most, state: Mutex::new(state) }
+        Self { layers, state: Mutex::new(state) }
     }
 
-    /// Makes room for other things, which are mostly larger than an expert and could not use the gaps
-    /// that evicting the weakest would leave. So those at the highest `address` go, and then more of
-    /// them for the bytes that are still `stranded`.
-    pub fn set_limit(&self, bytes: u64, address: impl Fn(&T) -> u64, stranded: impl Fn() -> u64) {
-        let short = self.most.saturating_sub((bytes / self.slot_bytes) as usize);
-        let (limit, mut state) =
-            (self.most.saturating_sub(short.next_multiple_of(STEP)), self.state.lock());
-        if limit == state.limit {
-            return;
+    /// Gives it room for `slots` experts. Those that lie in memory which `is_needed` go first, and then
+    /// the weakest.
+    pub fn set_slots(&self, slots: usize, is_needed: impl Fn(&T) -> bool) {
+        let mut state = self.state.lock();
+        state.slots = slots;
+        for layer in &mut state.layers {
+            layer.held.retain(|_, weights| !is_needed(weights));
         }
-        (state.limit, state.slots) = (limit, limit);
-        let mut held = Vec::new();
-        for (index, layer) in state.layers.iter().enumerate() {
-            held.extend(layer.held.iter().map(|(&id, weights)| (address(weights), index, id)));
-        }
-        held.sort_unstable();
-        loop {
-            for (_, index, id) in held.split_off(state.slots.min(held.len())) {
-                state.layers[index].held.remove(&id);
-            }
-            let gaps = stranded().saturating_sub(SMALL_GAPS).div_ceil(self.slot_bytes) as usize;
-            // At rest, experts themselves fill the gaps.
-            state.slots = if limit == self.most { limit } else { limit.saturating_sub(gaps) };
-            if held.len() <= state.slots {
-                return;
-            }
-        }
+        state.trim();
     }
 
-    /// Empties up to `slots`, and no more than half of all, until they are [taken
-    /// back](Self::take_back). Returns how many.
+    /// Sets up to `slots` aside, and no more than half of all, until they are [taken
+    /// back](Self::take_back). Returns how many. Experts go only where too few slots are empty.
     pub fn lend(&self, slots: usize) -> usize {
         let mut state = self.state.lock();
         let slots = slots.min((state.slots / 2).saturating_sub(state.lent));
         state.lent += slots;
-        while state.held() > state.room() {
-            state.evict_from_fullest();
-        }
+        state.trim();
         slots
     }
 
@@ -156,7 +128,13 @@ impl<T: Clone> VramCache<T> {
 
 impl<T> State<T> {
     fn room(&self) -> usize {
-        self.slots.saturating_sub(self.lent)
+        self.slots.saturating_sub(self.lent).min(self.most)
+    }
+
+    fn trim(&mut self) {
+        for _ in self.room()..self.held() {
+            self.evict_from_fullest();
+        }
     }
 
     fn held(&self) -> usize {
@@ -186,7 +164,7 @@ impl<T> State<T> {
 mod tests {
     use super::*;
 
-    /// Requests experts as a token would, and returns those that were here. An id is its address.
+    /// Requests experts as a token would, and returns those that were here. An id stands for its weights.
     fn visit(cache: &VramCache<u64>, layer: usize, experts: &[usize]) -> Vec<u32> {
         let mut wanted = experts.iter().map(|&expert| ExpertUse { expert, rows: 1 }).collect();
         let found = cache.take(layer, &mut wanted);
@@ -205,7 +183,8 @@ mod tests {
 
     #[test]
     fn the_often_used_stay_through_one_off_requests_and_a_loan() {
-        let cache = VramCache::new(1..3, 20, 10, 40);
+        let cache = VramCache::new(1..3, 20, 40);
+        cache.set_slots(4, |_| false);
         assert!(visit(&cache, 1, &[3, 4]).is_empty() && cache.missed(1));
         assert!(visit(&cache, 1, &[3, 4]) == [3, 4] && !cache.missed(1));
         (10..20).for_each(|rare| assert_eq!(visit(&cache, 1, &[4, rare]), [4]));
@@ -218,17 +197,25 @@ mod tests {
     }
 
     #[test]
-    fn a_smaller_limit_frees_neighbours_and_pays_for_gaps_and_the_shares_even_out_again() {
-        let cache = VramCache::new(0..2, 64, 10, 640);
+    fn a_loan_takes_empty_slots_before_any_expert() {
+        let cache = VramCache::new(0..1, 20, 20);
+        cache.set_slots(100, |_| false);
+        visit(&cache, 0, &ids(0..20));
+        assert_eq!((cache.lend(50), held(&cache)), (50, vec![ids(0..20)]));
+    }
+
+    #[test]
+    fn fewer_slots_free_the_memory_that_is_needed_and_the_shares_even_out_again() {
+        let cache = VramCache::new(0..2, 64, 64);
+        cache.set_slots(64, |_| false);
         visit(&cache, 0, &ids(0..32));
         visit(&cache, 1, &ids(32..64));
-        cache.set_limit(630, |&address| address, || SMALL_GAPS + 35);
+        cache.set_slots(44, |&slot| slot >= 44);
         assert_eq!(held(&cache), [ids(0..32), ids(32..44)]);
-        cache.set_limit(480, |_| unreachable!(), || unreachable!());
 
         visit(&cache, 1, &ids(32..64));
         assert_eq!(held(&cache).iter().map(Vec::len).collect::<Vec<_>>(), [22, 22]);
-        cache.set_limit(0, |&address| address, || 0);
+        cache.set_slots(0, |_| false);
         assert!(visit(&cache, 0, &[4]).is_empty() && visit(&cache, 0, &[4]).is_empty());
     }
 }

@@ -28,7 +28,7 @@ pub(crate) struct DraftArgs {
     #[arg(long, value_name = "DIR")]
     pub(crate) draft_model: Option<PathBuf>,
 
-    /// The most draft tokens that one pass verifies [default: 63]
+    /// The most draft tokens that one pass verifies [default: 191]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_DRAFT as i64))]
     pub(crate) draft_max: Option<u8>,
 }

@@ -42,7 +42,7 @@ pub(crate) struct EngineArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(crate) vram: Option<u64>,
 
-    /// Keep memory for this many tokens, even if more of the spine must be streamed
+    /// Keep memory for this many tokens from the start, instead of taking it from the spine when needed
     #[arg(long, value_name = "TOKENS")]
     pub(crate) context: Option<usize>,
 

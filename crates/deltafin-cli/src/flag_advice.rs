@@ -29,7 +29,7 @@ pub(crate) fn with_spine_flag(plan: &deltafin_model::Plan) -> String {
     plan.to_string().replace("(lossy)", "(lossy; `--spine bf16` keeps the released weights)")
 }
 
-const CONTEXT: &str = "see `--context` and `--ram`";
+const CONTEXT: &str = "see `--ram` and `--vram`";
 
 /// For the server's errors, by their codes.
 pub(crate) const SERVER: [(&str, &str); 5] = [

@@ -27,6 +27,10 @@ pub(crate) struct PrefixArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     prefix_cache_disk: Option<u64>,
 
+    /// The most that is written there in a day, to spare the drive [default: 100G]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    prefix_cache_writes: Option<u64>,
+
     /// Where they are written [default: snapshots in Deltafin's data folder]
     #[arg(long, value_name = "DIR")]
     prefix_cache_dir: Option<PathBuf>,
@@ -63,6 +67,9 @@ impl EngineArgs {
         let mut builder = Engine::builder(&model).queue(queue).drafters(drafters);
         if let Some(bytes) = prefix.prefix_cache {
             builder = builder.prefix_cache(bytes);
+        }
+        if let Some(bytes) = prefix.prefix_cache_writes {
+            builder = builder.prefix_cache_writes(bytes);
         }
         match prefix.disk() {
             _ if prefix.prefix_cache_disk == Some(0) => {}

@@ -7,7 +7,8 @@ use deltafin_model::{Model, Output, Pass, Result};
 use deltafin_spec::Speculation;
 
 use crate::client::OutputSink;
-use crate::{Event, Outcome, Request, Token, TokenDetail, logprobs};
+use crate::prefix::{Position, Snapshot, Text};
+use crate::{Error, Event, Outcome, Request, Token, TokenDetail, logprobs, positions};
 
 /// No snapshot is taken within this many tokens after another: an answer's last leaves out the stop id.
 const NEAR: usize = 2;
@@ -17,7 +18,7 @@ pub(crate) struct ValidatedRequest {
     state: RequestState,
     options: OutputOptions,
     prediction: Vec<u32>,
-    snapshot_positions: Vec<usize>,
+    message_ends: Vec<usize>,
 }
 
 /// What is reported besides the tokens.
@@ -34,27 +35,40 @@ pub(crate) struct Job {
     pub(crate) state: RequestState,
     options: OutputOptions,
     prediction: Vec<u32>,
-    /// The lengths within the prompt that deserve a snapshot, best first.
-    snapshot_positions: Vec<usize>,
+    message_ends: Vec<usize>,
+    /// The positions within the prompt that deserve a snapshot, best first.
+    positions: Vec<Position>,
     /// Without drafters while it is in the queue.
     pub(crate) speculation: Speculation,
-    pub(crate) snapshots: PassSnapshots,
+    /// The latest positions that its sequence can go back to, ascending.
+    pub(crate) snapshots: Vec<Snapshot>,
+    pub(crate) pass_snapshots: PassSnapshots,
     /// The job whose snapshot it has waited for.
     pub(crate) leader: Option<(u64, usize)>,
 }
 
-/// The lengths at which a pass saves the state, ascending, and the memory for that.
+/// The positions at which a pass saves the state, ascending, and the memory for that.
 #[derive(Default)]
 pub(crate) struct PassSnapshots {
-    pub(crate) lengths: Vec<usize>,
-    pub(crate) _memory: Option<Lease>,
+    pub(crate) positions: Vec<Position>,
+    pub(crate) memory: Option<Lease>,
 }
 
 /// What a job that has ended leaves behind.
 pub(crate) struct FinishedJob {
     pub(crate) state: RequestState,
     pub(crate) speculation: Speculation,
-    pub(crate) snapshots: PassSnapshots,
+    pub(crate) snapshots: Vec<Snapshot>,
+    pub(crate) pass_snapshots: PassSnapshots,
+}
+
+/// What the prefix cache needs of a job. `None` if it has computed nothing, or is in a pass.
+pub(crate) fn text_of<'a>(
+    state: &'a RequestState,
+    speculation: &'a mut Speculation,
+) -> Option<Text<'a>> {
+    let sequence = state.sequence().filter(|sequence| !sequence.is_empty())?;
+    Some(Text { input: state.input(), sequence, drafter: speculation.state().map(|state| &*state) })
 }
 
 impl ValidatedRequest {
@@ -66,8 +80,8 @@ impl ValidatedRequest {
             chat.as_ref(),
             &request.settings.for_choice(choice),
         )?;
-        let snapshot_positions = match chat {
-            Some(prompt) => by_worth(prompt.boundaries()),
+        let message_ends = match chat {
+            Some(prompt) => prompt.boundaries().to_vec(),
             // A text that goes on may spell its last token anew.
             None => vec![state.tokens().len() - 1],
         };
@@ -75,47 +89,40 @@ impl ValidatedRequest {
             state: state.constrained(request.constraint.clone()),
             options: OutputOptions { logprobs, watches_layers, watches_logits },
             prediction: request.prediction.clone(),
-            snapshot_positions,
+            message_ends,
         })
     }
 }
 
-/// The ends of messages, those first from which a later prompt is likeliest to go on: the last two
-/// for the next turn and an edit, the first two for a shared system prompt, then the latest.
-fn by_worth(boundaries: &[usize]) -> Vec<usize> {
-    let (earlier, last) = boundaries.split_at(boundaries.len().saturating_sub(2));
-    let (first, middle) = earlier.split_at(earlier.len().min(2));
-    last.iter().rev().chain(first).chain(middle.iter().rev()).copied().collect()
-}
-
 impl Job {
     pub(crate) fn new(number: u64, request: ValidatedRequest, output: OutputSink) -> Self {
-        let ValidatedRequest { state, options, prediction, snapshot_positions } = request;
+        let ValidatedRequest { state, options, prediction, message_ends } = request;
         Self {
             age: (number, output.choice),
             output,
             state,
             options,
             prediction,
-            snapshot_positions,
+            message_ends,
+            positions: Vec::new(),
             speculation: Speculation::default(),
-            snapshots: PassSnapshots::default(),
+            snapshots: Vec::new(),
+            pass_snapshots: PassSnapshots::default(),
             leader: None,
         }
     }
 
-    /// The lengths within the prompt that deserve a snapshot and are still to come, best first.
-    pub(crate) fn snapshot_positions(&self) -> impl Iterator<Item = usize> {
+    /// The positions within the prompt that deserve a snapshot and are still to come, best first.
+    pub(crate) fn snapshot_positions(&self) -> impl Iterator<Item = Position> {
         let near = if self.state.computed() > 0 { NEAR } else { 0 };
         let ahead = self.state.computed() + near + 1..self.state.tokens().len();
-        self.snapshot_positions.iter().copied().filter(move |len| ahead.contains(len))
+        self.positions.iter().copied().filter(move |at| ahead.contains(&at.len))
     }
 
-    /// Ranks it just after the end of the last message.
-    pub(crate) fn add_snapshot_position(&mut self, len: usize) {
-        if !self.snapshot_positions.contains(&len) {
-            self.snapshot_positions.insert(self.snapshot_positions.len().min(1), len);
-        }
+    /// Ranks the positions after the first `start`. The prompt parts from an earlier one at `parting`,
+    /// where a third may well part too.
+    pub(crate) fn plan_snapshots(&mut self, start: usize, parting: usize) {
+        self.positions = positions::by_worth(&self.message_ends, start, parting);
     }
 
     /// Leaves the queue, with its sequence and its drafters' states in place.
@@ -173,7 +180,7 @@ impl Job {
 
     /// Sends the last event, and gives the drafters back to their `owner`.
     pub(crate) fn finish(self, owner: &mut Speculation) -> FinishedJob {
-        let Self { output, mut state, mut speculation, snapshots, .. } = self;
+        let Self { output, mut state, mut speculation, snapshots, pass_snapshots, .. } = self;
         let ending = state.finish();
         let outcome = Outcome {
             reason: ending.reason,
@@ -186,16 +193,15 @@ impl Job {
         let choice = output.choice;
         output.finish(Event::Finished { choice, text: ending.text, outcome: Box::new(outcome) });
         owner.take_back(&mut speculation);
-        FinishedJob { state, speculation, snapshots }
+        FinishedJob { state, speculation, snapshots, pass_snapshots }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_ends_of_a_conversation_come_before_its_middle() {
-        assert_eq!(super::by_worth(&[1, 2, 3, 4, 5, 6, 7]), [7, 6, 1, 2, 5, 4, 3]);
-        assert_eq!(super::by_worth(&[1, 2, 3]), [3, 2, 1]);
-        assert!(super::by_worth(&[]).is_empty());
+    /// The same with a failure for the last event.
+    pub(crate) fn fail(self, error: Error, owner: &mut Speculation) -> FinishedJob {
+        let Self { mut output, mut state, mut speculation, snapshots, pass_snapshots, .. } = self;
+        state.finish();
+        output.fail(error);
+        owner.take_back(&mut speculation);
+        FinishedJob { state, speculation, snapshots, pass_snapshots }
     }
 }

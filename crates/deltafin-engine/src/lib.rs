@@ -24,14 +24,13 @@
 
 mod builder;
 mod client;
-
 mod engine;
 mod error;
 mod event;
 mod job;
 mod logprobs;
+mod positions;
 mod prefix;
-
 mod request;
 mod scheduler;
 mod status;

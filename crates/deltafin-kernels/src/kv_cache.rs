@@ -23,6 +23,8 @@ pub struct KvCache {
     /// In their place on a GPU.
     pub(crate) entries: Option<Entries>,
     pub(crate) len: usize,
+    /// The positions that it is about to have.
+    pub(crate) expected: usize,
     pub(crate) groups: usize,
     pub(crate) key_width: usize,
     pub(crate) value_start: usize,
@@ -53,6 +55,7 @@ impl KvCache {
             pages: Vec::new(),
             entries: None,
             len: 0,
+            expected: 0,
             groups,
             key_width,
             value_start,
@@ -71,9 +74,14 @@ impl KvCache {
         self.groups * self.stride * size_of::<f32>()
     }
 
+    /// Has a GPU make room for `positions` at the next append, and not step by step.
+    pub fn expect(&mut self, positions: usize) {
+        self.expected = positions;
+    }
+
     /// Forgets all but the first `len` positions.
     pub fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
+        (self.len, self.expected) = (self.len.min(len), 0);
         self.pages.truncate(self.len.div_ceil(PAGE));
         // A GPU's tensor keeps its room, which the next append gives up if it is too much.
         self.entries.take_if(|_| len == 0);

@@ -14,6 +14,7 @@
 mod attention;
 mod backend;
 mod buffer;
+mod carry;
 mod gpu;
 mod kda;
 mod kv_cache;
@@ -33,7 +34,7 @@ mod simd;
 mod vector;
 
 pub use backend::Backend;
-pub use gpu::{DeviceWeights, Fence, Gpu, RegisteredMemory, Target};
+pub use gpu::{DeviceWeights, Fence, Gpu, Reclaim, RegisteredMemory, Target, VramSlot, VramSlots};
 pub use kda::{KdaInput, KdaState, KdaWeights};
 pub use kv_cache::KvCache;
 pub use math::Activation;

@@ -137,7 +137,7 @@ impl Backend {
                 (out[dim / 2 + pair], out[pair]) = libm::sincosf(positions[row] as f32 * speed);
             }
         });
-        Tensor::from_vec(out, (positions.len(), dim), self.device())
+        self.upload(out, dim)
     }
 
     /// Rotary positions: turns each pair `(i, i + dim/2)` of each head.

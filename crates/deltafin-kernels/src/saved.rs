@@ -44,15 +44,8 @@ impl Saved {
 
     fn download(ops: &Backend, tensor: &Tensor, len: usize) -> Result<Self> {
         // Copied first, because reading a view downloads all that lies behind it.
-        let rows = ops.take_turn(|| ops.read(&tensor.force_contiguous()?))?;
-        Ok(Self::padded(&rows.concat(), len))
+        Ok(Self::padded(&ops.download(&ops.copy(tensor)?)?, len))
     }
-}
-
-fn upload(ops: &Backend, parts: &[&Saved], width: usize) -> Result<Tensor> {
-    let floats = parts.iter().map(|part| part.floats()).collect::<Vec<_>>().concat();
-    let rows = floats.len() / width;
-    ops.take_turn(|| Tensor::from_vec(floats, (rows, width), ops.device()))
 }
 
 impl KvCache {
@@ -74,10 +67,13 @@ impl KvCache {
         ensure!(pages.len() == len.div_ceil(PAGE));
         ensure!(pages.iter().all(|page| page.len == PAGE * each));
         self.truncate(0);
-        if ops.gpu.is_none() {
-            self.pages = pages.iter().map(|page| Arc::clone(&page.values)).collect();
-        } else if len > 0 {
-            self.entries = Some(Arc::new(upload(ops, pages, each)?));
+        match &ops.gpu {
+            None => self.pages = pages.iter().map(|page| Arc::clone(&page.values)).collect(),
+            Some(gpu) if len > 0 => {
+                let floats = pages.iter().map(|page| page.floats()).collect::<Vec<_>>().concat();
+                self.entries = Some(Arc::new(gpu.upload_lasting(&floats, each)?));
+            }
+            Some(_) => {}
         }
         self.len = len;
         Ok(())
@@ -98,8 +94,11 @@ impl KdaState {
     /// The state that was saved.
     pub fn restore(ops: &Backend, weights: &KdaWeights, saved: &Saved) -> Result<Self> {
         ensure!(size_of_val(saved.floats()) == weights.state_bytes());
-        Ok(match ops.gpu {
-            Some(_) => Self { tensor: Some(upload(ops, &[saved], saved.len)?), ..Self::default() },
+        Ok(match &ops.gpu {
+            Some(gpu) => Self {
+                tensor: Some(gpu.upload_lasting(saved.floats(), saved.len)?),
+                ..Self::default()
+            },
             None => Self { values: Aligned::clone(&saved.values), tensor: None },
         })
     }

@@ -30,7 +30,8 @@ pub(crate) fn copy_once<'a>(
     if let Some(copy) = copy.get() {
         return Ok(copy);
     }
-    let tensor = Tensor::from_vec(values(), (1, ()), gpu.device())?;
+    let values = values();
+    let tensor = gpu.upload_lasting(&values, values.len())?;
     Ok(copy.get_or_init(|| tensor))
 }
 

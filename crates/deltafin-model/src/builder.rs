@@ -18,10 +18,11 @@ use crate::exec::experts::discrete::DiscreteExperts;
 use crate::exec::experts::host::HostExperts;
 use crate::exec::experts::unified::UnifiedExperts;
 use crate::exec::model::Inner;
+use crate::exec::sharing::Budgets;
 use crate::exec::snapshot;
-use crate::exec::spine::{LOADERS, SpineMemory};
-use crate::memory::budget::Budget;
+use crate::exec::spine::{Cuts, LOADERS, SpineMemory};
 use crate::memory::plan::{ExpertSizes, Requirements};
+use crate::memory::vram::Vram;
 use crate::{Device, Error, Family, Model, Plan, Result, Spine};
 
 const MAX_THREADS: usize = 1024;
@@ -35,7 +36,7 @@ const BYTES_PER_THREAD: u64 = 1 << 20;
 const TOKENIZER_BYTES_PER_ID: u64 = 800;
 /// The most that one loader holds besides the matrix that it fills.
 const BYTES_PER_LOADER: u64 = 16 << 20;
-/// What a GPU's driver and libraries take of RAM.
+/// What CUDA's driver and libraries take of RAM.
 const GPU_PROCESS_BYTES: u64 = 1 << 30;
 const SLOT_ALIGNMENT: u64 = 4096;
 
@@ -148,8 +149,8 @@ impl<'a> Builder<'a> {
         Self { expert_cache, ..self }
     }
 
-    /// Sets memory aside for a prompt of this many tokens and an answer, even if more of the spine
-    /// must then be streamed.
+    /// Sets memory aside for this many tokens from the start. Without it, the spine gives way to them
+    /// when they come, and is loaded again afterwards.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: tokens, ..self }
     }
@@ -188,7 +189,13 @@ impl<'a> Builder<'a> {
 
     /// Checks the model and plans its memory without loading it, as if `available` bytes were usable.
     pub fn plan_for(self, available: u64) -> Result<Plan> {
-        Ok(self.prepare(self.open_weights()?, available)?.plan)
+        Ok(self.prepare(self.open_weights()?, available, None)?.plan)
+    }
+
+    /// The same for a GPU that is not at hand, with `vram` or else sharing the RAM.
+    #[doc(hidden)]
+    pub fn plan_for_gpu(self, available: u64, vram: Option<Vram>) -> Result<Plan> {
+        Ok(self.prepare(self.open_weights()?, available, Some(vram))?.plan)
     }
 
     /// Opens the model.
@@ -196,7 +203,7 @@ impl<'a> Builder<'a> {
         let weights = self.open_weights()?;
         let fingerprint = weights.fingerprint()?;
         let Prepared { gpu, family, config, graph, catalog, encoding, source, plan } =
-            self.prepare(weights, deltafin_sys::memory::usable())?;
+            self.prepare(weights, deltafin_sys::memory::usable(), None)?;
         let meta_dir = catalog.weights.meta_dir().to_owned();
         let open = || Tokenizer::exists(&meta_dir).then(|| Tokenizer::open(&meta_dir));
         let tokenizer = self.tokenizer.map(Ok).or_else(open).transpose()?;
@@ -209,19 +216,20 @@ impl<'a> Builder<'a> {
             );
         }
 
+        let cuts = (&plan.order[..], Cuts::planned(&plan));
         let spine =
-            SpineMemory::load(catalog, encoding, &plan.residency, gpu.clone(), self.on_progress)?;
-        let options =
-            (self.tune_cache)(CacheOptions::new(plan.expert_cache, plan.read_slots).prefault());
-        let (experts, ram, working) =
+            Arc::new(SpineMemory::load(catalog, encoding, cuts, gpu.clone(), self.on_progress)?);
+        let options = CacheOptions::new(plan.expert_cache, plan.read_slots);
+        let options = (self.tune_cache)(options.may_grow_to(plan.largest_cache).prefault());
+        let (experts, discrete) =
             open_experts(source, options, gpu.as_ref(), &plan, graph.shape().top_k)?;
+        let budgets = Budgets::new(&plan, &spine, experts.clone(), discrete, gpu.as_ref());
         let ops = gpu.map_or_else(|| Backend::cpu(Isa::best(), plan.threads), Backend::on);
         let ops = ops.map_err(Error::Thread)?;
         Ok(Model(Arc::new(Inner {
             fingerprint: snapshot::fingerprint(&fingerprint, &plan, &ops),
             ops,
-            working,
-            ram,
+            budgets,
             experts,
             family,
             graph,
@@ -237,7 +245,13 @@ impl<'a> Builder<'a> {
         Ok(self.weights.clone().map_or_else(|| Weights::open(&self.dir, &self.storage), Ok)?)
     }
 
-    fn prepare(&self, weights: Weights, available: u64) -> Result<Prepared> {
+    /// With `absent_gpu` it opens no device, and plans for that one.
+    fn prepare(
+        &self,
+        weights: Weights,
+        available: u64,
+        absent_gpu: Option<Option<Vram>>,
+    ) -> Result<Prepared> {
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = self.threads.unwrap_or(processors.min(MAX_THREADS));
         if !(1..=MAX_THREADS).contains(&threads) {
@@ -265,6 +279,7 @@ impl<'a> Builder<'a> {
         let experts =
             shape.experts.as_ref().zip(source.as_ref()).map(|(spec, source)| ExpertSizes {
                 count: spec.count() as u64,
+                per_layer: spec.experts() as u64,
                 top_k: shape.top_k,
                 bytes: spec.expert_bytes() as u64,
                 slot_bytes: slot_bytes(&**source),
@@ -280,6 +295,7 @@ impl<'a> Builder<'a> {
                 + catalog.vector_bytes,
             loading: LOADERS as u64 * released().max().unwrap_or(0).min(BYTES_PER_LOADER),
             experts: experts.unwrap_or_default(),
+            attention_flops: shape.attention_flops as u64,
             max_positions: shape.common.max_positions,
             context: self.context,
             set_aside: self.set_aside,
@@ -293,6 +309,20 @@ impl<'a> Builder<'a> {
             let plan = |needs| self.plan_on(device, needs, &*graph, catalog.vector_bytes);
             plan(needs).or_else(|_| plan(Requirements { set_aside: 0, ..needs }))
         };
+        if let Some(vram) = absent_gpu {
+            let needs = Requirements { processor: "a GPU", costs: graph.costs(true), ..needs };
+            let plan = plan_on_gpu(needs, vram, u64::MAX, catalog.vector_bytes)?;
+            return Ok(Prepared {
+                gpu: None,
+                family,
+                config,
+                graph,
+                catalog,
+                encoding,
+                source,
+                plan,
+            });
+        }
         let (gpu, plan) = match self.device.gpu().map(plan_on) {
             Some(Err(error)) if self.device == Device::Auto => {
                 tracing::warn!("computing on the CPU, since the GPU cannot be used: {error}");
@@ -314,29 +344,41 @@ impl<'a> Builder<'a> {
     ) -> Result<(Option<Gpu>, Plan)> {
         let Some(gpu) = device.open()? else { return Ok((None, needs.plan()?)) };
         let (costs, free) = (graph.costs(true), gpu.free_memory()?);
-        let mut needs = Requirements { device, processor: gpu.name(), costs, ..needs };
-        let plan = if gpu.shares_memory() {
-            needs.overhead += vector_bytes;
-            let mut plan = Requirements { budget: needs.budget.min(free), ..needs }.plan()?;
-            plan.beyond_gpu_limit = needs.budget - plan.budget;
-            plan
-        } else {
-            // A matrix passes through RAM whole on its way to the GPU.
-            let mut sizes: Vec<_> = needs.entries.iter().map(|e| e.bytes(needs.encoding)).collect();
-            sizes.sort_unstable();
-            needs.loading += sizes.iter().rev().take(LOADERS).sum::<u64>();
-            needs.overhead += GPU_PROCESS_BYTES;
-            let experts = graph.shape().experts.as_ref().map_or(0, |spec| spec.experts());
-            needs.plan_with_vram(self.vram.min(free), vector_bytes, experts as u64)?
-        };
+        let needs = Requirements { device, processor: gpu.name(), costs, ..needs };
+        let vram =
+            Vram { bytes: self.vram.min(free), granule: gpu.granule(), margin: gpu.margin() };
+        let plan = plan_on_gpu(needs, (!gpu.shares_memory()).then_some(vram), free, vector_bytes)?;
         Ok((Some(gpu), plan))
     }
 }
 
-/// The experts, the budget of RAM, and that of the memory in which the model computes.
-type Opened = (Option<Arc<dyn Experts>>, Arc<Budget>, Arc<Budget>);
+/// A GPU without `vram` can keep `resident` bytes of RAM resident.
+fn plan_on_gpu(
+    mut needs: Requirements<'_>,
+    vram: Option<Vram>,
+    resident: u64,
+    vector_bytes: u64,
+) -> Result<Plan> {
+    if vram.is_some() || matches!(needs.device, Device::Cuda(_)) {
+        needs.overhead += GPU_PROCESS_BYTES;
+    }
+    let Some(vram) = vram else {
+        needs.overhead += vector_bytes;
+        let mut plan = Requirements { budget: needs.budget.min(resident), ..needs }.plan()?;
+        plan.beyond_gpu_limit = needs.budget - plan.budget;
+        return Ok(plan);
+    };
+    // A matrix passes through RAM whole on its way to the GPU.
+    let mut sizes: Vec<_> = needs.entries.iter().map(|entry| entry.bytes(needs.encoding)).collect();
+    sizes.sort_unstable();
+    needs.loading += sizes.iter().rev().take(LOADERS).sum::<u64>();
+    needs.plan_with_vram(vram, vector_bytes)
+}
 
-/// Chooses how experts are computed, and ties each tier of their cache to the budget of its memory.
+/// The experts, and the same again if they are on a GPU with memory of its own.
+type Opened = (Option<Arc<dyn Experts>>, Option<Arc<DiscreteExperts>>);
+
+/// Chooses how experts are computed.
 fn open_experts(
     source: Option<Arc<dyn ExpertSource>>,
     options: CacheOptions,
@@ -344,36 +386,18 @@ fn open_experts(
     plan: &Plan,
     top_k: usize,
 ) -> Result<Opened> {
-    let (mut experts, mut discrete) = (None::<Arc<dyn Experts>>, None);
-    if let Some(source) = source {
-        let cache = ExpertCache::new(source.clone(), options)?;
-        experts = Some(match (gpu.cloned(), &plan.vram) {
-            (None, _) => Arc::new(HostExperts(cache)),
-            (Some(gpu), None) => Arc::new(UnifiedExperts { cache, gpu }),
-            (Some(gpu), Some(vram)) => {
-                let tier = VramCache::new(
-                    source.layers(),
-                    source.experts(),
-                    slot_bytes(&*source),
-                    vram.expert_cache,
-                );
-                discrete.insert(Arc::new(DiscreteExperts::new(cache, tier, gpu, top_k))).clone()
-            }
-        });
-    }
-    let in_ram = experts.clone();
-    let ram = Budget::new(plan.ram(), move |bytes| {
-        if let Some(experts) = &in_ram {
-            experts.cache().set_limit(bytes);
+    let Some(source) = source else { return Ok((None, None)) };
+    let cache = ExpertCache::new(source.clone(), options)?;
+    Ok(match (gpu.cloned(), &plan.vram) {
+        (None, _) => (Some(Arc::new(HostExperts(cache))), None),
+        (Some(gpu), None) => (Some(Arc::new(UnifiedExperts { cache, gpu })), None),
+        (Some(gpu), Some(vram)) => {
+            let most = (vram.expert_cache / vram.slots.cost) as usize;
+            let tier = VramCache::new(source.layers(), source.experts(), most);
+            let experts = Arc::new(DiscreteExperts::new(cache, tier, vram.slots, gpu, top_k));
+            (Some(experts.clone()), Some(experts))
         }
-    });
-    let Some(vram) = &plan.vram else { return Ok((experts, ram.clone(), ram)) };
-    let vram = Budget::new(vram.division(), move |bytes| {
-        if let Some(experts) = &discrete {
-            experts.limit_vram(bytes);
-        }
-    });
-    Ok((experts, ram, vram))
+    })
 }
 
 fn slot_bytes(source: &dyn ExpertSource) -> u64 {

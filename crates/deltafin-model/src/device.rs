@@ -17,9 +17,13 @@ pub enum Device {
     Metal,
     /// An NVIDIA GPU, by its number. It needs the `cuda` feature.
     Cuda(usize),
-    /// For tests: the Metal kernels on the processor, with memory shared or not.
+    /// For tests: the same, treated as an integrated GPU.
+    #[cfg(feature = "cuda")]
+    #[doc(hidden)]
+    CudaInPlace(usize),
+    /// For tests: the Metal kernels on the processor, with memory shared or not, and of this size.
     #[cfg(feature = "host-run")]
-    HostRun(bool),
+    HostRun(bool, u64),
 }
 
 impl Device {
@@ -45,7 +49,11 @@ impl Device {
             Self::Metal => ("Metal", Target::Metal),
             Self::Cuda(number) => ("CUDA", Target::Cuda(number)),
             #[cfg(feature = "host-run")]
-            Self::HostRun(shares_memory) => ("the host run", Target::Host { shares_memory }),
+            Self::HostRun(shares_memory, bytes) => {
+                ("the host run", Target::Host { shares_memory, bytes })
+            }
+            #[cfg(feature = "cuda")]
+            Self::CudaInPlace(number) => ("CUDA", Target::CudaInPlace(number)),
         };
         let refuse =
             |error: candle_core::Error| Error::NoDevice { device, reason: error.to_string() };
@@ -56,7 +64,9 @@ impl Device {
         match target {
             Target::Cuda(number) => Self::Cuda(number),
             #[cfg(feature = "host-run")]
-            Target::Host { shares_memory } => Self::HostRun(shares_memory),
+            Target::Host { shares_memory, bytes } => Self::HostRun(shares_memory, bytes),
+            #[cfg(feature = "cuda")]
+            Target::CudaInPlace(number) => Self::CudaInPlace(number),
             _ => Self::Metal,
         }
     }

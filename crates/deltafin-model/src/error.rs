@@ -51,7 +51,7 @@ pub enum Error {
 
     #[error(
         "the prompt is too long: it has {tokens} tokens, and {limit} fit {}",
-        if *.by_memory { "in memory; shorten it, or plan for a longer context or more memory" }
+        if *.by_memory { "in memory; shorten it, or allow more memory" }
         else { "in the model's context; shorten it" }
     )]
     ContextExceeded { tokens: usize, limit: usize, by_memory: bool },

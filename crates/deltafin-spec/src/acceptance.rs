@@ -21,7 +21,7 @@ const KEPT_AFTER_MISS: f64 = 0.93;
 const KEPT_ELSEWHERE: f64 = 0.996;
 /// A class with this many observations no longer rests on the drafter's word.
 const PROVEN_TRIES: f64 = 8.0;
-const SUREST: f64 = 0.995;
+const SUREST: f64 = 0.998;
 
 #[derive(Clone, Copy, Default)]
 struct Tally {

@@ -102,6 +102,11 @@ impl ExpertSpec {
         Ok(spec)
     }
 
+    /// The weights in one expert's three matrices.
+    pub fn expert_weights(&self) -> usize {
+        3 * self.width * self.inner
+    }
+
     /// Refuses dimensions for which the other methods' arithmetic would not hold.
     pub(crate) fn check(&self) -> Result<()> {
         let within = |n: Option<usize>, max| n.is_some_and(|n| (1..=max).contains(&n));

@@ -43,6 +43,11 @@ pub unsafe fn release(start: *mut u8, len: usize) -> io::Result<()> {
     unsafe { os::release_pages(start.wrapping_add(skip), len) }
 }
 
+/// Gives back to the system the pages that the allocator keeps of what has been freed.
+pub fn release_freed() {
+    os::release_freed();
+}
+
 #[cfg(test)]
 #[test]
 fn this_machine_reports_its_memory() {

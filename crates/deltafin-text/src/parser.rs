@@ -136,6 +136,12 @@ impl Parser {
         self.answering
     }
 
+    /// Whether K3 has opened its tool calls.
+    #[doc(hidden)]
+    pub fn has_begun_calls(&self) -> bool {
+        matches!(&self.grammar, Grammar::K3(turn) if turn.has_begun_calls)
+    }
+
     /// Whether the model has ended its turn.
     pub fn is_complete(&self) -> bool {
         self.stopped || matches!(&self.grammar, Grammar::K3(turn) if turn.is_complete())

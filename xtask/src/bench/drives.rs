@@ -93,6 +93,39 @@ pub(super) fn prefetch(setup: &Setup) -> Result<Report> {
     Ok(report)
 }
 
+/// A prompt whose reads take as long as its arithmetic, which is timed with all experts in memory.
+pub(super) fn overlap(setup: &Setup) -> Result<Report> {
+    const RAM: u64 = 8 << 30;
+    const EXPERT_GB: f64 = 0.017_547_264;
+    let request = Request::random(setup.slice()?, "int8", 512, 1);
+    let probe = |flags: &[String]| {
+        let mut probe = request.on(setup.program("probe"), "run");
+        probe.args(flags);
+        probe
+    };
+    let in_memory = || Arm::new("Experts in memory", probe(&["--warm".into()]));
+    let mut trial = [in_memory()];
+    alternate(setup, &mut trial)?;
+    let times = trial[0].stat("first_token_s")?;
+    let needed_gb = trial[0].stat("cache_hits")?[0] * EXPERT_GB;
+    let read_s = times.iter().sum::<f64>() / times.len() as f64;
+
+    let flags = [format!("--drives={}", needed_gb / read_s), format!("--ram={RAM}")];
+    let mut arms = [in_memory(), Arm::new("Streamed", probe(&flags))];
+    alternate(setup, &mut arms)?;
+    anyhow::ensure!(arms[0].has_the_tokens_of(&arms[1]), "streaming changed the tokens");
+    let (compute, streamed) = (arms[0].stat("first_token_s")?, arms[1].stat("first_token_s")?);
+    let settings = json!({ "prompt_tokens": 512, "ram": RAM, "drive_gb_s": needed_gb / read_s });
+    let mut report =
+        Report::new("K3 slice: a prompt on an emulated drive that is as slow as the CPU", settings);
+    let ratios = paired(&streamed, &compute, |streamed, compute| streamed / compute.max(read_s));
+    report.add("Together ÷ the longer", "512 tokens", &ratios);
+    report.add("Computing alone, s", "512 tokens", &compute);
+    report.add("Reading alone, s", "512 tokens", &[read_s]);
+    report.add("Together, s", "512 tokens", &streamed);
+    Ok(report)
+}
+
 pub(super) fn full_copies(setup: &Setup) -> Result<Report> {
     let title = "K3 slice on emulated drives, a full copy on each: share of their summed rate";
     drive_use(

@@ -11,6 +11,10 @@ pub(super) fn plain(setup: &Setup) -> Result<Report> {
     project(setup, "plain", "")
 }
 
+pub(super) fn prompts(setup: &Setup) -> Result<Report> {
+    project(setup, "prompts", " on long prompts")
+}
+
 pub(super) fn drafts(setup: &Setup) -> Result<Report> {
     project(setup, "drafts", " with drafts")
 }

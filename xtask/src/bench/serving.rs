@@ -30,6 +30,25 @@ pub(super) fn second_turn(setup: &Setup) -> Result<Report> {
     Ok(report)
 }
 
+pub(super) fn agent(setup: &Setup) -> Result<Report> {
+    let machines =
+        [("2.2 GB in memory, as with 128 GB", "2.2"), ("Next to none, as with 64 GB", "0.05")];
+    let mut arms = machines.map(|(name, memory_gb)| {
+        let mut probe = setup.program("probe");
+        probe.arg("agent").arg(&setup.dir).arg(memory_gb);
+        Arm::new(name, probe)
+    });
+    alternate(setup, &mut arms)?;
+    let settings = json!({ "new_tokens": arms[0].stat("new_tokens")?[0], "requests": arms[0].stat("requests")?[0] });
+    let mut report =
+        Report::new("A small K3 with K3's proportions of state: an agent's session", settings);
+    for arm in &arms {
+        report.add("Tokens computed ÷ new", &arm.name, &arm.stat("computed_over_new")?);
+        report.add("Written at K3's size, GB", &arm.name, &arm.stat("k3_written_gb")?);
+    }
+    Ok(report)
+}
+
 pub(super) fn streams(setup: &Setup) -> Result<Report> {
     const MAX_NEW: usize = 16;
     const DRIVE_GB_S: &str = "1";

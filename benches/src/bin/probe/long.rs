@@ -43,10 +43,10 @@ pub(crate) fn run(model: &Path, tokens: usize) -> Result<Value> {
     run().feed(&prompt[..tokens / 10])?;
     let short_prefill = run().feed(&prompt[..tokens / 10])?;
 
-    let (before, mut generated) = (resident_mb(), run());
+    let (before, mut generated) = (status_bytes("VmRSS:"), run());
     let early = generated.decode(WINDOW)?;
     generated.decode(tokens.saturating_sub(WINDOW))?;
-    let growth = resident_mb().zip(before).map(|(after, before)| after - before);
+    let growth = status_bytes("VmRSS:").zip(before).map(|(after, before)| (after - before) / 1e6);
 
     let mut prompted = run();
     let long_prefill = prompted.feed(&prompt)?;
@@ -56,9 +56,10 @@ pub(crate) fn run(model: &Path, tokens: usize) -> Result<Value> {
     }}))
 }
 
-fn resident_mb() -> Option<f64> {
+/// One of the sizes that Linux reports of this process.
+pub(crate) fn status_bytes(field: &str) -> Option<f64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kib =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.trim().strip_suffix(" kB")?;
-    Some(kib.parse::<f64>().ok()? * 1024.0 / 1e6)
+        status.lines().find_map(|line| line.strip_prefix(field))?.trim().strip_suffix(" kB")?;
+    Some(kib.parse::<f64>().ok()? * 1024.0)
 }

@@ -32,6 +32,7 @@ pub(crate) fn run(
         attention: BEFORE_ROUTING * spine / rows as f64,
         shared: (1.0 - BEFORE_ROUTING) * spine / rows as f64,
         expert: experts / rows as f64 / top_k as f64,
+        context: 0.0,
     };
     let (early, all) = (&first.time, &last.time);
     let prefill = compute(early.spine_s, early.experts_s, first.expert_rows);

@@ -1,4 +1,4 @@
-//! Requests to the engine: a second turn, and several streams at once.
+//! Requests to the engine: a second turn, many prompts in little memory, and several streams at once.
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -11,6 +11,8 @@ use deltafin_model::text::{ChatRequest, Message, Prompt};
 use deltafin_model::{Device, Model, Settings};
 use deltafin_spec::Drafters;
 use serde_json::{Value, json};
+
+use crate::long::status_bytes;
 
 const FIRST_TURN_TOKENS: usize = 2000;
 
@@ -73,17 +75,45 @@ pub(crate) fn ask(engine: &Engine, prompts: &[Prompt], max_new: usize) -> Result
     asked.into_iter().map(collect).collect()
 }
 
-/// The same second turn from memory, from disk in a new engine, and with no cache. The experts are
-/// in memory for all three.
-pub(crate) fn second_turn(dir: &Path, snapshots: &Path) -> Result<Value> {
-    let model = Model::builder(dir).device(Device::Cpu).open()?;
+/// A question that makes a prompt of at least `tokens`.
+fn weather_log(model: &Model, first_day: usize, tokens: usize) -> Result<String> {
     let mut log = "Here is a weather log. Describe it in a sentence.\n".to_owned();
-    for day in 1.. {
-        if prompt(&model, &[Message::user(&log)])?.ids.len() >= FIRST_TURN_TOKENS {
+    for day in first_day.. {
+        if prompt(model, &[Message::user(&log)])?.ids.len() >= tokens {
             break;
         }
         log += &format!("Day {day}: {} degrees, wind of {} knots.\n", day * 7 % 23, day * 5 % 31);
     }
+    Ok(log)
+}
+
+/// The peak memory after twelve prompts, and after a longer one has been restored from disk.
+pub(crate) fn prompts(dir: &Path, snapshots: &Path, ram: u64) -> Result<Value> {
+    let model = Model::builder(dir).device(Device::Cpu).ram(ram).open()?;
+    let start = || Engine::builder(&model).prefix_cache_disk(snapshots, 4 << 30).start();
+    let question =
+        |day, tokens| prompt(&model, &[Message::user(weather_log(&model, day, tokens)?)]);
+    let peak_mib = || status_bytes("VmHWM:").map(|bytes| bytes / f64::from(1 << 20));
+
+    let engine = start()?;
+    for day in 1..=12 {
+        ask(&engine, &[question(100 * day, 400)?], 4)?;
+    }
+    let (prompts_mib, long) = (peak_mib(), [question(1, 1200)?]);
+    ask(&engine, &long, 4)?;
+    engine.shutdown();
+    let engine = start()?;
+    ask(&engine, &[question(5000, 40)?], 24)?;
+    let cached = ask(&engine, &long, 4)?[0].outcome.stats.cached_tokens;
+    ensure!(cached == long[0].ids.len(), "the snapshot was not restored");
+    Ok(json!({ "stats": { "prompts_mib": prompts_mib, "restore_mib": peak_mib() } }))
+}
+
+/// The same second turn from memory, from disk in a new engine, and with no cache. The experts are
+/// in memory for all three.
+pub(crate) fn second_turn(dir: &Path, snapshots: &Path) -> Result<Value> {
+    let model = Model::builder(dir).device(Device::Cpu).open()?;
+    let log = weather_log(&model, 1, FIRST_TURN_TOKENS)?;
     let snapshots = tempfile::tempdir_in(snapshots)?;
     let on_disk =
         |name| Engine::builder(&model).prefix_cache_disk(snapshots.path().join(name), 4 << 30);
@@ -93,13 +123,8 @@ pub(crate) fn second_turn(dir: &Path, snapshots: &Path) -> Result<Value> {
     turns
         .extend([first.reply.context("no reply")?.into(), Message::user("Which day was coldest?")]);
     let second = [prompt(&model, &turns)?];
-    // The folder as it is between the turns, once the user has taken a moment to type.
-    std::thread::sleep(std::time::Duration::from_secs(3));
-    std::fs::create_dir(snapshots.path().join("b"))?;
-    for file in std::fs::read_dir(snapshots.path().join("a"))? {
-        let file = file?;
-        std::fs::hard_link(file.path(), snapshots.path().join("b").join(file.file_name()))?;
-    }
+    // The folder as an engine leaves it that ends between the turns.
+    ask(&on_disk("b").start()?, &[prompt(&model, &turns[..1])?], 24)?;
 
     let (mut arms, mut expected) = (json!({}), None);
     let cold = Engine::builder(&model).prefix_cache(0);

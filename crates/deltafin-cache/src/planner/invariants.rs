@@ -19,7 +19,7 @@ impl Planner {
             assert_eq!(entry.claims, claims[key], "expert {key}");
             assert!(entry.leases == 0 || entry.is_ready(), "expert {key} is in use without bytes");
             assert!(entry.claims > 0 || entry.state != State::Failed, "expert {key}");
-            let is_needed = entry.claims > 0 || entry.held;
+            let is_needed = entry.claims > 0 || entry.held || self.is_kept(key);
             let is_evictable = entry.state == State::Cached && !is_needed;
             assert_eq!(self.policy.is_evictable(key), is_evictable, "expert {key}");
             if entry.state == State::Absent && entry.claims > 0 {

@@ -19,7 +19,7 @@ use self::accuracy::Accuracy;
 use self::prefetch::Prediction;
 use crate::policy::Policy;
 pub use crate::request::Key;
-use crate::{Delivery, ExpertUse, Usage};
+use crate::{Delivery, Depth, ExpertUse, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
@@ -101,6 +101,7 @@ pub struct Planner {
     ring_slots: usize,
     cached: usize,
     capacity: usize,
+    depth: Depth,
     claims: Vec<Claim>,
     next_claim: u64,
     /// Claimed experts that wait for a slot, among others that no longer do.
@@ -123,6 +124,7 @@ impl Planner {
             ring_slots,
             cached: 0,
             capacity,
+            depth: Depth::Ring,
             claims: Vec::new(),
             next_claim: 0,
             unstarted: VecDeque::new(),
@@ -158,6 +160,21 @@ impl Planner {
     /// Experts that are in use leave once they are released.
     pub fn set_capacity(&mut self, capacity: usize) {
         self.capacity = capacity;
+        self.pump();
+    }
+
+    pub fn set_depth(&mut self, depth: Depth) {
+        let before = std::mem::replace(&mut self.depth, depth);
+        if before == depth {
+            return;
+        }
+        for kept in [before, depth] {
+            if let Depth::Keeping(layer) = kept {
+                for key in layer * self.experts..(layer + 1) * self.experts {
+                    self.settle(key);
+                }
+            }
+        }
         self.pump();
     }
 
@@ -302,7 +319,11 @@ impl Planner {
             State::InRing => {
                 // A prefetch may fill an empty place, but must prove right before it takes another's.
                 let unproven = held && claims == 0 && leases == 0;
-                if self.cached < self.capacity || (!unproven && self.evict_for(key)) {
+                let waits = self.depth != Depth::Ring && (needed || self.is_kept(key));
+                if self.cached < self.capacity
+                    || waits && self.evict_below(f32::INFINITY)
+                    || !unproven && self.evict_below(self.policy.worth(key))
+                {
                     self.ring.retain(|&other| other != key);
                     self.entries[key].state = State::Cached;
                     self.cached += 1;
@@ -312,13 +333,18 @@ impl Planner {
             }
             _ => {}
         }
-        self.policy.set_evictable(key, self.entries[key].state == State::Cached && !needed);
+        let may_go = !needed && !self.is_kept(key);
+        self.policy.set_evictable(key, self.entries[key].state == State::Cached && may_go);
     }
 
-    /// Evicts the weakest expert if it is worth less than this one, and says whether it did.
-    fn evict_for(&mut self, key: Key) -> bool {
+    fn is_kept(&self, key: Key) -> bool {
+        self.depth == Depth::Keeping(key / self.experts)
+    }
+
+    /// Evicts the weakest expert if it is worth less than this, and says whether it did.
+    fn evict_below(&mut self, worth: f32) -> bool {
         match self.policy.weakest() {
-            Some((worth, victim)) if worth < self.policy.worth(key) => {
+            Some((least, victim)) if least < worth => {
                 self.evict(victim);
                 true
             }
@@ -355,10 +381,15 @@ impl Planner {
 
     /// Starts every read that has a slot.
     fn pump(&mut self) {
-        while self.cached > self.capacity
-            && let Some((_, key)) = self.policy.weakest()
-        {
-            self.evict(key);
+        if !self.shrink() {
+            // Memory that is asked back comes before saving a read.
+            self.drop_predictions(|_| true);
+            if !self.shrink() && matches!(self.depth, Depth::Keeping(_)) {
+                return self.set_depth(Depth::Cache);
+            }
+        }
+        if self.depth != Depth::Ring {
+            self.make_way_in_the_ring();
         }
         self.break_deadlock();
         while self.ring.len() < self.ring_slots
@@ -369,6 +400,25 @@ impl Planner {
             }
         }
         self.start_prefetches();
+    }
+
+    /// Evicts what is beyond the capacity, and says whether it could.
+    fn shrink(&mut self) -> bool {
+        while self.cached > self.capacity && self.evict_below(f32::INFINITY) {}
+        self.cached <= self.capacity
+    }
+
+    /// Moves the experts that wait in the ring to places in the cache that have come free.
+    fn make_way_in_the_ring(&mut self) {
+        for key in self.ring.clone() {
+            let entry = self.entries[key];
+            if entry.state == State::InRing && entry.leases == 0 {
+                self.settle(key);
+                if self.entries[key].state == State::InRing {
+                    return;
+                }
+            }
+        }
     }
 
     /// Fetches share the ring, so it can fill with experts that only an idle fetch could take, or a

@@ -93,7 +93,7 @@ impl Planner {
         self.drop_predictions(|predicted| predicted == layer || predicted != next);
     }
 
-    fn drop_predictions(&mut self, passed: impl Fn(usize) -> bool) {
+    pub(super) fn drop_predictions(&mut self, passed: impl Fn(usize) -> bool) {
         while let Some(at) = self.predictions.iter().position(|prediction| passed(prediction.layer))
         {
             for key in self.predictions.remove(at).held {

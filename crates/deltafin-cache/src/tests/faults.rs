@@ -108,20 +108,22 @@ struct Step {
     /// 0: drop the fetch at once; 1: after one batch; 2: leave it until after the next step.
     fate: u8,
     limit: Option<u64>,
+    depth: Depth,
 }
 
 fn step() -> impl Strategy<Value = Step> {
     let ids = || prop::sample::subsequence(&ALL[..], 0..=EXPERTS);
     let order = prop::sample::select(&[Delivery::AsReady, Delivery::InOrder][..]);
     let limit = prop::option::weighted(0.1, 0..400_000u64);
-    (LAYERS, ids(), ids().prop_shuffle(), order, 0..6u8, limit).prop_map(
-        |(layer, ids, prediction, order, fate, limit)| Step {
+    (LAYERS, ids(), ids().prop_shuffle(), order, 0..6u8, limit, 0..3usize).prop_map(
+        |(layer, ids, prediction, order, fate, limit, depth)| Step {
             layer,
             ids,
             prediction,
             order,
             fate,
             limit,
+            depth: [Depth::Ring, Depth::Cache, Depth::Keeping(layer)][depth],
         },
     )
 }
@@ -136,6 +138,7 @@ fn play(bank: &Bank, cache: &ExpertCache, steps: &[Step]) {
     };
     let mut parked = None;
     for step in steps {
+        cache.set_depth(step.depth);
         let mut fetch = cache.request(step.layer, &wanted(&step.ids)).unwrap();
         cache.prefetch(step.layer % LAYERS.len() + 1, &step.prediction);
         step.limit.inspect(|&limit| cache.set_limit(limit));

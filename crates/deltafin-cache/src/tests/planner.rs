@@ -4,7 +4,7 @@ use deltafin_io::{JobProgress, Priority};
 
 use super::bank::wanted;
 use crate::planner::{Command, End, Planner, Take};
-use crate::{Delivery, ExpertUse, Usage};
+use crate::{Delivery, Depth, ExpertUse, Usage};
 
 const LAYERS: usize = 4;
 const EXPERTS: usize = 64;
@@ -153,4 +153,29 @@ fn a_prefetch_is_dropped_once_its_layer_has_passed() {
     finish_reads(&mut planner);
     planner.request(2, &[], |_| JobProgress::default());
     assert_eq!(planner.next_command(), Some(Command::Free(EXPERTS + 3)));
+}
+
+#[test]
+fn a_long_pass_reads_a_whole_layer_ahead_into_a_full_cache_and_gives_it_back_when_asked() {
+    let all: Vec<_> = (0..EXPERTS).collect();
+    for (depth, ahead) in [(Depth::Ring, 12), (Depth::Cache, EXPERTS)] {
+        let mut planner = planner(EXPERTS);
+        serve(&mut planner, 0, &prompt(&[]));
+        planner.set_depth(depth);
+        planner.prefetch(1, &all);
+        assert_eq!(finish_reads(&mut planner).len(), ahead);
+        planner.set_capacity(3);
+        assert_eq!(planner.cached(), 3);
+    }
+}
+
+#[test]
+fn a_kept_layer_is_read_once_however_good_the_rest_of_the_cache_is() {
+    let mut planner = planner(EXPERTS + 2);
+    pass(&mut planner, &wanted(&[1, 2, 3, 4]));
+    planner.set_depth(Depth::Keeping(2));
+    let hits = [0; 3].map(|_| serve(&mut planner, 2, &prompt(&[])));
+    assert_eq!(hits, [4, 64, 64]);
+    planner.set_capacity(3);
+    assert_eq!(planner.cached(), 3);
 }

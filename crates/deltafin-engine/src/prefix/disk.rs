@@ -1,156 +1,160 @@
-//! The tier on disk: an index of its folder, and a thread that writes in the background.
+//! The tier on disk: an index of its folder, and a thread that reads and writes in the background.
 
-use std::collections::HashMap;
 use std::io;
-
-use crossbeam_channel::Sender;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use crossbeam_channel::{Receiver, Sender};
+use deltafin_model::Saved;
 
-use super::folder::Folder;
+use super::allowance::Allowance;
+use super::folder::{Folder, MANIFEST, PART};
+use super::index::{Index, Removed};
 use super::key::Key;
-use super::lru::PartLru;
-use super::{Part, size_of_part};
+use super::snapshot::Part;
 
 /// How long the index may lag behind what other processes do in the folder.
 const RESCAN: Duration = Duration::from_secs(60);
 /// A file's header and lengths take less than this, and so does the rest of its last block.
-const FILE_OVERHEAD: u64 = 8192;
+pub(super) const FILE_OVERHEAD: u64 = 8192;
+/// The most bytes that wait to be written.
+const MOST_PENDING: u64 = 1 << 30;
+
+/// Where snapshots go, and the bytes that they may take there and that may be written in a day.
+pub(crate) struct DiskOptions {
+    pub(crate) dir: PathBuf,
+    pub(crate) bytes: u64,
+    pub(crate) daily_writes: u64,
+}
+
+/// Each part that was asked for, in order.
+pub(super) type ReadParts = Vec<(Key, io::Result<Vec<Saved>>)>;
 
 pub(super) struct Disk {
     folder: Folder,
-    /// Whether this process has written or read each file, and so knows it to be sound.
-    index: PartLru<bool>,
+    /// It runs ahead of the folder. The thread works in order, so a read finds what was written before.
+    pub(super) index: Index,
+    pub(super) allowance: Allowance,
     scanned: Instant,
-    /// Parts that are in the index and not yet in the folder.
-    pending: Arc<Mutex<HashMap<Key, Part>>>,
+    pending: Arc<AtomicU64>,
     tasks: Sender<Task>,
 }
 
 enum Task {
-    Remove(Key),
-    /// Writes the part if it is pending, and marks it as just used.
-    Keep(Key),
-    Report(Sender<()>),
+    Read(Vec<(Key, u64)>, Sender<ReadParts>),
+    Write(Key, Arc<Part>),
+    WriteManifest(Key, Vec<u8>),
+    Touch(Key),
+    Remove(Removed),
 }
 
 impl Disk {
-    pub(super) fn open(dir: PathBuf, budget: u64) -> io::Result<Self> {
-        let (folder, pending, (tasks, queue)) =
-            (Folder(dir), Arc::default(), crossbeam_channel::unbounded());
+    /// A folder that cannot be used gives a warning.
+    pub(super) fn open(options: DiskOptions) -> Option<Self> {
+        let folder = Folder(options.dir.clone());
+        Self::start(options).inspect_err(|error| warn_unusable(&folder, error)).ok()
+    }
+
+    fn start(DiskOptions { dir, bytes, daily_writes }: DiskOptions) -> io::Result<Self> {
+        let allowance = Allowance::new(dir.join("written.json"), daily_writes);
+        let (folder, pending) = (Folder(dir), Arc::<AtomicU64>::default());
         folder.create()?;
-        let shared = (folder.clone(), Arc::clone(&pending));
-        let writer = thread::Builder::new().name("snapshots".into());
-        writer.spawn(move || work(&shared.0, &shared.1, queue.into_iter()))?;
-        let (index, scanned) = (PartLru::new(budget), Instant::now());
-        let mut disk = Self { folder, index, scanned, pending, tasks };
+        let ((tasks, queue), shared) =
+            (crossbeam_channel::unbounded(), (folder.clone(), pending.clone()));
+        let worker = thread::Builder::new().name("snapshots".into());
+        worker.spawn(move || work(&shared.0, &shared.1, &queue))?;
+        let (index, scanned) = (Index::new(bytes), Instant::now());
+        let mut disk = Self { folder, index, allowance, scanned, pending, tasks };
         disk.scan()?;
         Ok(disk)
     }
 
-    pub(super) fn budget(&self) -> u64 {
-        self.index.budget
-    }
-
-    pub(super) fn bytes(&self) -> u64 {
-        self.index.bytes()
-    }
-
     /// The memory that parts take while they wait to be written.
     pub(super) fn pending_bytes(&self) -> u64 {
-        self.pending.lock().values().map(|part| size_of_part(part)).sum()
+        self.pending.load(Ordering::SeqCst)
     }
 
-    pub(super) fn has(&self, key: &Key) -> bool {
-        self.index.peek(key).is_some()
+    /// Starts reading these parts, each of at most its bytes.
+    pub(super) fn read(&self, parts: Vec<(Key, u64)>) -> Receiver<ReadParts> {
+        let (sender, result) = crossbeam_channel::bounded(1);
+        _ = self.tasks.send(Task::Read(parts, sender));
+        result
     }
 
-    pub(super) fn has_sound(&self, key: &Key) -> bool {
-        self.index.peek(key) == Some(&true)
-    }
-
-    /// A part of at most `bytes`. One that is damaged is deleted.
-    pub(super) fn read(&mut self, key: &Key, bytes: u64) -> Option<Part> {
-        if let Some(part) = self.pending.lock().get(key) {
-            return Some(Arc::clone(part));
+    /// Drops a part that could not be read. Only a damaged one is deleted.
+    pub(super) fn give_up(&mut self, key: &Key, error: &io::Error) {
+        if error.kind() != io::ErrorKind::NotFound {
+            let path = self.folder.path(key, PART);
+            tracing::warn!("computing again what {} held: {error}", path.display());
         }
-        self.index.peek(key)?;
-        match self.folder.read(key, bytes + FILE_OVERHEAD) {
-            Ok(arrays) => {
-                self.index.put(*key, true, bytes + FILE_OVERHEAD);
-                Some(arrays.into())
-            }
-            Err(error) => {
-                if error.kind() != io::ErrorKind::NotFound {
-                    let path = self.folder.path(key);
-                    tracing::warn!("computing again what {} held: {error}", path.display());
-                }
-                match error.kind() {
-                    io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => self.forget(key),
-                    _ => self.index.remove(key),
-                }
-                None
-            }
+        let removed = self.index.forget(key);
+        if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof) {
+            self.remove(removed);
         }
     }
 
-    pub(super) fn forget(&mut self, key: &Key) {
-        self.index.remove(key);
-        _ = self.tasks.send(Task::Remove(*key));
+    pub(super) fn write(&self, key: Key, part: Arc<Part>) {
+        if self.pending_bytes() > MOST_PENDING {
+            self.flush();
+        }
+        self.pending.fetch_add(part.bytes(), Ordering::SeqCst);
+        _ = self.tasks.send(Task::Write(key, part));
     }
 
-    /// Marks these parts as used, in this order. Each comes with its size, and with its contents
-    /// unless the file [is sound](Self::has_sound).
-    pub(super) fn keep(&mut self, parts: &[(Key, u64, Option<Part>)]) {
-        let is_new: Vec<_> = parts.iter().map(|(key, ..)| !self.has_sound(key)).collect();
-        for (key, bytes, _) in parts {
-            self.index.put(*key, true, bytes + FILE_OVERHEAD);
+    pub(super) fn write_manifest(&self, key: Key) {
+        if let Some(manifest) = self.index.manifest(&key) {
+            _ = self.tasks.send(Task::WriteManifest(key, manifest.encode()));
         }
-        self.trim();
-        for ((key, _, part), is_new) in parts.iter().zip(is_new) {
-            if self.has(key) {
-                if is_new && let Some(part) = part {
-                    self.pending.lock().insert(*key, part.clone());
-                }
-                _ = self.tasks.send(Task::Keep(*key));
-            }
+    }
+
+    pub(super) fn touch(&mut self, path: &[(usize, Key)]) {
+        self.index.touch(path);
+        for &(_, key) in path {
+            _ = self.tasks.send(Task::Touch(key));
         }
+    }
+
+    pub(super) fn remove(&self, removed: Removed) {
+        _ = self.tasks.send(Task::Remove(removed));
     }
 
     /// Waits until everything is written.
     pub(super) fn flush(&self) {
-        let (report, done) = crossbeam_channel::unbounded();
-        _ = self.tasks.send(Task::Report(report));
-        _ = done.recv();
+        _ = self.read(Vec::new()).recv();
     }
 
     /// Catches up with other processes now and then.
     pub(super) fn refresh(&mut self) {
-        if self.scanned.elapsed() > RESCAN && self.pending.lock().is_empty() {
+        if self.scanned.elapsed() > RESCAN && self.tasks.is_empty() && self.pending_bytes() == 0 {
             self.flush();
             _ = self.scan();
         }
     }
 
     fn scan(&mut self) -> io::Result<()> {
-        let mut index = PartLru::new(self.budget());
+        let on_disk = |bytes: u64| bytes.next_multiple_of(FILE_OVERHEAD / 2);
         self.scanned = Instant::now();
-        for (key, bytes) in self.folder.list()? {
-            index.put(key, self.has_sound(&key), bytes.next_multiple_of(FILE_OVERHEAD / 2));
+        let ([parts, manifests], mut index) = (self.folder.list()?, Index::new(self.index.budget));
+        for part in parts {
+            index.add_part(part.key, on_disk(part.bytes));
         }
+        for file in manifests {
+            let known = self.index.manifest(&file.key).cloned();
+            match known.or_else(|| self.folder.read_manifest(&file.key)) {
+                Some(manifest) if manifest.parts.iter().all(|part| index.has_part(part)) => {
+                    index.add(file.key, manifest, on_disk(file.bytes), file.used);
+                }
+                _ if file.is_abandoned() => self.folder.remove(&file.key, MANIFEST),
+                _ => {}
+            }
+        }
+        index.inherit(&self.index);
+        self.remove(index.trim(None, false));
         self.index = index;
-        self.trim();
         Ok(())
-    }
-
-    fn trim(&mut self) {
-        while let Some(key) = self.index.pop_excess() {
-            _ = self.tasks.send(Task::Remove(key));
-        }
     }
 }
 
@@ -160,31 +164,39 @@ impl Drop for Disk {
     }
 }
 
-fn work(folder: &Folder, pending: &Mutex<HashMap<Key, Part>>, tasks: impl Iterator<Item = Task>) {
-    let (mut clock, mut has_warned) = (SystemTime::UNIX_EPOCH, false);
+fn work(folder: &Folder, pending: &AtomicU64, tasks: &Receiver<Task>) {
+    let mut has_warned = false;
+    let mut check = |written: io::Result<()>| {
+        if let Err(error) = written
+            && !std::mem::replace(&mut has_warned, true)
+        {
+            warn_unusable(folder, &error);
+        }
+    };
     for task in tasks {
         match task {
-            Task::Remove(key) => folder.remove(&key),
-            Task::Report(done) => _ = done.send(()),
-            Task::Keep(key) => {
-                let part = pending.lock().get(&key).cloned();
-                if let Some(part) = part {
-                    if let Err(error) = folder.write(&key, &part)
-                        && !std::mem::replace(&mut has_warned, true)
-                    {
-                        warn_unusable(folder, &error);
-                    }
-                    pending.lock().remove(&key);
-                }
-                // The files' times keep the order of use for the next process.
-                clock = SystemTime::now().max(clock + Duration::from_micros(1));
-                folder.touch(&key, clock);
+            Task::Read(parts, result) => {
+                // It reads on after a failure, to find all damage at once.
+                let read = |(key, bytes)| (key, folder.read(&key, bytes + FILE_OVERHEAD));
+                _ = result.send(parts.into_iter().map(read).collect());
+            }
+            Task::Write(key, part) => {
+                check(folder.write(&key, &part.arrays));
+                let bytes = part.bytes();
+                drop(part);
+                pending.fetch_sub(bytes, Ordering::SeqCst);
+            }
+            Task::WriteManifest(key, bytes) => check(folder.write_manifest(&key, &bytes)),
+            Task::Touch(key) => folder.touch(&key),
+            Task::Remove(Removed { snapshots, parts }) => {
+                snapshots.iter().for_each(|key| folder.remove(key, MANIFEST));
+                parts.iter().for_each(|key| folder.remove(key, PART));
             }
         }
     }
 }
 
-pub(super) fn warn_unusable(folder: &Folder, error: &io::Error) {
+fn warn_unusable(folder: &Folder, error: &io::Error) {
     tracing::warn!(
         "snapshots cannot be kept in {}, which changes only the speed: {error}; name another folder \
          for the prefix cache, or give it no disk space",

@@ -1,49 +1,104 @@
 //! Starting jobs, from as far into their prompts as possible.
 
-use std::time::Duration;
+use deltafin_spec::Speculation;
 
-use deltafin_model::Input;
-
-use super::{Running, Scheduler};
+use super::Scheduler;
 use crate::job::Job;
+use crate::prefix::{Found, Restore};
 
 /// The most answers that are under way at once.
 pub(super) const MOST_ACTIVE: usize = 32;
 
 impl Scheduler {
-    /// Starts jobs in the order of their arrival, while there is memory.
+    /// Starts jobs while there is memory: those of the requests with the fewest answers under way
+    /// first, and among them the oldest.
     pub(super) fn admit(&mut self) {
-        let mut next = 0;
-        while self.active().count() < MOST_ACTIVE
-            && let Some(mut job) = self.waiting.remove(next)
-        {
+        if let Some((job, restore)) = self.restoring.take_if(|(_, restore)| !restore.is_reading()) {
+            let job = self.start(job, restore);
+            self.waiting.extend(job);
+        }
+        let mut passed = Vec::new();
+        while let Some(index) = self.next_in_turn(&passed) {
+            let mut job = self.waiting.swap_remove(index);
             let is_led = |leader| self.active().any(|j| j.age == leader && j.state.is_prefilling());
             if job.leader.is_some_and(is_led) {
-                self.waiting.insert(next, job);
-                next += 1;
-            } else if let Some(index) = self.parked_for(&job) {
-                self.unpark(job, index);
-            } else if !self.make_room_to_admit(&job) {
-                return self.waiting.insert(next, job);
+                passed.push(job.age);
+                self.waiting.push(job);
+                continue;
+            }
+            while self.active().count() >= MOST_ACTIVE && self.make_way_for(&job) {}
+            if self.active().count() >= MOST_ACTIVE {
+                return self.waiting.push(job);
+            }
+            if let Some(parked) = self.parked_for(&mut job) {
+                self.unpark(job, parked);
+                continue;
+            }
+
+            // Out of the list, a live sequence is safe while room is made.
+            let live = self.live_for(job.state.input());
+            let live = live.map(|(index, len)| (index, self.live.remove(index), len));
+            let held = live.as_ref().map_or(0, |(_, live, _)| self.model.memory_for(live.len(), 0));
+            let mut has_room = self.make_room_to_admit(&job, held);
+            while !has_room && self.make_way_for(&job) {
+                has_room = self.make_room_to_admit(&job, held);
+            }
+            if !has_room {
+                if let Some((index, live, _)) = live {
+                    self.live.insert(index.min(self.live.len()), live);
+                }
+                return self.waiting.push(job);
+            }
+            if let Some((_, live, len)) = live {
+                self.revive(job, live, len);
             } else if job.leader.is_none()
                 && let Some(leader) = self.leader_for(&job)
             {
                 job.leader = Some(leader);
-                self.waiting.insert(next, job);
-            } else {
-                self.start(job);
+                self.waiting.push(job);
+            } else if let Some(job) = self.start(job, Restore::default()) {
+                passed.push(job.age);
+                self.waiting.push(job);
             }
         }
     }
 
-    fn start(&mut self, mut job: Job) {
-        let mut speculation = self.speculation.lend();
-        let found = self.cache.find(job.state.input(), speculation.state());
+    /// How many answers to the request of `job` are under way.
+    pub(super) fn siblings(&self, job: &Job) -> usize {
+        self.active().filter(|other| other.age.0 == job.age.0).count()
+    }
 
-        job.state.resume(found.sequence, found.logits);
-        // Where this prompt parts from an earlier one, a third may well part too.
-        job.add_snapshot_position(found.shared);
+    fn next_in_turn(&self, passed: &[(u64, usize)]) -> Option<usize> {
+        let left = self.waiting.iter().enumerate().filter(|(_, job)| !passed.contains(&job.age));
+        left.min_by_key(|(_, job)| (self.siblings(job), job.age)).map(|(index, _)| index)
+    }
+
+    /// Starts a job from the prefix cache, or starts reading for it. One job reads at a time, so this
+    /// one is returned if it must wait for that.
+    fn start(&mut self, mut job: Job, mut restore: Restore) -> Option<Job> {
+        let (mut speculation, may_read) = (self.speculation.lend(), self.restoring.is_none());
+        let found = self.cache.find(job.state.input(), speculation.state(), &mut restore, may_read);
+        let Some(Found { sequence, logits, shared }) = found else {
+            self.speculation.take_back(&mut speculation);
+            if !may_read {
+                return Some(job);
+            }
+            self.restoring = Some((job, restore));
+            return None;
+        };
+        drop(restore);
+        job.state.resume(sequence, logits);
+        self.begin(job, speculation, shared);
+        None
+    }
+
+    /// For a job that has its sequence, and whose prompt parts from an earlier one at `parting`.
+    pub(super) fn begin(&mut self, mut job: Job, speculation: Speculation, parting: usize) {
+        job.plan_snapshots(job.state.computed(), parting);
         job.begin(speculation);
+        if job.state.generated() == 0 && job.state.waiting() == 0 {
+            self.save_prompt(&mut job, Vec::new());
+        }
         self.emit(job);
     }
 
@@ -55,33 +110,11 @@ impl Scheduler {
         let leader = leaders.find(|leader| {
             let (own, len) = (leader.state.tokens().len(), input.ids().len());
             let shared = input.shared_len(leader.state.input());
-            let reach = self.cache.reach(own, leader.snapshot_positions(), shared, len);
+            let positions = leader.snapshot_positions().map(|at| at.len);
+            let reach = self.cache.reach(own, positions, shared, len);
             let cached = *cached.get_or_insert_with(|| self.cache.longest(input));
             2 * reach.saturating_sub(cached) >= leader.state.waiting()
         });
         leader.map(|leader| leader.age)
-    }
-
-    fn parked_for(&self, job: &Job) -> Option<usize> {
-        let (input, len) = (job.state.input(), job.state.tokens().len());
-        let is_same = |other: &Input| other.ids().len() == len && other.shared_len(input) == len;
-        let index = self.parked.iter().position(|parked| is_same(parked.finished.state.input()))?;
-        (job.state.generated() == 0 && self.cache.longest(input) < len).then_some(index)
-    }
-
-    /// Has `job` go on with the prefill of a request that was given up, at the layer where it stopped.
-    fn unpark(&mut self, mut job: Job, index: usize) {
-        let Some(parked) = self.parked.remove(index) else { return self.start(job) };
-        job.state.take_over(parked.finished.state);
-        job.snapshots = parked.finished.snapshots;
-        let mut speculation = self.speculation.lend();
-        speculation.take_over(parked.finished.speculation);
-        job.begin(speculation);
-        match parked.pass {
-            Some(pass) => {
-                self.prompts.push(Running { pass, jobs: vec![job], took: Duration::ZERO })
-            }
-            None => self.emit(job),
-        }
     }
 }

@@ -2,33 +2,28 @@
 
 use std::mem::take;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use deltafin_model::Pass;
 
 use super::{Running, Scheduler};
 use crate::Error;
-use crate::job::{FinishedJob, Job, PassSnapshots};
-
-/// How many unfinished prefills wait for a retry, and for how long.
-pub(super) const MOST_PARKED: usize = 4;
-const PARKING_TIME: Duration = Duration::from_secs(600);
-
-/// The prefill of a request that was given up.
-pub(super) struct Parked {
-    pub(super) finished: FinishedJob,
-    pub(super) pass: Option<Pass>,
-    since: Instant,
-}
+use crate::job::{Job, PassSnapshots};
+use crate::prefix::Restore;
 
 impl Scheduler {
     /// Takes out the jobs that are no longer wanted.
     pub(super) fn sweep(&mut self) {
-        self.parked.retain(|parked| parked.since.elapsed() < PARKING_TIME);
+        self.expire_parked();
+        self.write_live(false);
         let is_unwanted = |job: &Job| !job.output.is_wanted();
-        while let Some(job) =
-            self.waiting.iter().position(is_unwanted).and_then(|index| self.waiting.remove(index))
-        {
+        while let Some(index) = self.waiting.iter().position(is_unwanted) {
+            let job = self.waiting.remove(index);
+            self.finish(job, None);
+        }
+        // What is being read keeps its lease until it has come.
+        let is_over =
+            |(job, restore): &mut (Job, Restore)| is_unwanted(job) && !restore.is_reading();
+        if let Some((job, _)) = self.restoring.take_if(is_over) {
             self.finish(job, None);
         }
         while let Some(index) = self.ready.iter().position(is_unwanted) {
@@ -58,38 +53,58 @@ impl Scheduler {
         self.is_crowded = false;
         let has_begun = pass.is_some() || job.state.computed() > 0;
         let is_worth_parking = job.state.is_prefilling() && has_begun;
+        let is_first = job.output.choice == 0;
         let mut finished = job.finish(&mut self.speculation);
         if is_worth_parking {
-            if self.parked.len() == MOST_PARKED {
-                self.parked.pop_front();
-            }
-            return self.parked.push_back(Parked { finished, pass, since: Instant::now() });
+            return self.park(finished, pass);
         }
         if let Some(pass) = pass {
             finished.state.take_back(pass.abandon().pop());
         }
-        self.cache.save(&mut finished.state, finished.speculation.state(), &[], Vec::new());
+        self.retire(finished, is_first);
     }
 
-    pub(super) fn fail(&mut self, mut job: Job, error: &Arc<deltafin_model::Error>) {
+    /// What a job had computed before its pass is kept even so.
+    pub(super) fn fail(&mut self, job: Job, error: Error) {
         self.is_crowded = false;
-        job.output.fail(Error::Model(error.clone()));
-        self.speculation.take_back(&mut job.speculation);
+        let is_first = job.output.choice == 0;
+        let finished = job.fail(error, &mut self.speculation);
+        self.retire(finished, is_first);
+    }
+
+    /// Fails every job, and writes what the next process should find.
+    pub(super) fn stop(&mut self) {
+        while self.give_up_parked(0) {}
+        let mut jobs = take(&mut self.ready);
+        for Running { pass, jobs: members, .. } in
+            self.quick.take().into_iter().chain(take(&mut self.prompts))
+        {
+            for (mut job, sequence) in members.into_iter().zip(pass.abandon()) {
+                job.state.take_back(Some(sequence));
+                jobs.push(job);
+            }
+        }
+        jobs.extend(self.restoring.take().map(|(job, _)| job));
+        jobs.append(&mut self.waiting);
+        jobs.sort_by_key(|job| job.age);
+        for job in jobs {
+            self.fail(job, Error::Stopped);
+        }
+        self.write_live(true);
     }
 
     /// After a failed pass, each job tries again alone and without a draft: the expert that could not
     /// be read may be one that only another's row asked for.
     pub(super) fn recover(&mut self, running: Running, error: deltafin_model::Error) {
-        use deltafin_model::Error::{Memory, Vram};
         let Running { pass, jobs, .. } = running;
-        let may_help = jobs.len() > 1 || matches!(error, Memory { .. } | Vram { .. });
+        let may_help = jobs.len() > 1 || error.is_out_of_memory();
         let error = Arc::new(error);
         for (mut job, sequence) in jobs.into_iter().zip(pass.abandon()) {
-            job.snapshots = PassSnapshots::default();
+            job.pass_snapshots = PassSnapshots::default();
             if job.state.retry(Some(sequence), may_help) {
                 self.ready.push(job);
             } else {
-                self.fail(job, &error);
+                self.fail(job, Error::Model(error.clone()));
             }
         }
     }

@@ -8,24 +8,27 @@ mod admission;
 mod endings;
 #[cfg(feature = "invariants")]
 mod invariants;
+mod live;
 mod memory;
+mod parking;
 mod planning;
+mod saving;
 
 use std::collections::VecDeque;
-use std::mem::take;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::Receiver;
+use crossbeam_channel::{Receiver, Select};
 use deltafin_model::internal::Speculator;
 use deltafin_model::{Model, Pass};
 use deltafin_spec::{Drafters, Speculation};
 
-use self::endings::Parked;
+use self::live::Live;
+use self::parking::Parked;
 use crate::Error;
-use crate::job::Job;
-use crate::prefix::PrefixCache;
+use crate::job::{Job, PassSnapshots};
+use crate::prefix::{PrefixCache, Restore};
 use crate::status::SharedStatus;
 
 /// How often an idle engine lets go of what it no longer needs.
@@ -49,8 +52,10 @@ pub(crate) struct Scheduler {
     capacity: u64,
     /// Whether a request can arrive while another runs.
     has_queue: bool,
-    /// Jobs that hold no memory, oldest first.
-    waiting: VecDeque<Job>,
+    /// Jobs that hold no memory.
+    waiting: Vec<Job>,
+    /// The job whose snapshot is being read from disk.
+    restoring: Option<(Job, Restore)>,
     /// How many of the jobs that the status counts as waiting have left the inbox.
     reported_waiting: usize,
     /// Jobs between passes.
@@ -58,10 +63,14 @@ pub(crate) struct Scheduler {
     quick: Option<Running>,
     prompts: Vec<Running>,
     parked: VecDeque<Parked>,
+    /// Oldest first.
+    live: Vec<Live>,
     /// The seconds that quick passes have had more than prompt passes.
     lead: f64,
     /// A job was sent back for lack of memory, so none starts until another has ended.
     is_crowded: bool,
+    /// The latest step found no layer to run.
+    is_stalled: bool,
 }
 
 /// A pass, and the job of each of its feeds.
@@ -88,14 +97,17 @@ impl Scheduler {
             cache,
             speculation: Speculation::new(drafters),
             has_queue,
-            waiting: VecDeque::new(),
+            waiting: Vec::new(),
+            restoring: None,
             reported_waiting: 0,
             ready: Vec::new(),
             quick: None,
             prompts: Vec::new(),
             parked: VecDeque::new(),
+            live: Vec::new(),
             lead: 0.0,
             is_crowded: false,
+            is_stalled: false,
         }
     }
 
@@ -108,18 +120,14 @@ impl Scheduler {
             #[cfg(feature = "invariants")]
             self.check_invariants();
         }
-        let running = self.quick.take().into_iter().chain(take(&mut self.prompts));
-        let jobs = running.flat_map(|running| running.jobs).chain(take(&mut self.ready));
-        for mut job in jobs.chain(take(&mut self.waiting)) {
-            job.output.fail(Error::Stopped);
-        }
+        self.stop();
     }
 
     /// Reports, waits for work if there is none, and takes new jobs. Returns whether to go on.
     fn receive(&mut self) -> bool {
-        self.cache.settle_memory();
         let is_idle = self.waiting.is_empty() && self.active().next().is_none();
         self.report(is_idle);
+        self.await_disk();
         let mut message = if is_idle {
             self.inbox.recv_timeout(IDLE_TICK).ok()
         } else {
@@ -133,6 +141,17 @@ impl Scheduler {
         let goes_on = message.is_none();
         self.shared.state.lock().step_began = goes_on.then(Instant::now);
         goes_on
+    }
+
+    /// Waits for the snapshot that is being read, or for a message, if no pass can run meanwhile.
+    fn await_disk(&self) {
+        let reading = self.restoring.as_ref().and_then(|(_, restore)| restore.reading.as_ref());
+        if let Some(reading) = reading.filter(|_| self.is_stalled) {
+            let mut either = Select::new();
+            either.recv(reading);
+            either.recv(&self.inbox);
+            _ = either.ready_timeout(IDLE_TICK);
+        }
     }
 
     fn report(&mut self, is_idle: bool) {
@@ -150,6 +169,7 @@ impl Scheduler {
     }
 
     fn step(&mut self) {
+        self.is_stalled = false;
         self.sweep();
         self.admit();
         if self.quick.is_none() {
@@ -166,6 +186,7 @@ impl Scheduler {
             return;
         }
         if !self.run_prompt_layer() {
+            self.is_stalled = true;
             self.break_deadlock();
         }
         self.lead = 0.0;
@@ -219,7 +240,7 @@ impl Scheduler {
             Err(error) => {
                 let error = Arc::new(error);
                 for job in jobs {
-                    self.fail(job, &error);
+                    self.fail(job, Error::Model(error.clone()));
                 }
                 return;
             }
@@ -228,14 +249,15 @@ impl Scheduler {
             status.passes += 1;
             status.last_error = None;
         });
+        self.cache.note_work(rows);
         for (mut job, mut output) in jobs.into_iter().zip(outputs) {
             let (was_prefilling, kept) =
                 (job.state.is_prefilling(), output.sequence.take_snapshots());
             job.end_pass(output);
-            let lengths = take(&mut job.snapshots).lengths;
             if was_prefilling {
-                self.cache.save(&mut job.state, job.speculation.state(), &lengths, kept);
+                self.save_prefill(&mut job, kept);
             }
+            job.pass_snapshots = PassSnapshots::default();
             self.emit(job);
         }
         if only_decodes {
@@ -245,15 +267,25 @@ impl Scheduler {
 
     /// Sends the tokens that are ready, after which the job has ended or is ready for a pass.
     fn emit(&mut self, mut job: Job) {
+        let was_at_calls = job.state.is_at_calls() && !job.state.has_token_ready();
         match job.emit() {
+            Ok(false) if job.state.is_at_calls() && !was_at_calls => {
+                self.save_before_calls(&mut job);
+                self.ready.push(job);
+            }
             Ok(false) => self.ready.push(job),
             Ok(true) => self.finish(job, None),
-            Err(error) => self.fail(job, &Arc::new(error)),
+            Err(error) => self.fail(job, Error::Model(error.into())),
         }
     }
 
     /// The jobs that hold memory.
     fn active(&self) -> impl Iterator<Item = &Job> {
+        self.computing().chain(self.restoring.as_ref().map(|(job, _)| job))
+    }
+
+    /// Those among them that have a sequence.
+    fn computing(&self) -> impl Iterator<Item = &Job> {
         let running = self.quick.iter().chain(&self.prompts);
         running.flat_map(|running| &running.jobs).chain(&self.ready)
     }

@@ -3,6 +3,8 @@
 use std::mem::take;
 use std::time::Duration;
 
+use deltafin_model::internal::{Need, PassSize, Room};
+
 use super::{Running, Scheduler};
 use crate::job::{Job, PassSnapshots};
 
@@ -12,13 +14,11 @@ pub(super) const SHORT_PROMPT: usize = 64;
 const QUICK_ROWS: usize = 256;
 /// Long prompts share a pass if neither is this many times as long as the oldest.
 const LIKE_SIZE: usize = 4;
-/// A prompt pass leaves room for up to this many newcomers of this many tokens, in a third of the
-/// free memory, and for up to this many snapshots, in a quarter of it.
+/// A prompt pass leaves room for up to this many newcomers of this many tokens, if that costs it nothing.
 const NEWCOMERS: (u64, usize) = (2, 1024);
-const SNAPSHOTS: u64 = 3;
 
-/// Jobs, each with the number of its tokens that the pass takes.
-type Members = Vec<(Job, usize)>;
+/// Jobs, each with how much of it the pass takes.
+type Members = Vec<(Job, PassSize)>;
 
 fn is_quick(job: &Job) -> bool {
     job.state.waiting() <= SHORT_PROMPT && !job.state.is_retrying()
@@ -28,27 +28,36 @@ impl Scheduler {
     pub(super) fn plan_quick_pass(&mut self) -> Option<Running> {
         let (mut members, mut rows, mut claimed) = (Members::new(), 0, 0);
         self.ready.sort_by_key(|job| job.age);
-        for job in take(&mut self.ready) {
-            let tokens = job.state.waiting();
+        let mut chosen = Vec::new();
+        for index in 0..self.ready.len() {
+            let job = &self.ready[index];
+            let (age, tokens) = (job.age, job.state.waiting());
             let need = job.state.needs(tokens, 0);
             let has_room = tokens == 1 || rows + tokens <= QUICK_ROWS;
-            if is_quick(&job) && has_room && self.make_room(claimed + need) {
+            if is_quick(job) && has_room && self.make_room(claimed + need) {
                 (rows, claimed) = (rows + tokens, claimed + need);
-                members.push((job, tokens));
-            } else {
-                self.ready.push(job);
+                chosen.push(age);
             }
         }
-        for (job, tokens) in &mut members {
+        for job in self.ready.extract_if(.., |job| chosen.contains(&job.age)) {
+            let size = PassSize::whole(job.state.waiting());
+            members.push((job, size));
+        }
+        if members.is_empty() {
+            return None;
+        }
+        self.spare_the_spine(claimed);
+        for (job, PassSize { tokens, .. }) in &mut members {
             if rows < QUICK_ROWS && job.state.is_decoding() {
                 claimed -= job.state.needs(*tokens, 0);
-                let room = self.model.free_memory() - claimed;
+                let room = self.model.free_memory().saturating_sub(claimed);
                 let drafts = job.state.draft(&mut job.speculation, room, rows);
                 rows += drafts;
                 claimed += job.state.needs(*tokens, drafts);
             }
         }
-        if members.is_empty() { None } else { Some(self.launch(members, claimed)) }
+        let left = self.model.room().after(Need { working: claimed, ram: 0 });
+        Some(self.launch(members, left.map_or(0, ram_in)))
     }
 
     /// A pass for the oldest long prompt and those of like size. While others run, only a prompt
@@ -60,58 +69,92 @@ impl Scheduler {
             !is_quick(job) && (job.state.is_retrying() || job.state.waiting() < shortest / 2)
         };
         self.ready.sort_by_key(|job| job.age);
-        let first = self.ready.iter().find(|job| may_start(job))?;
-        let (size, is_alone) = (first.state.waiting(), first.state.is_retrying());
-        let (age, least, whole) = (first.age, first.state.least_need(), first.state.needs(size, 0));
-        if !self.make_room(least) {
+        let first = self.ready.iter().position(may_start)?;
+        if !self.make_room(self.ready[first].state.least_need()) {
             return None;
         }
         // A further pass reads nearly every expert again, which costs more than anything kept aside.
-        while self.model.free_memory() < whole && self.release_some() {}
+        let passes = |this: &Self, more: u64| {
+            let room = this.model.room();
+            this.ready[first].state.passes(Room { working: room.working + more, ..room })
+        };
+        let fewest = passes(self, self.releasable());
+        while passes(self, 0) != fewest && self.release_some() {}
 
-        let free = self.model.free_memory();
-        let share = |each: u64, most: u64, room: u64| each * (room / each.max(1)).min(most);
-        let newcomer = self.model.memory_for(NEWCOMERS.1, SHORT_PROMPT);
-        let for_others = share(newcomer, if self.has_queue { NEWCOMERS.0 } else { 0 }, free / 3);
-        let snapshots = if self.model.plan().vram.is_some() { 0 } else { SNAPSHOTS };
-        let for_snapshots = share(self.cache.bytes_per_snapshot(), snapshots, free / 4);
-        let room = (free - for_others - for_snapshots).max(least);
-        let (mut members, mut claimed) = (Members::new(), 0);
+        let job = self.ready.remove(first);
+        let (room, for_snapshots) = self.hold_back(&job);
+        let (size, tokens) = (job.state.next_pass(room), job.state.waiting());
+        let (mut left, mut rows) = (job.state.room_beside(size, room), size.tokens);
+        let is_alone = job.state.is_retrying() || size.chunks > 1;
+        let mut members = vec![(job, size)];
         for job in take(&mut self.ready) {
-            let is_alike = (size / LIKE_SIZE..size * LIKE_SIZE).contains(&job.state.waiting());
+            let size = PassSize::whole(job.state.waiting());
+            let is_alike = (tokens / LIKE_SIZE..tokens * LIKE_SIZE).contains(&size.tokens);
             let joins = may_start(&job) && is_alike && !is_alone && !job.state.is_retrying();
-            if job.age == age || joins && claimed + job.state.least_need() <= room {
-                let tokens = job.state.tokens_that_fit(room - claimed);
-                claimed += job.state.needs(tokens, 0);
-                members.push((job, tokens));
-            } else {
-                self.ready.push(job);
+            match left.and_then(|left| job.state.room_beside(size, left)) {
+                Some(rest) if joins && rows + size.tokens <= self.model.plan().chunk_rows() => {
+                    (left, rows) = (Some(rest), rows + size.tokens);
+                    members.push((job, size));
+                }
+                _ => self.ready.push(job),
             }
         }
-        Some(self.launch(members, claimed + for_others))
+        Some(self.launch(members, for_snapshots + left.map_or(0, ram_in)))
     }
 
-    /// Makes the pass, which must advance before another is planned: only then does it claim the
-    /// memory that has been counted for it.
-    pub(super) fn launch(&mut self, members: Members, claimed: u64) -> Running {
-        let (mut jobs, mut feeds) = (Vec::new(), Vec::new());
-        let (each, has_vram) = (self.cache.bytes_per_snapshot(), self.model.plan().vram.is_some());
-        for (mut job, tokens) in members {
-            let room = self.model.free_ram().saturating_sub(if has_vram { 0 } else { claimed });
-            let count = if job.state.is_retrying() { 0 } else { self.cache.snapshots_within(room) };
-            let end = job.state.computed() + tokens;
-            let mut lengths: Vec<_> =
-                job.snapshot_positions().take(count).filter(|&at| at < end).collect();
-            lengths.sort_unstable();
-            lengths.dedup();
+    /// Sets memory aside for the snapshots of `job` and then for newcomers, as far as that adds neither
+    /// a pass nor a chunk to its prompt. Returns the room that is left, and the bytes for snapshots.
+    fn hold_back(&self, job: &Job) -> (Room, u64) {
+        let cost = |room| Some((job.state.passes(room)?, job.state.next_pass(room).chunks));
+        let least = cost(self.model.room());
+        let most = |room: Room, limit: u64, each: Need| {
+            let after = |count: u64| {
+                room.after(Need { working: count * each.working, ram: count * each.ram })
+            };
+            let is_free =
+                |left: &Room| least.is_some() && cost(*left) <= least && cost(*left).is_some();
+            (1..=limit)
+                .rev()
+                .find_map(|count| Some((after(count).filter(is_free)?, count)))
+                .unwrap_or((room, 0))
+        };
+        let wanted = job.snapshot_positions().take(self.cache.most_in_a_pass()).count() as u64;
+        let snapshot = Need { working: 0, ram: self.cache.bytes_per_snapshot() };
+        let (room, snapshots) = most(self.model.room(), wanted, snapshot);
+        let newcomer = Need { working: self.model.memory_for(NEWCOMERS.1, SHORT_PROMPT), ram: 0 };
+        let (room, _) = most(room, if self.has_queue { NEWCOMERS.0 } else { 0 }, newcomer);
+        (room, snapshots * snapshot.ram)
+    }
+
+    /// Makes the pass, whose snapshots may take `ram`. It must advance before another is planned: only
+    /// then does it claim the memory that has been counted for it.
+    pub(super) fn launch(&mut self, members: Members, mut ram: u64) -> Running {
+        let (mut jobs, mut feeds, each) = (Vec::new(), Vec::new(), self.cache.bytes_per_snapshot());
+        for (mut job, size) in members {
+            let affordable = ram.checked_div(each).map_or(usize::MAX, |count| count as usize);
+            let count = if job.state.is_retrying() {
+                0
+            } else {
+                self.cache.most_in_a_pass().min(affordable)
+            };
+            let end = job.state.computed() + size.tokens;
+            let mut positions: Vec<_> =
+                job.snapshot_positions().filter(|at| at.len < end).take(count).collect();
+            positions.sort_by_key(|at| at.len);
             let mut memory = self.model.lease_ram();
-            if memory.resize(each * lengths.len() as u64).is_err() {
-                lengths.clear();
+            if memory.resize(each * positions.len() as u64).is_err() {
+                positions.clear();
             }
-            feeds.push(job.state.feed(tokens).snapshot_at(if each > 0 { &lengths } else { &[] }));
-            job.snapshots = PassSnapshots { lengths, _memory: Some(memory) };
+            ram -= each * positions.len() as u64;
+            let lengths: Vec<_> = positions.iter().map(|at| at.len).collect();
+            feeds.push(job.state.feed(size).snapshot_at(&lengths));
+            job.pass_snapshots = PassSnapshots { positions, memory: Some(memory) };
             jobs.push(job);
         }
         Running { pass: self.model.pass(feeds), jobs, took: Duration::ZERO }
     }
+}
+
+fn ram_in(room: Room) -> u64 {
+    room.ram.unwrap_or(room.working)
 }

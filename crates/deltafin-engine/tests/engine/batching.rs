@@ -113,6 +113,30 @@ fn choices_share_one_prefill_and_take_consecutive_seeds() {
 }
 
 #[test]
+fn a_small_request_does_not_wait_for_requests_of_many_choices() {
+    let (model, engine) = (&MODELS[1], engine(&MODELS[1]));
+    let many = |seed| raw(model, ids(seed, 9), 40).choices(16);
+    let mut started = std::collections::HashSet::new();
+    let are_all_going = move |event: &Event| matches!(event, Event::Token { choice, .. } if started.insert(*choice) && started.len() == 16);
+    let first = ask(&engine, many(1));
+    let (second, held) = ask_and_hold(&engine, many(2), are_all_going);
+    let is_finished = |event: &Event| matches!(event, Event::Finished { .. });
+    let (small, _held) = std::thread::scope(|scope| {
+        let small = scope.spawn(|| ask_and_hold(&engine, raw(model, ids(3, 5), 2), is_finished));
+        while engine.status().requests < 3 {
+            std::thread::yield_now();
+        }
+        drop(held);
+        small.join().unwrap()
+    });
+    assert!(engine.status().generated_tokens < 16 * 40, "it came after a whole request");
+    drop((small, _held));
+    for (asked, seed) in [(first, 1), (second, 2)] {
+        assert_same(&asked.wait(), &cold(model, many(seed)));
+    }
+}
+
+#[test]
 fn answers_that_outgrow_the_memory_take_turns() {
     let model = Model::builder(fixture("tiny-k3")).threads(1).open().unwrap();
     let engine = Engine::builder(&model).prefix_cache(0).drafters(Default::default());

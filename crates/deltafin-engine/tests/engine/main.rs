@@ -3,6 +3,7 @@
 mod batching;
 mod endings;
 mod prefixes;
+mod sessions;
 mod snapshots;
 
 use std::sync::LazyLock;
@@ -53,6 +54,10 @@ fn prompt(model: &Model, messages: &[Message]) -> Prompt {
     model.tokenizer().unwrap().encode_chat(&ChatRequest::new(messages.to_vec())).unwrap()
 }
 
+fn chat(model: &Model, messages: &[Message]) -> Request {
+    exactly(Request::chat(prompt(model, messages)), model, Settings::default().max_new(4))
+}
+
 #[derive(Debug, Default)]
 struct Choice {
     tokens: Vec<Token>,
@@ -69,6 +74,23 @@ struct Answered {
 }
 
 impl Answered {
+    fn from_events(events: impl IntoIterator<Item = Event>) -> Self {
+        let mut all = Self::default();
+        for event in events {
+            match event {
+                Event::Started { cached_tokens } => all.cached = cached_tokens,
+                Event::Prefill { done } => all.progress.push(done),
+                Event::Token { choice, token, text } => all.choice(choice, text).tokens.push(token),
+                Event::Finished { choice, text, outcome } => {
+                    all.choice(choice, text).outcome = Some(*outcome);
+                }
+                Event::Failed(error) => all.error = Some(error),
+                other => panic!("{other:?}"),
+            }
+        }
+        all
+    }
+
     fn ids(&self) -> Vec<u32> {
         self.choices[0].tokens.iter().map(|token| token.id).collect()
     }
@@ -95,23 +117,11 @@ struct Asked {
 
 impl Asked {
     fn wait(self) -> Answered {
-        let mut all = Answered::default();
-        loop {
-            match self.events.recv_timeout(PATIENCE) {
-                Ok(Event::Started { cached_tokens }) => all.cached = cached_tokens,
-                Ok(Event::Prefill { done }) => all.progress.push(done),
-                Ok(Event::Token { choice, token, text }) => {
-                    all.choice(choice, text).tokens.push(token);
-                }
-                Ok(Event::Finished { choice, text, outcome }) => {
-                    all.choice(choice, text).outcome = Some(*outcome);
-                }
-                Ok(Event::Failed(error)) => all.error = Some(error),
-                Ok(other) => panic!("{other:?}"),
-                Err(mpsc::RecvTimeoutError::Disconnected) => return all,
-                Err(timeout) => panic!("{timeout}"),
-            }
-        }
+        let events = std::iter::from_fn(|| match self.events.recv_timeout(PATIENCE) {
+            Err(timeout @ mpsc::RecvTimeoutError::Timeout) => panic!("{timeout}"),
+            event => event.ok(),
+        });
+        Answered::from_events(events)
     }
 }
 

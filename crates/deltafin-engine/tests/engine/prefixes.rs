@@ -1,14 +1,9 @@
 //! No prefix is computed twice.
 
-use deltafin_engine::{Engine, Event, Request};
+use deltafin_engine::{Engine, Event};
 use deltafin_model::text::Message;
-use deltafin_model::{Model, Settings};
 
 use crate::*;
-
-fn chat(model: &Model, messages: &[Message]) -> Request {
-    exactly(Request::chat(prompt(model, messages)), model, Settings::default().max_new(4))
-}
 
 #[test]
 fn turns_regenerates_edits_and_shared_system_prompts_compute_only_what_is_new() {

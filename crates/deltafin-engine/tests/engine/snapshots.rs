@@ -73,8 +73,12 @@ fn those_of_another_spine_or_of_other_weights_are_ignored() {
 #[test]
 fn damaged_ones_are_ignored_and_written_anew() {
     let model = &MODELS[0];
-    let damages: [fn(&mut Vec<u8>); 3] =
-        [|bytes| bytes[200] ^= 1, |bytes| bytes.truncate(99), |bytes| bytes[8] = 2];
+    let damages: [fn(&mut Vec<u8>); 4] = [
+        |bytes| _ = bytes.get_mut(200).map(|byte| *byte ^= 1),
+        |bytes| *bytes.last_mut().unwrap() ^= 1,
+        |bytes| bytes.truncate(30),
+        |bytes| bytes[8] = 2,
+    ];
     let dir = tempfile::tempdir().unwrap();
     assert_eq!(cached(on_disk(model, dir.path())), 0);
     for damage in damages {
@@ -103,7 +107,9 @@ fn the_folder_keeps_to_its_budget_and_to_its_own_files() {
     });
     assert_eq!(cached, [0, 0, 30, 0, 0, 0, 0]);
     drop(start(1).start().unwrap());
-    assert_eq!(files(dir.path()), [dir.path().join("notes.snapshot")]);
+    let mut left = files(dir.path());
+    left.sort();
+    assert_eq!(left, ["notes.snapshot", "written.json"].map(|name| dir.path().join(name)));
 }
 
 #[test]

@@ -38,14 +38,15 @@ impl Gpu {
         if needed * each >= u32::MAX as usize / size_of::<f32>() {
             bail!("a GPU holds less than 4 GiB of one layer's attention cache");
         }
-        let room = (needed + needed / KvCache::SLACK_ONE_IN).next_multiple_of(KvCache::PAGE);
+        let planned = needed.max(cache.expected);
+        let room = (planned + planned / KvCache::SLACK_ONE_IN).next_multiple_of(KvCache::PAGE);
         let fits = |old: &&Entries| {
-            Arc::strong_count(old) == 1 && (needed..=room + KvCache::PAGE).contains(&old.dims()[0])
+            Arc::strong_count(old) == 1 && (planned..=room + KvCache::PAGE).contains(&old.dims()[0])
         };
         let entries = match cache.entries.as_ref().filter(fits) {
             Some(entries) => Arc::clone(entries),
             None => {
-                let new = self.tensor(room, each)?;
+                let new = self.lasting_tensor(room, each)?;
                 if let Some(old) = &cache.entries {
                     // SAFETY: both have at least `len` positions.
                     unsafe { self.copy_runs(len, each, (old, 0, each), (&new, 0, each)) }?;
@@ -160,7 +161,7 @@ impl Gpu {
         ensure!(state.as_ref().is_none_or(|state| state.elem_count() == floats));
         let (tokens, out) =
             (self.tensor(rows * heads, 4 * dim + 1)?, self.tensor(rows, heads * dim)?);
-        let (before, after) = (state.as_ref().unwrap_or(q), self.tensor(1, floats)?);
+        let (before, after) = (state.as_ref().unwrap_or(q), self.lasting_tensor(1, floats)?);
         let (rows, heads, dim, fresh) =
             (rows as u32, heads as u32, dim as u32, state.is_none().into());
         let (taps, lower_bound) = (weights.taps as u32, weights.lower_bound);

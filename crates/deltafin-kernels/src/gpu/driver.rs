@@ -17,15 +17,14 @@ pub(super) struct DeviceProperties {
     pub(super) alignment: usize,
     /// The GEMV kernel is cut into this many times its [`Kernel::resident_groups`].
     pub(super) processors: usize,
+    /// See [`Gpu::granule`](super::Gpu::granule).
+    pub(super) granule: u64,
+    /// See [`Gpu::margin`](super::Gpu::margin).
+    pub(super) margin: u64,
 }
 
 /// Bytes that kernels read. Dropping the last handle must not disturb work that is queued.
 pub(super) trait Memory: Any + Send + Sync {
-    /// Where it lies in VRAM.
-    fn address(&self) -> u64 {
-        0
-    }
-
     /// Waits until an [upload](Driver::upload) has read its host bytes.
     fn wait(&self) -> Result<()> {
         Ok(())
@@ -60,20 +59,44 @@ pub(super) trait Driver: Send + Sync {
     /// The bytes that can still be allocated or, where memory is shared, kept resident.
     fn free_memory(&self) -> Result<u64>;
 
-    /// See [`Gpu::stranded_memory`](super::Gpu::stranded_memory).
-    fn stranded_memory(&self) -> Result<u64> {
-        Ok(0)
+    /// Waits for all work, and gives back the memory that it keeps for reuse.
+    fn trim(&self) -> Result<()> {
+        Ok(())
     }
 
     /// A `[rows, width]` tensor of `f32` whose values are left over.
     fn tensor(&self, rows: usize, width: usize) -> Result<Tensor>;
 
-    /// Starts filling a new buffer of `len` bytes with `parts`, each at its offset. The copy may
-    /// overlap kernels, and those that use the buffer run after it.
+    /// The same for one that outlasts its pass. It must not lie among the temporaries, whose memory
+    /// it would keep from being given back.
+    fn lasting_tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
+        self.tensor(rows, width)
+    }
+
+    /// Is given each tensor that candle has allocated, so that a simulation can count it.
+    fn adopt(&self, tensor: Tensor) -> Result<Tensor> {
+        Ok(tensor)
+    }
+
+    /// A buffer of `len` bytes, whose memory anything can have again once it is dropped.
+    fn reserve(&self, len: usize) -> Result<Buffer>;
+
+    /// Starts copying `parts` into a [reserved](Self::reserve) buffer, each at its offset. The copy
+    /// may overlap kernels. Those that use the result, which is the same memory, run after it.
     ///
     /// # Safety
-    /// The parts must lie within `len`, and stay as they are until [`Memory::wait`] returns.
-    unsafe fn upload(&self, len: usize, parts: &[(usize, &[u8])]) -> Result<Buffer>;
+    /// The parts must lie within the buffer, where no queued work reads, and stay as they are until
+    /// [`Memory::wait`] returns.
+    unsafe fn fill(&self, buffer: &Buffer, parts: &[(usize, &[u8])]) -> Result<Buffer>;
+
+    /// The same into a new buffer of `len` bytes, for a short use.
+    ///
+    /// # Safety
+    /// As for [`fill`](Self::fill).
+    unsafe fn upload(&self, len: usize, parts: &[(usize, &[u8])]) -> Result<Buffer> {
+        // SAFETY: the caller's promise, and the buffer is new.
+        unsafe { self.fill(&self.reserve(len)?, parts) }
+    }
 
     /// A buffer of `words`, made without waiting for the work that is queued.
     fn table(&self, words: &[u32]) -> Result<Buffer> {

@@ -182,12 +182,13 @@ impl Gpu {
         let whole = |len: usize| len.is_multiple_of(SEGMENT);
         let weights = [task.weights.1, p.row_bytes as usize, p.weights_batch as usize];
         let floats = [x.layout().start_offset(), p.x_stride as usize, p.x_batch as usize];
-        let fast = weights.iter().all(|bytes| bytes.is_multiple_of(self.0.properties().alignment))
-            && floats.iter().all(|floats| floats.is_multiple_of(4))
-            && match p.transposed {
-                0 => whole(p.depth as usize),
-                _ => whole(task.outputs) && (format == F32 || whole(p.depth as usize)),
-            };
+        let fast =
+            weights.iter().all(|bytes| bytes.is_multiple_of(self.driver.properties().alignment))
+                && floats.iter().all(|floats| floats.is_multiple_of(4))
+                && match p.transposed {
+                    0 => whole(p.depth as usize),
+                    _ => whole(task.outputs) && (format == F32 || whole(p.depth as usize)),
+                };
         match (fast, p.transposed, format) {
             (false, ..) => PLAIN,
             (_, 0, _) if task.count <= MOST_GEMV_ROWS => {
@@ -219,7 +220,7 @@ impl Gpu {
                 || jobs.iter().map(|job| (job.count as usize * batches, job.outputs as usize));
             let groups = |share| sizes().map(|(n, rows)| n * rows.div_ceil(share)).sum::<usize>();
             let (room, all) =
-                (self.0.properties().processors * kernel.resident_groups(), groups(1));
+                (self.driver.properties().processors * kernel.resident_groups(), groups(1));
             let least = all.div_ceil(room).next_multiple_of(step);
             let share = (least..=least + least / 4).step_by(step).find(|&n| groups(n) <= room);
             let most = sizes().map(|(_, rows)| rows).max().unwrap_or(1);

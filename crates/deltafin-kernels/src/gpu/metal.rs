@@ -72,7 +72,14 @@ impl Metal {
             _ => 40,
         };
         let name = format!("{} (Metal)", raw.name());
-        let properties = DeviceProperties { name, shares_memory: true, alignment: 4, processors };
+        let properties = DeviceProperties {
+            name,
+            shares_memory: true,
+            alignment: 4,
+            processors,
+            granule: 1,
+            margin: 0,
+        };
         let pipelines = autoreleasepool(|_| compile(&metal))?;
         let queue = Queue {
             device: metal,
@@ -211,13 +218,23 @@ impl Driver for Metal {
         Ok(Tensor::from_storage(Storage::Metal(storage), (rows, width), BackpropOp::none(), false))
     }
 
-    unsafe fn upload(&self, len: usize, parts: &[(usize, &[u8])]) -> Result<Buffer> {
-        let buffer = self.allocate(len)?;
+    fn trim(&self) -> Result<()> {
+        self.queue.wait()?;
+        self.queue.tensors.lock().trim(0);
+        Ok(())
+    }
+
+    fn reserve(&self, len: usize) -> Result<Buffer> {
+        Ok(Arc::new(Bytes { buffer: self.allocate(len)?, resident_in: None }))
+    }
+
+    unsafe fn fill(&self, buffer: &Buffer, parts: &[(usize, &[u8])]) -> Result<Buffer> {
+        let (memory, _) = binding(&Arg::Buffer(buffer))?;
         for &(at, bytes) in parts {
-            // SAFETY: the buffer is new and shared with the host, and the parts lie within `len`.
-            unsafe { buffer.contents().add(at).copy_from(bytes.as_ptr(), bytes.len()) };
+            // SAFETY: the buffer is shared with the host, and the caller vouches for the parts.
+            unsafe { memory.contents().add(at).copy_from(bytes.as_ptr(), bytes.len()) };
         }
-        Ok(Arc::new(Bytes { buffer, resident_in: None }))
+        Ok(buffer.clone())
     }
 
     unsafe fn wrap(&self, bytes: &[u8]) -> Result<(Buffer, usize)> {

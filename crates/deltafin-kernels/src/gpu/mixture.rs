@@ -47,7 +47,7 @@ impl Gpu {
             filled[row] += 1;
         }
         Ok(Pairs {
-            table: self.0.table(&table)?,
+            table: self.with_room(0, || self.driver.table(&table))?,
             experts: order.iter().map(|&entry| routes.ids[entry]).collect(),
             computed: vec![false; len],
             outputs,

@@ -13,28 +13,32 @@ mod driver;
 #[cfg(feature = "host-run")]
 mod host;
 mod matmul;
+mod memory;
 #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
 mod metal;
 mod mixture;
 #[cfg(any(test, all(target_os = "macos", target_arch = "aarch64")))]
 mod recycler;
 mod rowwise;
+mod slots;
 #[allow(dead_code, reason = "each driver uses one language")]
 mod source;
 #[cfg(test)]
 mod tests;
 mod weights;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use parking_lot::Mutex;
 
 pub(crate) use self::attention::Entries;
 use self::catalog::{Kernel, Params};
 use self::driver::{Arg, Driver};
+pub use self::memory::Reclaim;
 pub(crate) use self::mixture::Pairs;
 pub(crate) use self::rowwise::Choice;
+pub use self::slots::{VramSlot, VramSlots};
 pub(crate) use self::weights::Place;
 pub use self::weights::{DeviceWeights, RegisteredMemory};
 use crate::op::ensure;
@@ -45,12 +49,16 @@ use crate::op::ensure;
 pub enum Target {
     /// An NVIDIA GPU, by its number.
     Cuda(usize),
+    /// For tests: the same, reading host memory in place as an integrated one does.
+    CudaInPlace(usize),
     /// Apple's GPU.
     Metal,
     /// For tests: the Metal kernels, run slowly on the processor.
     Host {
         /// Whether it reads host memory in place, as Apple's GPU does, or has memory of its own.
         shares_memory: bool,
+        /// The size of its simulated memory. Each size is a GPU of its own.
+        bytes: u64,
     },
 }
 
@@ -67,8 +75,12 @@ impl Target {
     /// If this build has neither, since tests would then pass without having run.
     pub fn tested() -> Vec<Self> {
         let mut targets = Self::built();
+        if cfg!(feature = "cuda") {
+            targets.push(Self::CudaInPlace(0));
+        }
         if targets.is_empty() && cfg!(feature = "host-run") {
-            targets.extend([false, true].map(|shares_memory| Self::Host { shares_memory }));
+            let host = |shares_memory| Self::Host { shares_memory, bytes: 1 << 30 };
+            targets.extend([false, true].map(host));
         }
         assert!(!targets.is_empty(), "this build has no GPU to test");
         targets
@@ -77,15 +89,19 @@ impl Target {
     fn driver(self) -> Result<Arc<dyn Driver>> {
         match self {
             #[cfg(feature = "cuda")]
-            Self::Cuda(ordinal) => Ok(Arc::new(cuda::Cuda::open(ordinal)?)),
+            Self::Cuda(ordinal) => Ok(Arc::new(cuda::Cuda::open(ordinal, false)?)),
+            #[cfg(feature = "cuda")]
+            Self::CudaInPlace(ordinal) => Ok(Arc::new(cuda::Cuda::open(ordinal, true)?)),
             #[cfg(not(feature = "cuda"))]
-            Self::Cuda(_) => bail!("this build lacks the `cuda` feature"),
+            Self::Cuda(_) | Self::CudaInPlace(_) => bail!("this build lacks the `cuda` feature"),
             #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
             Self::Metal => Ok(Arc::new(metal::Metal::open()?)),
             #[cfg(not(all(target_os = "macos", target_arch = "aarch64")))]
             Self::Metal => bail!("it needs a Mac with Apple Silicon, and a build for that"),
             #[cfg(feature = "host-run")]
-            Self::Host { shares_memory } => Ok(Arc::new(host::Host::open(shares_memory)?)),
+            Self::Host { shares_memory, bytes } => {
+                Ok(Arc::new(host::Host::open(shares_memory, bytes)?))
+            }
             #[cfg(not(feature = "host-run"))]
             Self::Host { .. } => bail!("this build lacks the `host-run` feature"),
         }
@@ -94,7 +110,11 @@ impl Target {
 
 /// A GPU whose kernels have passed their check. Clones are cheap.
 #[derive(Clone)]
-pub struct Gpu(Arc<dyn Driver>);
+pub struct Gpu {
+    driver: Arc<dyn Driver>,
+    /// Those who are asked for memory when there is none.
+    lenders: Arc<Mutex<Vec<Weak<dyn Reclaim>>>>,
+}
 
 /// A point in a GPU's queue of work.
 pub struct Fence(Box<dyn driver::Fence>);
@@ -107,6 +127,13 @@ impl Fence {
 }
 
 impl Gpu {
+    /// Kernels count elements in 32 bits, so every tensor has fewer than this.
+    pub const MOST_ELEMENTS: usize = 1 << 31;
+
+    fn new(driver: Arc<dyn Driver>) -> Self {
+        Self { driver, lenders: Arc::default() }
+    }
+
     /// Compiles the kernels and checks each against the CPU. A process does that once for a target.
     pub fn open(target: Target) -> Result<Self> {
         static OPEN: Mutex<Vec<(Target, Gpu)>> = Mutex::new(Vec::new());
@@ -116,7 +143,7 @@ impl Gpu {
         }
         // The bindings to a GPU's libraries panic at what they do not expect of a system.
         let checked = std::panic::catch_unwind(|| {
-            let gpu = Self(target.driver()?);
+            let gpu = Self::new(target.driver()?);
             gpu.take_turn(|| check::all(&gpu)).map(|()| gpu)
         });
         let gpu = checked.unwrap_or_else(|_| bail!("its library has panicked"))?;
@@ -126,62 +153,35 @@ impl Gpu {
 
     /// For people.
     pub fn name(&self) -> &str {
-        &self.0.properties().name
+        &self.driver.properties().name
     }
 
     /// Whether its memory is the machine's, so that it can read weights where they lie.
     pub fn shares_memory(&self) -> bool {
-        self.0.properties().shares_memory
-    }
-
-    /// The bytes that it can still allocate or, if it shares memory, keep resident.
-    pub fn free_memory(&self) -> Result<u64> {
-        self.0.free_memory()
-    }
-
-    /// Waits for all work, gives back what memory it can, and returns the bytes that are lost in
-    /// gaps between allocations.
-    pub fn stranded_memory(&self) -> Result<u64> {
-        self.0.stranded_memory()
+        self.driver.properties().shares_memory
     }
 
     /// Marks the work that is queued so far.
     pub fn fence(&self) -> Result<Fence> {
-        self.0.fence().map(Fence)
+        self.driver.fence().map(Fence)
     }
 
     /// Runs `work` while other threads wait for their turn, if this GPU needs that. Threads that
     /// share a GPU must call candle's own operations in turns. A turn may hold further turns.
     pub fn take_turn<T>(&self, work: impl FnOnce() -> T) -> T {
         let (mut work, mut result) = (Some(work), None);
-        self.0.take_turn(&mut || result = work.take().map(|work| work()));
+        self.driver.take_turn(&mut || result = work.take().map(|work| work()));
         result.expect("a driver runs the work once")
     }
 
     /// The rows of `tensor`. Unlike `to_vec2`, it fails if any of the work before it was lost.
     pub(crate) fn read(&self, tensor: &Tensor) -> Result<Vec<Vec<f32>>> {
         let rows = tensor.to_vec2()?;
-        self.0.check().map(|()| rows)
-    }
-
-    /// Whether an operation failed because a GPU's memory is full.
-    pub fn is_out_of_memory(error: &Error) -> bool {
-        // On Metal, the words of a failed command buffer and those of candle's own allocations.
-        let signs = [driver::OUT_OF_MEMORY, "ErrorOutOfMemory", "create metal resource: Buffer"];
-        let message = error.to_string();
-        signs.iter().any(|sign| message.contains(sign))
+        self.driver.check().map(|()| rows)
     }
 
     pub(crate) fn device(&self) -> &Device {
-        self.0.device()
-    }
-
-    /// Kernels count elements in 32 bits. Every tensor is held to that, and so is every dimension.
-    fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
-        match rows.saturating_mul(width) {
-            1..MOST_ELEMENTS => self.0.tensor(rows, width),
-            len => bail!("a GPU tensor has 1 to {MOST_ELEMENTS} values, not {len}"),
-        }
+        self.driver.device()
     }
 
     /// # Safety
@@ -192,16 +192,16 @@ impl Gpu {
             if let Arg::Tensor(tensor) = arg {
                 ensure!(tensor.is_contiguous() && tensor.device().same_device(self.device()));
                 ensure!(matches!(tensor.dtype(), DType::F32 | DType::U32));
-                ensure!(tensor.elem_count() < MOST_ELEMENTS);
+                ensure!(tensor.elem_count() < Self::MOST_ELEMENTS);
             }
         }
-        ensure!((1..MOST_ELEMENTS).contains(&params.groups()));
+        ensure!((1..Self::MOST_ELEMENTS).contains(&params.groups()));
         // SAFETY: the caller's promise.
-        unsafe { self.0.launch(kernel, args, bytemuck::bytes_of(&params), params.groups() as u32) }
+        unsafe {
+            self.driver.launch(kernel, args, bytemuck::bytes_of(&params), params.groups() as u32)
+        }
     }
 }
-
-const MOST_ELEMENTS: usize = 1 << 31;
 
 /// A full bank, whose unused places repeat the first, and then `rest`.
 fn with_bank<'a>(bank: &[Arg<'a>], rest: &[Arg<'a>]) -> Vec<Arg<'a>> {

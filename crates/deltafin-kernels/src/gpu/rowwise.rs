@@ -15,16 +15,16 @@ use crate::{Routes, Scoring, Vector};
 pub(crate) struct Choice {
     gpu: Gpu,
     out: Tensor,
-    done: Option<Fence>,
+    done: Fence,
 }
 
 impl Choice {
     /// The one wait for the GPU within a layer, since the host must fetch the experts.
     pub(crate) fn wait(&self) -> Result<Routes> {
-        self.done.iter().try_for_each(Fence::wait)?;
+        self.done.wait()?;
         let top_k = self.out.dim(1)? / 2;
         let mut routes = Routes { top_k, ..Routes::default() };
-        for row in self.gpu.0.download(&self.out)?.chunks(2 * top_k) {
+        for row in self.gpu.driver.download(&self.out)?.chunks(2 * top_k) {
             routes.ids.extend(row[..top_k].iter().map(|&id| id as u32));
             routes.weights.extend(&row[top_k..]);
         }
@@ -137,9 +137,7 @@ impl Gpu {
         };
         // SAFETY: the shapes agree, and the kernel's threadgroup memory holds this many experts.
         unsafe { self.launch(ROUTE, &[logits, bias, &out].map(Arg::Tensor), params) }?;
-        // Where memory is shared, reading waits for the whole queue anyway.
-        let done = (!self.shares_memory()).then(|| self.fence()).transpose()?;
-        Ok(Choice { gpu: self.clone(), out, done })
+        Ok(Choice { gpu: self.clone(), out, done: self.fence()? })
     }
 
     /// Copies `runs` runs of `width`. Each side is a tensor, its first run's start and its stride.

@@ -10,7 +10,7 @@ use proptest::prelude::*;
 
 use super::catalog::{BF16, INT8, MXFP4, SEGMENT};
 use super::check::Check;
-use super::{Gpu, Target};
+use super::{Gpu, Target, VramSlots};
 use crate::reference::matmul::{Kind, Weights, kinds};
 use crate::reference::{Draw, cases};
 use crate::{KvCache, Matrix};
@@ -161,6 +161,32 @@ fn registered_weights_give_the_bits_of_copied_ones_at_any_alignment() {
     gpus().for_each(|gpu| gpu.take_turn(|| on(&gpu)));
 }
 
+#[test]
+fn slots_are_refilled_in_turn_within_their_limit_and_give_the_bits_of_copies() {
+    check(1, |check| {
+        let gpu = check.gpu.gpu().unwrap();
+        let slots = VramSlots::new(gpu, VramSlots::slot_bytes(2 * 20 * 68, 2) as usize, 2);
+        slots.set_limit(5);
+        let x = Tensor::from_vec(check.values(64), (1, 64), check.gpu.device())?;
+        let (mut numbers, mut results) = (Vec::new(), Vec::new());
+        for _ in 0..7 {
+            let (slot, samples) = (slots.take(9)?, [(); 2].map(|()| check.sample(INT8, 20, 64)));
+            for sample in &samples {
+                // SAFETY: the sample outlives the result.
+                let placed = unsafe { slot.place(&[sample.matrix()?]) }?;
+                let run = |matrix| check.gpu.linear(&x, matrix);
+                results.push([run(placed.matrix(0))?, run(sample.matrix()?)?]);
+            }
+            numbers.push(slot.number());
+        }
+        assert_eq!(numbers, [0, 2, 3, 1, 0, 2, 3]);
+        for [found, expected] in results {
+            assert_eq!(found.to_vec2::<f32>()?, expected.to_vec2::<f32>()?);
+        }
+        Ok(())
+    });
+}
+
 #[cfg(feature = "host-run")]
 mod faults {
     use std::sync::Arc;
@@ -172,8 +198,10 @@ mod faults {
     #[test]
     fn the_start_up_check_notices_any_one_kernel_that_does_nothing() {
         for kernel in KERNELS {
-            let gpu =
-                Gpu(Arc::new(Host { skipped: Some(kernel.index), ..Host::open(true).unwrap() }));
+            let gpu = Gpu::new(Arc::new(Host {
+                skipped: Some(kernel.index),
+                ..Host::open(true, 1 << 30).unwrap()
+            }));
             let error = check::all(&gpu).expect_err(kernel.name).to_string();
             assert!(error.contains("kernel"), "{error}");
         }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use candle_core::{Result, bail};
 
-use super::Gpu;
 use super::catalog::{BF16, INT8, MXFP4};
 use super::driver::Buffer;
+use super::{Gpu, VramSlot};
 use crate::matrix::{Encoding, Matrix};
 
 /// Copied parts start on a cache line of any GPU.
-const PART_ALIGNMENT: usize = 256;
+pub(super) const PART_ALIGNMENT: usize = 256;
 
 /// Where one matrix lies: a buffer and an offset for each of its two parts.
 #[derive(Clone)]
@@ -38,6 +38,7 @@ pub struct DeviceWeights {
     copy: Option<Buffer>,
     /// The GPU, if it reads some of them from host memory.
     reader: Option<Gpu>,
+    pub(super) slot: Option<Arc<VramSlot>>,
 }
 
 impl DeviceWeights {
@@ -52,9 +53,9 @@ impl DeviceWeights {
         Matrix { rows: place.rows, cols: place.cols, bytes: &[], encoding, place: Some(place) }
     }
 
-    /// Where they lie in VRAM. Freeing neighbours leaves room for something larger.
-    pub fn address(&self) -> u64 {
-        self.copy.as_ref().map_or(0, |copy| copy.address())
+    /// The number of their [slot](VramSlot), if they lie in one.
+    pub fn slot(&self) -> Option<usize> {
+        self.slot.as_ref().map(|slot| slot.number())
     }
 
     /// Waits until the GPU has let go of the host's bytes: it has copied them, or has finished all
@@ -79,34 +80,48 @@ impl Gpu {
     /// The pages must stay mapped until the result, and all that was placed in it, is dropped.
     pub unsafe fn register(&self, bytes: &[u8]) -> Result<RegisteredMemory> {
         // SAFETY: the caller's promise, and a `DeviceWeights` waits for the GPU when it is dropped.
-        let (buffer, offset) = unsafe { self.0.wrap(bytes) }?;
+        let (buffer, offset) = unsafe { self.driver.wrap(bytes) }?;
         let start = bytes.as_ptr().addr();
         Ok(RegisteredMemory { buffer, offset, addresses: start..start + bytes.len() })
     }
 
-    /// Copies `matrices` to this GPU.
+    /// Copies `matrices` to memory of their own on this GPU.
     pub fn copy(&self, matrices: &[Matrix<'_>]) -> Result<DeviceWeights> {
-        // SAFETY: nothing is read in place, and the copy has ended before the borrow does.
-        let placed = unsafe { self.place(matrices, None) }?;
+        let placed = self.arrange(matrices, None, |len, parts| {
+            // SAFETY: the buffer is new, and the copy ends before the borrow of the parts does.
+            Ok((unsafe { self.driver.fill(&self.reserve(len)?, parts) }?, 0))
+        })?;
         placed.wait().map(|()| placed)
     }
 
-    /// Uses `matrices` where they lie, if they are in `registered` and this GPU shares memory.
-    /// Otherwise it starts copying them, beside whatever the GPU computes.
+    /// Uses `matrices` where they lie, if they are in `registered` and this GPU shares memory. It
+    /// copies the parts that it cannot use there.
     ///
     /// # Safety
-    /// Their bytes must stay as they are until the result is dropped or, on a GPU with memory of
-    /// its own, until [`DeviceWeights::wait`] has returned.
+    /// Their bytes must stay as they are until the result is dropped.
     pub unsafe fn place(
         &self,
         matrices: &[Matrix<'_>],
         registered: Option<&RegisteredMemory>,
     ) -> Result<DeviceWeights> {
-        let registered = registered.filter(|_| self.shares_memory());
+        self.arrange(matrices, registered.filter(|_| self.shares_memory()), |len, parts| {
+            // SAFETY: the caller keeps the parts until `wait`, which dropping calls.
+            Ok((self.with_room(len, || unsafe { self.driver.upload(len, parts) })?, 0))
+        })
+    }
+
+    /// `copy` is given the parts that are not used in place, and the length at which they end. It
+    /// returns a buffer with them, and where in it they start.
+    pub(super) fn arrange(
+        &self,
+        matrices: &[Matrix<'_>],
+        registered: Option<&RegisteredMemory>,
+        copy: impl FnOnce(usize, &[(usize, &[u8])]) -> Result<(Buffer, usize)>,
+    ) -> Result<DeviceWeights> {
         let (mut parts, mut len) = (Vec::new(), 0);
         let mut locate = |bytes| {
             let in_place = registered
-                .and_then(|registered| registered.find(bytes, self.0.properties().alignment));
+                .and_then(|registered| registered.find(bytes, self.driver.properties().alignment));
             in_place.map(|(buffer, at)| (Some(buffer), at)).unwrap_or_else(|| {
                 let at = len;
                 parts.push((at, bytes));
@@ -126,10 +141,11 @@ impl Gpu {
                 Encoding::Mxfp4(scales) => (MXFP4, weights, locate(scales)),
             });
         }
-        // SAFETY: the parts end at `len`. The caller keeps them until `wait`, which dropping calls.
-        let copy = (len > 0).then(|| unsafe { self.0.upload(len, &parts) }).transpose()?;
-        let spot = |(buffer, at): (Option<&Buffer>, usize)| {
-            (Arc::clone(buffer.or(copy.as_ref()).expect("what is not in place was copied")), at)
+        let copy = (len > 0).then(|| copy(len, &parts)).transpose()?;
+        let spot = |(buffer, at): (Option<&Buffer>, usize)| match (buffer, &copy) {
+            (Some(buffer), _) => (Arc::clone(buffer), at),
+            (None, Some((copy, start))) => (Arc::clone(copy), start + at),
+            (None, None) => unreachable!("what is not in place was copied"),
         };
         let places = matrices.iter().zip(found).map(|(matrix, (format, weights, scales))| Place {
             format,
@@ -141,8 +157,9 @@ impl Gpu {
         });
         Ok(DeviceWeights {
             places: places.collect(),
-            copy,
+            copy: copy.map(|(buffer, _)| buffer),
             reader: registered.map(|_| self.clone()),
+            slot: None,
         })
     }
 

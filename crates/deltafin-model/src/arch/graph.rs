@@ -23,7 +23,7 @@ pub(crate) trait Graph: Send + Sync {
     fn empty_state(&self) -> Vec<Box<dyn LayerState>>;
 
     /// The first value of the running sum.
-    fn enter(&self, embeddings: Tensor) -> Result<Tensor> {
+    fn enter(&self, _ops: &Backend, embeddings: Tensor) -> Result<Tensor> {
         Ok(embeddings)
     }
 
@@ -76,8 +76,12 @@ pub(crate) struct ModelShape {
     pub(crate) top_k: usize,
     /// The most floats that each row of a pass holds at once.
     pub(crate) row_floats: usize,
+    /// Those among them that are in its [`Residual`].
+    pub(crate) residual_floats: usize,
     /// The most floats that each row of one tile holds beyond that.
     pub(crate) tile_floats: usize,
+    /// The arithmetic operations of attention for one row and one earlier position, in all layers.
+    pub(crate) attention_flops: usize,
 }
 
 impl dyn Graph {
@@ -87,14 +91,18 @@ impl dyn Graph {
     }
 
     pub(crate) fn costs(&self, on_gpu: bool) -> Costs {
-        let ModelShape { common, experts, top_k, row_floats, tile_floats } = self.shape();
+        let ModelShape { common, experts, top_k, row_floats, residual_floats, tile_floats, .. } =
+            self.shape();
         let floats = RowFloats {
-            carried: *row_floats,
+            in_layer: *row_floats,
+            carried: *residual_floats,
+            hidden: common.hidden,
             tile: *tile_floats,
             vocab: common.vocab,
             expert_outputs: top_k * experts.as_ref().map_or(0, ExpertSpec::width),
         };
-        Costs::new(self.state_sizes(), floats, on_gpu)
+        let layers: Vec<_> = self.empty_state().iter().map(|layer| layer.sizes()).collect();
+        Costs::new(&layers, floats, on_gpu)
     }
 }
 
@@ -111,9 +119,13 @@ impl Residual {
         Ok(())
     }
 
-    pub(crate) fn select(&self, rows: &Tensor) -> Result<Self> {
-        let blocks = self.blocks.iter().map(|block| block.index_select(rows, 0));
-        Ok(Self { blocks: blocks.collect::<Result<_, _>>()?, sum: self.sum.index_select(rows, 0)? })
+    /// Applies `change` to each of its tensors.
+    pub(crate) fn map(
+        &self,
+        change: impl Fn(&Tensor) -> candle_core::Result<Tensor>,
+    ) -> Result<Self> {
+        let blocks = self.blocks.iter().map(&change).collect::<Result<_, _>>()?;
+        Ok(Self { blocks, sum: change(&self.sum)? })
     }
 }
 
@@ -144,6 +156,10 @@ impl Context<'_> {
 
     pub(crate) fn linear(&self, x: &Tensor, linear: Linear) -> Result<Tensor> {
         Ok(self.ops.linear(x, self.matrix(linear)?)?)
+    }
+
+    pub(crate) fn scaled(&self, x: &Tensor, factor: f64) -> Result<Tensor> {
+        Ok(self.ops.through_candle(|| x * factor)?)
     }
 
     pub(crate) fn linears<const N: usize>(

@@ -53,14 +53,14 @@ impl DraftModel {
             )));
         }
         let working = plan.costs.sequence(Self::CONTEXT, 0) + plan.costs.pass(Self::ROWS, 2);
-        Ok(plan.budget - plan.spare + working)
+        Ok(plan.budget - plan.ram.spare + working)
     }
 }
 
 impl Model {
-    /// Takes memory from the expert cache and from the longest contexts.
+    /// Takes memory from the expert cache, the spine and the longest contexts.
     pub(crate) fn lease_for_drafter(&self, bytes: u64) -> Result<Lease> {
-        let (costs, mut lease) = (&self.0.plan.costs, self.0.working.lease());
+        let (costs, mut lease) = (&self.0.plan.costs, self.0.budgets.working.lease());
         let kept = costs.sequence(LEAST_CONTEXT, LEAST_ROWS) + costs.pass(LEAST_ROWS, LEAST_ROWS);
         lease.resize(bytes.saturating_add(kept))?;
         lease.shrink(bytes);

@@ -16,6 +16,7 @@ pub(super) struct Rows {
     pub(super) count: usize,
     pub(super) logits: usize,
     pub(super) staged: usize,
+    pub(super) chunks: usize,
     pub(super) snapshots: Vec<usize>,
     pub(super) hidden_layers: Vec<usize>,
     pub(super) hidden: Option<HiddenStates>,
@@ -52,6 +53,7 @@ impl Feed {
             spans,
             logits: 1,
             staged: 0,
+            chunks: 1,
             snapshots: Vec::new(),
             hidden_layers: Vec::new(),
             hidden: None,
@@ -79,9 +81,18 @@ impl Feed {
         self
     }
 
+    /// Has the pass take its rows through each layer in this many chunks, which needs less memory. A
+    /// pass with staged rows does not.
+    #[doc(hidden)]
+    pub fn in_chunks(mut self, chunks: usize) -> Self {
+        self.rows.chunks = chunks.max(1);
+        self
+    }
+
     /// Keeps every row's running sum after each of these layers, in [`Output::hidden`](crate::Output::hidden).
     pub fn capture_hidden(mut self, layers: &[usize]) -> Self {
         self.rows.hidden_layers = layers.to_vec();
+        self.rows.hidden_layers.sort_unstable();
         self
     }
 }

@@ -7,9 +7,9 @@ use deltafin_kernels::Backend;
 use deltafin_text::Tokenizer;
 
 use super::experts::Experts;
+use super::sharing::Budgets;
 use super::spine::SpineMemory;
 use crate::arch::graph::{Common, Graph};
-use crate::memory::budget::Budget;
 use crate::{Error, Family, Feed, Pass, Plan, Result, Sequence};
 
 /// A model that is ready to run. Clones are cheap, and share its weights, cache and threads.
@@ -20,14 +20,11 @@ pub(crate) struct Inner {
     pub(crate) family: Family,
     pub(crate) graph: Box<dyn Graph>,
     pub(crate) ops: Backend,
-    pub(crate) spine: SpineMemory,
+    pub(crate) spine: Arc<SpineMemory>,
     /// Absent in a dense model.
     pub(crate) experts: Option<Arc<dyn Experts>>,
     pub(crate) plan: Plan,
-    /// The memory in which it computes: VRAM if the GPU has its own, and otherwise RAM.
-    pub(crate) working: Arc<Budget>,
-
-    pub(crate) ram: Arc<Budget>,
+    pub(crate) budgets: Budgets,
     pub(crate) fingerprint: String,
     pub(crate) tokenizer: Option<Tokenizer>,
     pub(crate) stop_ids: Vec<u32>,
@@ -84,18 +81,6 @@ impl Model {
     /// A forward pass over `feeds`. Nothing is checked or computed until it advances.
     pub fn pass(&self, feeds: impl IntoIterator<Item = Feed>) -> Pass {
         Pass::new(self.clone(), feeds.into_iter().collect())
-    }
-
-    /// The bytes that sequences and passes could still claim.
-    #[doc(hidden)]
-    pub fn free_memory(&self) -> u64 {
-        self.0.working.free()
-    }
-
-    /// The bytes that a new sequence needs for `tokens` positions and a pass of `rows` rows.
-    #[doc(hidden)]
-    pub fn memory_for(&self, tokens: usize, rows: usize) -> u64 {
-        self.0.plan.costs.sequence(tokens, 0) + self.0.plan.costs.pass(rows, 1)
     }
 
     pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<()> {

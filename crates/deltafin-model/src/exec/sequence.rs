@@ -17,7 +17,7 @@ pub struct Sequence {
 
 impl Sequence {
     pub(crate) fn new(model: Model) -> Self {
-        let (layers, lease) = (model.0.graph.empty_state(), model.0.working.lease());
+        let (layers, lease) = (model.0.graph.empty_state(), model.0.budgets.working.lease());
         Self { model, layers, len: 0, staged: 0, rollback_point: 0, lease }
     }
 
@@ -79,22 +79,36 @@ impl Sequence {
         if len < self.rollback_point {
             self.clear_rollback_point();
         }
-        let is_recurrent = self.layers.iter().any(|layer| layer.sizes().recurrent > 0);
-        self.len = if must_roll_back && is_recurrent { self.rollback_point } else { len };
-        self.staged = 0;
-        for layer in &mut self.layers {
-            layer.truncate(self.len);
-            if must_roll_back {
+        let is_recurrent = self.is_recurrent();
+        self.shorten(if must_roll_back && is_recurrent { self.rollback_point } else { len });
+        if must_roll_back {
+            for layer in &mut self.layers {
                 layer.roll_back();
             }
         }
-        self.lease.shrink(self.model.0.plan.costs.sequence(self.len, 0));
         self.len
+    }
+
+    /// Drops staged rows and the positions beyond `len`, and leaves the recurrence as it is.
+    pub(super) fn shorten(&mut self, len: usize) {
+        (self.len, self.staged) = (self.len.min(len), 0);
+        for layer in &mut self.layers {
+            layer.truncate(self.len);
+        }
+        self.lease.shrink(self.model.0.plan.costs.sequence(self.len, 0));
+    }
+
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.layers.iter().any(|layer| layer.sizes().recurrent > 0)
     }
 
     /// Claims the memory for `rows` more positions, of which `staged` are staged.
     pub(crate) fn reserve(&mut self, rows: usize, staged: usize) -> Result<()> {
-        self.lease.resize(self.model.0.plan.costs.sequence(self.len + rows, staged))
+        self.lease.resize(self.model.0.plan.costs.sequence(self.len + rows, staged))?;
+        for layer in &mut self.layers {
+            layer.expect(self.len + rows);
+        }
+        Ok(())
     }
 
     pub(crate) fn leased(&self) -> u64 {

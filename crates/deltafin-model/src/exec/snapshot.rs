@@ -5,7 +5,6 @@
 
 use deltafin_kernels::{Backend, KvCache, Saved};
 
-use crate::memory::budget::Lease;
 use crate::state::SavedLayers;
 use crate::{Model, Plan, Result, Sequence};
 
@@ -37,6 +36,18 @@ impl Sequence {
     pub fn save_recurrence(&self) -> Result<Vec<Saved>> {
         let ops = &self.model.0.ops;
         self.layers.iter().filter_map(|layer| layer.save_recurrence(ops).transpose()).collect()
+    }
+
+    /// Goes back to `len` positions, at which its recurrence was saved as `recurrence`. After an error
+    /// it is empty.
+    #[doc(hidden)]
+    pub fn return_to(&mut self, len: usize, recurrence: &[Saved]) -> Result<()> {
+        self.clear_rollback_point();
+        self.shorten(len);
+        let (ops, mut saved) = (&self.model.0.ops, SavedLayers::new(len, &[], recurrence));
+        let mut layers = self.layers.iter_mut();
+        let restored = layers.try_for_each(|layer| layer.restore_recurrence(ops, &mut saved));
+        restored.and_then(|()| saved.finish()).inspect_err(|_| _ = self.rewind(0))
     }
 
     /// The recurrence at each [snapshot position](crate::Feed::snapshot_at) of the last pass.
@@ -84,16 +95,6 @@ impl Model {
     /// Differs between any two models whose states could differ.
     pub fn fingerprint(&self) -> &str {
         &self.0.fingerprint
-    }
-
-    /// An empty claim on RAM, which comes out of the expert cache as it grows.
-    pub fn lease_ram(&self) -> Lease {
-        self.0.ram.lease()
-    }
-
-    /// The bytes of RAM that could still be claimed.
-    pub fn free_ram(&self) -> u64 {
-        self.0.ram.free()
     }
 }
 

@@ -28,6 +28,10 @@ impl Detokenizer {
         matches!(self, Self::Chat(turn) if turn.parser().is_thinking())
     }
 
+    pub(crate) fn has_begun_calls(&self) -> bool {
+        matches!(self, Self::Chat(turn) if turn.parser().has_begun_calls())
+    }
+
     /// The text that is now certain, and whether the token is content.
     pub(crate) fn push(&mut self, id: u32, is_stop_id: bool) -> (Vec<Event>, bool) {
         match self {

@@ -105,6 +105,7 @@ impl Session {
             sequence.rewind(shared.min(len - usize::from(known.is_none())));
             request.resume(sequence, known.map(|(_, logits)| logits));
         }
+        self.model.recover_lost_memory();
         self.speculator.begin(request.tokens(), prediction);
         request.capture_for(&*self.speculator);
         Generation {
@@ -169,9 +170,7 @@ impl Generation<'_> {
         }
         let drafts = request.draft(&mut **speculator, model.free_memory(), 1);
         self.timed = request.is_decoding().then_some((1 + drafts, Duration::ZERO));
-        // As many tokens as memory allows, since each pass of a long prompt reads nearly every expert.
-        let tokens = request.tokens_that_fit(model.free_memory()).max(1);
-        model.pass([request.feed(tokens)])
+        model.pass([request.feed(request.next_pass(model.room()))])
     }
 
     fn compute(&mut self) -> Result<Step> {
@@ -181,7 +180,8 @@ impl Generation<'_> {
         };
         let began = Instant::now();
         if let Err(error) = pass.advance() {
-            let goes_on = self.request.retry(pass.abandon().pop(), false);
+            // A GPU that was full has less memory in the plan now.
+            let goes_on = self.request.retry(pass.abandon().pop(), matches!(error, Error::GpuFull));
             return if goes_on { Ok(Step::Working { done: 0.0 }) } else { Err(error) };
         }
         let speculator = &mut *self.session.speculator;

@@ -226,6 +226,8 @@ pub struct Counters {
     pub expert_bytes: u64,
     /// Bytes of the spine that they have delivered, its loading included.
     pub spine_bytes: u64,
+    /// How often a GPU was fuller than planned, so that the cache or the spine had to give way.
+    pub gpu_shortages: u64,
     /// What each drive has done.
     pub drives: Vec<DriveStats>,
 }
@@ -250,6 +252,7 @@ impl Model {
             prefetches_used: cache.prefetches_used,
             expert_bytes: cache.bytes_read,
             spine_bytes: spine.bytes_read(),
+            gpu_shortages: self.0.budgets.working.reclaims(),
             drives: drives.into_iter().map(drive).collect(),
         }
     }

@@ -1,6 +1,6 @@
 //! How much memory sequences and passes take.
 
-use deltafin_kernels::KvCache;
+use deltafin_kernels::{Gpu, KvCache};
 
 const FLOAT: u64 = size_of::<f32>() as u64;
 
@@ -33,10 +33,13 @@ impl std::iter::Sum for StateSizes {
 
 /// The floats that each row of a pass holds.
 pub(crate) struct RowFloats {
-    /// From layer to layer.
+    /// At most, within a layer.
+    pub(crate) in_layer: usize,
+    /// Those among them that it carries from layer to layer.
     pub(crate) carried: usize,
     /// Beyond that, while it is in attention's tile.
     pub(crate) tile: usize,
+    pub(crate) hidden: usize,
     pub(crate) vocab: usize,
     /// The outputs of all its experts.
     pub(crate) expert_outputs: usize,
@@ -50,30 +53,45 @@ pub(crate) struct Costs {
     position: u64,
     staged_row: u64,
     row: u64,
+    pub(crate) carried_row: u64,
+    /// For each layer whose hidden states are captured.
+    pub(crate) hidden_row: u64,
     tile_row: u64,
     logit_row: u64,
     /// For a GPU's attention scores, which stop growing at `TILE_ROWS`.
     scores_row: u64,
     pub(crate) tile_rows: usize,
+    /// The most rows that go through a layer together.
+    pub(crate) chunk_rows: usize,
+    /// The cache that holds one layer's experts. `None` if the cache may not be that large.
+    pub(crate) layer_experts: Option<u64>,
 }
 
 impl Costs {
-    pub(crate) fn new(state: StateSizes, floats: RowFloats, on_gpu: bool) -> Self {
-        let row = floats.carried as u64 * FLOAT;
+    pub(crate) fn new(layers: &[StateSizes], floats: RowFloats, on_gpu: bool) -> Self {
+        let state: StateSizes = layers.iter().copied().sum();
+        let row = floats.in_layer as u64 * FLOAT;
         let mut costs = Self {
             fixed: 2 * state.recurrent,
             position: state.position,
             staged_row: state.staged_row,
             row,
+            carried_row: floats.carried as u64 * FLOAT,
+            hidden_row: floats.hidden as u64 * FLOAT,
             tile_row: floats.tile as u64 * FLOAT,
             // The row's copy of the residual stream, the head's output, and the caller's copy of that.
             logit_row: row + 2 * floats.vocab as u64 * FLOAT,
             scores_row: 0,
             tile_rows: TILE_ROWS,
+            chunk_rows: usize::MAX,
+            layer_experts: None,
         };
         if on_gpu {
             // Each expert's output for a row is kept until the last has come.
             costs.row += floats.expert_outputs as u64 * FLOAT;
+            costs.chunk_rows = (Gpu::MOST_ELEMENTS - 1) / floats.expert_outputs.max(floats.hidden);
+            // While a layer's entries move to a larger tensor, they are there twice.
+            costs.position += layers.iter().map(|layer| layer.position).max().unwrap_or(0);
             costs.position += costs.position / KvCache::SLACK_ONE_IN as u64;
             (costs.scores_row, costs.tile_rows) = (4 * costs.tile_row, GPU_TILE_ROWS);
         }
@@ -83,6 +101,10 @@ impl Costs {
     /// A GPU's allocator leaves gaps between a pass's large tensors, as they come and go.
     pub(crate) fn with_gaps(self) -> Self {
         Self { row: self.row + self.row / 8, tile_row: self.tile_row + self.tile_row / 8, ..self }
+    }
+
+    pub(crate) fn keeping(self, layer_experts: Option<u64>) -> Self {
+        Self { layer_experts, ..self }
     }
 
     pub(crate) fn sequence(&self, positions: usize, staged: usize) -> u64 {

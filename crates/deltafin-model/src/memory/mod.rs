@@ -2,7 +2,10 @@
 
 pub(crate) mod budget;
 pub(crate) mod costs;
+pub(crate) mod forecast;
+pub(crate) mod ladder;
 pub(crate) mod plan;
+pub(crate) mod prompt;
 pub(crate) mod vram;
 
 use deltafin_storage::Encoding;

@@ -1,17 +1,16 @@
 //! Dividing memory between the spine, the reads in flight, sequences and the expert cache.
 
-use std::cmp::Reverse;
 use std::fmt;
 
 use deltafin_storage::Encoding;
 use deltafin_sys::size::binary;
 
 use super::MatrixEntry;
-use super::costs::{Costs, most};
-use crate::{Device, Error, Result};
-
 use super::budget::Division;
+use super::costs::{Costs, most};
+use super::ladder::{self, Step};
 use super::vram::VramPlan;
+use crate::{Device, Error, Result};
 
 /// What a plan provides for: layers' worth of read slots, tokens of context, and rows in a pass.
 pub(super) type PlanTier = (f64, usize, usize);
@@ -19,11 +18,8 @@ pub(super) type PlanTier = (f64, usize, usize);
 /// From comfortable to the least that runs.
 const TIERS: [PlanTier; 3] = [(2.0, 2048, 512), (1.0, 512, 64), (0.125, 64, 4)];
 
-/// Room to grow is for this many tokens, in at most one part in `ROOM_ONE_IN` of the budget; or for a
-/// pass over the context that was asked for, up to `ROOMY_ROWS`.
-const ROOMY_CONTEXT: usize = 65_536;
-const ROOM_ONE_IN: u64 = 16;
-const ROOMY_ROWS: usize = 8192;
+/// A long pass may have the cache hold this many layers' experts: its own, and the next.
+const LAYERS_AHEAD: u64 = 2;
 
 /// The slots in which the readers repeat a late read on another drive.
 const REISSUE_SLOTS: u64 = 2;
@@ -57,11 +53,11 @@ pub struct Plan {
     /// RAM that the budget leaves out only because the GPU may not keep so much resident. On a Mac,
     /// the system's `iogpu.wired_limit_mb` sets that limit.
     pub beyond_gpu_limit: u64,
-    /// Bytes of the spine that stay in memory.
+    /// Bytes of the spine that stay in memory, unless a long prompt or context needs their room.
     pub spine_resident: u64,
     /// Bytes of the spine that are read again for each pass.
     pub spine_streamed: u64,
-    /// The most that the expert cache holds. It gives way to long prompts and contexts.
+    /// The size of the expert cache. It gives way to long prompts and contexts, before the spine does.
     pub expert_cache: u64,
     /// Bytes of all routed experts.
     pub expert_bytes: u64,
@@ -69,36 +65,41 @@ pub struct Plan {
     pub max_context: usize,
     /// Threads that compute.
     pub threads: usize,
+    /// The arithmetic operations of attention for one row and one earlier position, in all layers.
+    #[doc(hidden)]
+    pub attention_flops: u64,
     pub(crate) costs: Costs,
     pub(super) processor: String,
     pub(crate) read_slots: usize,
-    pub(super) slot_bytes: u64,
-    pub(super) all_cached: bool,
-    /// The RAM for sequences, passes and the cache together.
-    pub(crate) spare: u64,
-    /// For each entry of the catalog.
-    pub(crate) residency: Vec<Residency>,
+    pub(super) experts: ExpertSizes,
+    /// The matrices of the spine, in the order in which they give way.
+    pub(crate) order: Vec<usize>,
+    pub(crate) ram: Division,
+    /// The most that the cache in RAM ever holds.
+    pub(crate) largest_cache: u64,
 }
 
-/// Where a matrix of the spine stays between passes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Residency {
-    /// Where it is computed on.
-    Device,
-    /// In RAM, from which a GPU uploads it.
-    Ram,
-    Disk,
-}
-
+#[doc(hidden)]
 impl Plan {
-    pub(crate) fn ram(&self) -> Division {
-        Division { is_vram: false, total: self.budget, spare: self.spare, cache: self.expert_cache }
-    }
-
     /// The memory that a pass over `rows` prompt tokens takes while it runs, in bytes.
-    #[doc(hidden)]
     pub fn pass_bytes(&self, rows: usize) -> u64 {
         self.costs.pass(rows, 1)
+    }
+
+    /// The most rows that go through a layer together.
+    pub fn chunk_rows(&self) -> usize {
+        self.costs.chunk_rows
+    }
+
+    /// The cache in RAM with which a pass over `rows` reads far enough ahead, if `free` bytes of RAM
+    /// are left beside it and the spine.
+    pub fn cache_for_pass(&self, rows: usize, free: u64) -> u64 {
+        let ExpertSizes { count, per_layer, top_k, slot_bytes, .. } = self.experts;
+        let missed = libm::pow(1.0 - top_k as f64 / per_layer.max(1) as f64, rows as f64);
+        let used = |experts: u64| ((experts * slot_bytes) as f64 * (1.0 - missed)) as u64;
+        // What the spine gives up for it is read twice, which must stay a small part of all reads.
+        let affordable = free.saturating_add(used(count) / 64);
+        (used(per_layer) * 3 / 2).min(affordable).min(self.largest_cache)
     }
 }
 
@@ -113,6 +114,7 @@ pub(crate) struct Requirements<'a> {
     /// What the loaders hold while they read, which is for good if the spine streams.
     pub(crate) loading: u64,
     pub(crate) experts: ExpertSizes,
+    pub(crate) attention_flops: u64,
     pub(crate) max_positions: usize,
     pub(crate) context: usize,
     /// For drafters, which lease it like working memory.
@@ -125,122 +127,100 @@ pub(crate) struct Requirements<'a> {
     pub(crate) processor: &'a str,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ExpertSizes {
     pub(crate) count: u64,
+    pub(crate) per_layer: u64,
     pub(crate) top_k: usize,
     pub(crate) bytes: u64,
     pub(crate) slot_bytes: u64,
 }
 
-/// A choice of matrices to stream.
-struct Split {
-    is_streamed: Vec<bool>,
-    resident: u64,
-    streamed: u64,
-    /// The resident bytes, and room for the streamed part of two layers: one in use, one on its way.
-    memory: u64,
-}
-
 impl Requirements<'_> {
-    /// A spine byte in memory saves a read for every token, and a cached expert only for some. So
-    /// the spine comes first, and the cache gets what is left.
+    /// For a device that computes in RAM.
     pub(crate) fn plan(&self) -> Result<Plan> {
-        self.plan_among(&TIERS)
+        let order = ladder::order(self.entries, self.encoding);
+        let (all, gone) = (self.spine_bytes(), self.bytes_before(&order));
+        let widest =
+            ladder::widest_layers(self.entries, &order, |entry| entry.bytes(self.encoding));
+        // Two layers' streamed parts are in memory: one in use, and one on its way.
+        let buffers = |cut: usize| if cut > 0 { 2 * widest[cut] + self.loading } else { 0 };
+        let steps =
+            (0..=order.len()).map(|cut| Step { cut, memory: all - gone[cut] + buffers(cut) });
+        let mut plan = self.plan_ram(steps.collect(), order)?;
+        plan.spine_streamed = gone[plan.ram.steps[0].cut];
+        plan.spine_resident = all - plan.spine_streamed;
+        Ok(plan)
     }
 
-    pub(super) fn plan_among(&self, tiers: &[PlanTier; 3]) -> Result<Plan> {
-        let splits = self.splits();
-        // First choice is room to grow: more context, or more rows in a pass, since each pass of a
-        // long prompt reads nearly every expert. While nothing needs that room, the cache has it.
-        let (asked, usual) = (self.context.min(self.max_positions), tiers[0].2);
-        let longest = self.costs.sequence(ROOMY_CONTEXT.min(self.max_positions), 0);
-        let for_context = (longest - self.costs.sequence(0, 0)).min(self.budget / ROOM_ONE_IN);
-        let for_rows =
-            self.costs.pass(asked.min(ROOMY_ROWS).max(usual), 1) - self.costs.pass(usual, 1);
-        let rooms = [(&tiers[0], for_context.max(for_rows))].into_iter();
-        let choices = rooms.chain(tiers.iter().map(|tier| (tier, 0)));
-        let mut least = u64::MAX;
-        for ((&(layers, context, rows), room), split) in
-            choices.flat_map(|choice| splits.iter().map(move |split| (choice, split)))
-        {
-            let slots = (layers * self.experts.top_k as f64).ceil() as usize;
-            let context = (asked + context).min(self.max_positions);
-            let working = self.costs.sequence(context, 0) + self.costs.pass(rows.min(context), 1);
-            let working = working + self.set_aside.min(u64::MAX / 2);
-            let fixed = self.overhead
-                + split.memory
-                + (slots as u64 + REISSUE_SLOTS) * self.experts.slot_bytes;
-            let needed =
-                (fixed + working + room).max(self.overhead + split.resident + self.loading);
-            if needed <= self.budget {
-                return Ok(self.settle(split, slots, self.budget - fixed, working));
-            }
-            least = least.min(needed);
-        }
-        Err(Error::Memory { needed: least, allowed: self.budget })
+    pub(super) fn spine_bytes(&self) -> u64 {
+        self.entries.iter().map(|entry| entry.bytes(self.encoding)).sum()
     }
 
-    fn settle(&self, split: &Split, read_slots: usize, spare: u64, working: u64) -> Plan {
-        let ExpertSizes { count, bytes, slot_bytes, .. } = self.experts;
-        let expert_cache = (spare - working).min(self.cache_limit).min(count * slot_bytes);
-        let fits = |tokens| self.costs.sequence(tokens, 0) + self.costs.pass(1, 1) <= spare;
-        let place = |&streamed| if streamed { Residency::Disk } else { Residency::Device };
-        Plan {
+    pub(super) fn bytes_before(&self, order: &[usize]) -> Vec<u64> {
+        ladder::bytes_before(self.entries, order, |entry| entry.bytes(self.encoding))
+    }
+
+    /// All of a plan but the sizes of the spine.
+    pub(super) fn plan_ram(&self, steps: Vec<Step>, order: Vec<usize>) -> Result<Plan> {
+        let ExpertSizes { count, per_layer, bytes, slot_bytes, .. } = self.experts;
+        let (mut ram, read_slots) = self.divide(steps, &TIERS)?;
+        let limit = self.cache_limit.min(count * slot_bytes);
+        ram.cache = ram.cache.min(limit);
+        let layer = per_layer * slot_bytes;
+        Ok(Plan {
             device: self.device,
             vram: None,
             spine: if self.encoding == Encoding::Bf16 { Spine::Bf16 } else { Spine::Int8 },
             budget: self.budget,
             beyond_gpu_limit: 0,
-            spine_resident: split.resident,
-            spine_streamed: split.streamed,
-            expert_cache,
+            spine_resident: 0,
+            spine_streamed: 0,
+            expert_cache: ram.cache,
             expert_bytes: count * bytes,
-            max_context: most(self.max_positions, fits),
+            max_context: self.max_context(&ram),
             threads: self.threads,
-            costs: self.costs,
+            attention_flops: self.attention_flops,
+            costs: self.costs.keeping((layer <= limit).then_some(layer)),
             processor: self.processor.to_owned(),
             read_slots,
-            slot_bytes,
-            all_cached: expert_cache == count * slot_bytes,
-            spare,
-
-            residency: split.is_streamed.iter().map(place).collect(),
-        }
+            experts: self.experts,
+            order,
+            largest_cache: (LAYERS_AHEAD * layer).min(limit).min(ram.most()).max(ram.cache),
+            ram,
+        })
     }
 
-    /// From streaming nothing to streaming all. Every layer streams about as much, which keeps the
-    /// drives evenly busy and the buffers small.
-    fn splits(&self) -> Vec<Split> {
-        const STEPS: u64 = 256;
-        let layers = self.entries.chunk_by(|a, b| a.layer == b.layer);
-        let sizes = layers.map(|layer| layer.iter().map(|entry| entry.bytes(self.encoding)).sum());
-        let largest: u64 = sizes.max().unwrap_or(0);
-        let mut order: Vec<_> =
-            (0..self.entries.len()).filter(|&index| !self.entries[index].pinned).collect();
-        order.sort_by_key(|&index| Reverse(self.entries[index].bytes(self.encoding)));
-        (0..=STEPS).map(|step| self.split(&order, largest.div_ceil(STEPS) * step)).collect()
+    pub(super) fn max_context(&self, division: &Division) -> usize {
+        let need = |tokens| self.costs.sequence(tokens, 0) + self.costs.pass(1, 1);
+        most(self.max_positions, |tokens| need(tokens) <= division.most())
     }
 
-    fn split(&self, largest_first: &[usize], per_layer: u64) -> Split {
-        let mut is_streamed = vec![false; self.entries.len()];
-        let mut layers = vec![0; self.entries.last().map_or(0, |entry| entry.layer + 1)];
-        for &index in largest_first {
-            let (entry, bytes) = (&self.entries[index], self.entries[index].bytes(self.encoding));
-            if layers[entry.layer] + bytes <= per_layer {
-                layers[entry.layer] += bytes;
-                is_streamed[index] = true;
+    /// A spine byte in memory saves a read for every token, and a cached expert only for some. So
+    /// the spine comes first, and the cache gets what is left. Also returns the read slots.
+    pub(super) fn divide(&self, steps: Vec<Step>, tiers: &[PlanTier]) -> Result<(Division, usize)> {
+        let (steps, mut least) = (ladder::thinned(&steps), u64::MAX);
+        for &(layers, context, rows) in tiers {
+            let slots = (layers * self.experts.top_k as f64).ceil() as usize;
+            let context = self.context.saturating_add(context).min(self.max_positions);
+            let working = self.costs.sequence(context, 0) + self.costs.pass(rows.min(context), 1);
+            let working = working + self.set_aside.min(u64::MAX / 2);
+            let reads = (slots as u64 + REISSUE_SLOTS) * self.experts.slot_bytes;
+            for (index, step) in steps.iter().enumerate() {
+                // A spine that is whole has no buffers, but loading it takes some for a while.
+                let loading = if index == 0 { self.loading } else { 0 };
+                let needed = self.overhead + step.memory + (reads + working).max(loading);
+                if needed <= self.budget {
+                    let spare = self.budget - self.overhead - step.memory - reads;
+                    let lower = steps[index..].iter().filter(|lower| lower.memory < step.memory);
+                    let steps = [step].into_iter().chain(lower).copied().collect();
+                    let (total, cache) = (self.budget, spare - working);
+                    return Ok((Division { is_vram: false, total, spare, cache, steps }, slots));
+                }
+                least = least.min(needed);
             }
         }
-        let streamed = layers.iter().sum();
-        let resident =
-            self.entries.iter().map(|entry| entry.bytes(self.encoding)).sum::<u64>() - streamed;
-        let buffers = layers
-            .into_iter()
-            .max()
-            .filter(|&most| most > 0)
-            .map_or(0, |most| 2 * most + self.loading);
-        Split { is_streamed, resident, streamed, memory: resident + buffers }
+        Err(Error::Memory { needed: least, allowed: self.budget })
     }
 }
 
@@ -269,13 +249,13 @@ impl fmt::Display for Plan {
             write!(f, " and {} read for every token", binary(self.spine_streamed))?;
         }
         if self.expert_bytes > 0 {
-            let reads = binary(self.read_slots as u64 * self.slot_bytes);
+            let reads = binary(self.read_slots as u64 * self.experts.slot_bytes);
             write!(
                 f,
                 "\nexperts: {} read from disk on demand, {reads} in flight, ",
                 binary(self.expert_bytes)
             )?;
-            match self.all_cached {
+            match self.expert_cache == self.experts.count * self.experts.slot_bytes {
                 true => write!(f, "room to cache them all")?,
                 false => write!(f, "{} of cache", binary(self.expert_cache))?,
             }

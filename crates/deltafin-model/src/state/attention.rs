@@ -13,6 +13,10 @@ impl LayerState for KvCache {
         StateSizes { position: self.bytes_per_position() as u64, ..StateSizes::default() }
     }
 
+    fn expect(&mut self, len: usize) {
+        KvCache::expect(self, len);
+    }
+
     fn commit(&mut self, _: &Backend, len: usize, _: usize) -> Result<()> {
         KvCache::truncate(self, len);
         Ok(())
@@ -40,7 +44,7 @@ impl Tile<'_> {
         entry: [Tensor; 2],
         scale: f32,
     ) -> Result<Tensor> {
-        self.by_segment(|cache: &mut KvCache, segment| {
+        self.by_segment(ops, |cache: &mut KvCache, segment| {
             cache.append(ops, &segment.of(&entry[0])?, &segment.of(&entry[1])?)?;
             Ok(ops.attention(&segment.of(&q)?, cache, scale)?)
         })

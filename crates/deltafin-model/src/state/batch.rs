@@ -3,6 +3,7 @@
 use std::any::Any;
 
 use candle_core::Tensor;
+use deltafin_kernels::Backend;
 
 use super::LayerState;
 use crate::{Error, Result};
@@ -85,6 +86,7 @@ impl Batch<'_> {
     /// Applies `attention` to each tile of `x` in order, and joins the results.
     pub(crate) fn by_tile(
         &mut self,
+        ops: &Backend,
         x: Tensor,
         attention: impl Fn(&Tensor, &mut Tile<'_>) -> Result<Tensor>,
     ) -> Result<Tensor> {
@@ -95,7 +97,7 @@ impl Batch<'_> {
             outs.push(attention(&rows, &mut Tile { segments, states })?);
             start += height(segments);
         }
-        Ok(Tensor::cat(&outs, 0)?)
+        Ok(ops.join(&outs)?)
     }
 }
 
@@ -122,6 +124,7 @@ impl Tile<'_> {
     /// Runs each segment on its sequence's state, which the graph has made an `S`, and joins the results.
     pub(super) fn by_segment<S: LayerState>(
         &mut self,
+        ops: &Backend,
         run: impl Fn(&mut S, &Segment) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let mut outs = Vec::new();
@@ -132,6 +135,6 @@ impl Tile<'_> {
             };
             outs.push(run(state, segment)?);
         }
-        Ok(Tensor::cat(&outs, 0)?)
+        Ok(ops.join(&outs)?)
     }
 }

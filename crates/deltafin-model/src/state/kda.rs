@@ -7,8 +7,8 @@ use deltafin_kernels::{Backend, KdaInput, KdaState, KdaWeights, Saved};
 
 use super::batch::Tile;
 use super::{LayerState, SavedLayers};
-use crate::Result;
 use crate::memory::costs::StateSizes;
+use crate::{Error, Result};
 
 pub(crate) struct Recurrent {
     weights: Arc<KdaWeights>,
@@ -36,7 +36,7 @@ impl Recurrent {
             return Ok(ops.kda(&input, &self.weights, &mut self.state)?);
         }
         // Copied, because a view would keep the whole tile alive.
-        let input = self.staged.insert(input.map(Tensor::force_contiguous)?);
+        let input = self.staged.insert(input.map(|view| ops.copy(view))?);
         Ok(ops.kda(input, &self.weights, &mut self.state.clone())?)
     }
 }
@@ -84,6 +84,19 @@ impl LayerState for Recurrent {
         std::mem::take(&mut self.snapshots)
     }
 
+    fn return_to_snapshot(&mut self, ops: &Backend, _: usize, snapshots: usize) -> Result<()> {
+        self.snapshots.truncate(snapshots);
+        let missing =
+            || Error::Internal("a layer lacks the snapshot that it is to return to".into());
+        self.state =
+            KdaState::restore(ops, &self.weights, self.snapshots.last().ok_or_else(missing)?)?;
+        Ok(())
+    }
+
+    fn restore_recurrence(&mut self, ops: &Backend, saved: &mut SavedLayers<'_>) -> Result<()> {
+        self.restore(ops, saved)
+    }
+
     fn restore(&mut self, ops: &Backend, saved: &mut SavedLayers<'_>) -> Result<()> {
         self.state = KdaState::restore(ops, &self.weights, saved.next_recurrence()?)?;
         Ok(())
@@ -93,7 +106,7 @@ impl LayerState for Recurrent {
 impl Tile<'_> {
     /// Runs the KDA recurrence of each row's sequence.
     pub(crate) fn recur(&mut self, ops: &Backend, input: KdaInput) -> Result<Tensor> {
-        self.by_segment(|layer: &mut Recurrent, segment| {
+        self.by_segment(ops, |layer: &mut Recurrent, segment| {
             let out = layer.advance(ops, input.map(|rows| segment.of(rows))?, segment.is_staged)?;
             if segment.ends_at_snapshot {
                 layer.snapshots.push(layer.state.save(ops, &layer.weights)?);

@@ -20,6 +20,9 @@ use crate::{Error, Result};
 pub(crate) trait LayerState: Any + Send + Sync {
     fn sizes(&self) -> StateSizes;
 
+    /// It is about to have `len` positions.
+    fn expect(&mut self, _len: usize) {}
+
     /// Keeps the first `rows` of those that the last pass staged, after which it has `len` positions.
     fn commit(&mut self, ops: &Backend, len: usize, rows: usize) -> Result<()>;
 
@@ -46,6 +49,17 @@ pub(crate) trait LayerState: Any + Send + Sync {
     /// The recurrence at each snapshot position of the last pass.
     fn take_snapshots(&mut self) -> Vec<Saved> {
         Vec::new()
+    }
+
+    /// Within a pass, goes back to `len` positions, where it took the last of its first `snapshots`.
+    fn return_to_snapshot(&mut self, _ops: &Backend, len: usize, _snapshots: usize) -> Result<()> {
+        self.truncate(len);
+        Ok(())
+    }
+
+    /// Takes from `saved` what it gave to [`save_recurrence`](Self::save_recurrence).
+    fn restore_recurrence(&mut self, _ops: &Backend, _saved: &mut SavedLayers<'_>) -> Result<()> {
+        Ok(())
     }
 
     /// Takes from `saved` what it gave to the two methods that save.

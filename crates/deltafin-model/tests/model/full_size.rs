@@ -1,5 +1,6 @@
 //! The real model's names and sizes, on sparse files: what tiny models hide.
 
+use deltafin_model::internal::Vram;
 use deltafin_model::{Device, Error, Model, Spine};
 use deltafin_storage::OpenOptions;
 
@@ -42,4 +43,26 @@ fn real_k3_is_planned_for_machines_from_16_to_256_gib() {
     assert!(
         matches!(plan(Spine::Auto, 2 * GIB), Err(Error::Memory { needed, .. }) if needed < 5 * GIB)
     );
+}
+
+#[test]
+fn long_prompts_take_few_passes_on_the_machines_that_people_own() {
+    let dir = tempfile::tempdir().unwrap();
+    deltafin_tests::full_size::write(dir.path()).unwrap();
+    let builder = || Model::builder(&dir).storage(OpenOptions::default().allow_zeros()).threads(16);
+    let card = |gib| Some(Vram { bytes: gib * GIB, granule: 2 << 20, margin: 512 << 20 });
+    for (machine, plan) in [
+        ("a Mac", builder().plan_for_gpu(96 * GIB, None)),
+        ("a laptop", builder().device(Device::Cpu).plan_for(48 * GIB)),
+        ("a laptop's GPU", builder().plan_for_gpu(48 * GIB, None)),
+        ("a 24 GB card", builder().plan_for_gpu(48 * GIB, card(23))),
+    ] {
+        let plan = plan.unwrap();
+        let passes = [20_000, 100_000, 128_000].map(|tokens| plan.passes(tokens).unwrap().len());
+        assert!(passes[0] == 1 && passes[1] <= 3, "{machine} takes {passes:?}");
+    }
+
+    let large = builder().plan_for_gpu(96 * GIB, card(79)).unwrap();
+    let [pass] = large.passes(20_000).unwrap()[..] else { panic!("one pass was not enough") };
+    assert_eq!((pass.size.chunks, pass.spine_streamed), (1, 0));
 }

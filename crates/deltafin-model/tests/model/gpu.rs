@@ -156,3 +156,8 @@ fn a_gpu_that_fills_up_is_an_error_and_works_again_afterwards() {
 fn restored_sequences_and_split_passes_keep_their_bits() {
     crate::snapshots::check_snapshots(first());
 }
+
+#[test]
+fn chunks_never_change_a_bit() {
+    Device::tested().into_iter().for_each(crate::long_passes::check_chunks);
+}

@@ -5,10 +5,12 @@ mod chat;
 mod full_size;
 mod goldens;
 mod gpu;
+mod long_passes;
 mod reference;
 mod same_bits;
 mod session;
 mod shapes;
+mod small_gpu;
 mod snapshots;
 mod streamed_spine;
 

@@ -10,8 +10,8 @@ use crate::acceptance::Acceptance;
 use crate::length::{Candidate, CostModel};
 use crate::{DraftLength, DraftRequest, DraftToken, Drafter, Effort, PassCosts};
 
-/// The most draft tokens in a round. With the token before them, a pass then has 64 rows.
-pub const MAX_DRAFT: usize = 63;
+/// The most draft tokens in a round. With the token before them, a pass then has 192 rows.
+pub const MAX_DRAFT: usize = 191;
 
 /// The share of the target's time that may go to asking drafters that have not been paying.
 const PROBE_SHARE: f64 = 0.01;

@@ -72,6 +72,16 @@ fn auto_is_near_the_best_fixed_length_and_never_much_below_plain() {
 }
 
 #[test]
+fn a_copy_that_keeps_being_right_grows_to_the_widest_draft() {
+    let with = |length| {
+        speed(Drafters::default().with(right_at(|_| 1.0)).draft_length(length), MACHINES[0], 8000)
+    };
+    let [narrow, widest] = [63, 191].map(|length| with(DraftLength::Fixed(length)));
+    let auto = with(DraftLength::Auto);
+    assert!(auto > 1.2 * narrow && auto > 0.9 * widest, "{auto} between {narrow} and {widest}");
+}
+
+#[test]
 fn a_bad_first_draft_does_not_keep_a_good_drafter_out_of_a_short_answer() {
     let with = |length| {
         let unlucky = Oracle(|at| DraftToken { id: (at % 6 != 2).into(), confidence: 0.85 });

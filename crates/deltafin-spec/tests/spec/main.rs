@@ -84,7 +84,7 @@ impl<F: FnMut(usize) -> DraftToken + Send> Drafter for Oracle<F> {
 
     /// It ignores the limit on purpose.
     fn propose(&mut self, request: DraftRequest<'_>) -> Result<Vec<DraftToken>> {
-        Ok((request.tokens.len()..).take(80).map(&mut self.0).collect())
+        Ok((request.tokens.len()..).take(250).map(&mut self.0).collect())
     }
 }
 

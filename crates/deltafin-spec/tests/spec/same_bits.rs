@@ -60,17 +60,18 @@ proptest! {
 }
 
 #[test]
-fn a_perfect_draft_checks_64_rows_in_one_pass() {
+fn a_perfect_draft_checks_192_rows_in_one_pass() {
     for model in &*MODELS {
-        let settings = Settings::default().max_new(65);
+        let never = model.stop_ids().iter().map(|&id| (id, -100.0)).collect();
+        let settings = Settings::default().max_new(193).logit_bias(never);
         let expected = plain(&mut model.session(), &[375], &settings);
-        assert_eq!(expected.ids.len(), 65);
+        assert_eq!(expected.ids.len(), 193);
         let mut session =
-            all_knowing(model, [&[375], &expected.ids[..]].concat(), DraftLength::Fixed(99));
+            all_knowing(model, [&[375], &expected.ids[..]].concat(), DraftLength::Fixed(250));
         let (answer, stats) = drafted(&mut session, &[375], &settings);
         assert_same(&answer, &expected);
-        assert_eq!((stats.passes, stats.verify_passes, stats.committed_rows), (2, 1, 65));
-        assert_eq!((stats.drafts_proposed, stats.drafts_accepted), (63, 63));
+        assert_eq!((stats.passes, stats.verify_passes, stats.committed_rows), (2, 1, 193));
+        assert_eq!((stats.drafts_proposed, stats.drafts_accepted), (191, 191));
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the steps of a run are taken on: a cache's planner in virtual time.
 
 use deltafin_cache::planner::{Command, End, Key, Planner, Take};
-use deltafin_cache::{Delivery, ExpertUse, Usage};
+use deltafin_cache::{Delivery, Depth, ExpertUse, Usage};
 use deltafin_io::{BLOCK, DriveStats, Outcome, Priority, ReadPlan, Simulation};
 
 use super::Rig;
@@ -27,6 +27,7 @@ pub(super) trait Machine {
     fn request(&mut self, layer: usize, wanted: &[ExpertUse]) -> Result<(), Self::Error>;
     /// Drops the batch before, and waits for the ids of the next.
     fn next(&mut self, order: Delivery) -> Result<Vec<usize>, Self::Error>;
+    fn set_depth(&mut self, depth: Depth);
     fn wants_prediction(&self, layer: usize) -> bool;
     fn prefetch(&mut self, layer: usize, experts: &[usize]);
     fn compute(&mut self, seconds: f64);
@@ -173,6 +174,11 @@ impl Machine for Virtual {
                 Take::Wait | Take::Failed(_) => unreachable!("simulated drives finish every read"),
             }
         }
+    }
+
+    fn set_depth(&mut self, depth: Depth) {
+        self.planner.set_depth(depth);
+        self.obey();
     }
 
     fn wants_prediction(&self, layer: usize) -> bool {

@@ -17,6 +17,7 @@
 
 mod generate;
 mod machine;
+mod prompt;
 #[cfg(test)]
 mod replay;
 mod rig;
@@ -25,6 +26,7 @@ mod run;
 #[cfg(test)]
 mod tests;
 
+pub use prompt::{PromptPass, project_prompt};
 pub use rig::{Compute, Drafts, Rig};
 pub use routes::Routes;
 pub use run::Figures;

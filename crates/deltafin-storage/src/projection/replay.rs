@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use deltafin_cache::{CacheError, Delivery, Expert, ExpertCache, ExpertUse, Fetch};
+use deltafin_cache::{CacheError, Delivery, Depth, Expert, ExpertCache, ExpertUse, Fetch};
 
 use super::machine::{Machine, Reading};
 use super::{Figures, Rig, Routes, run};
@@ -47,6 +47,10 @@ impl Machine for Real<'_> {
             self.batch = fetch.next(order)?;
         }
         Ok(self.batch.iter().map(Expert::id).collect())
+    }
+
+    fn set_depth(&mut self, depth: Depth) {
+        self.cache.set_depth(depth);
     }
 
     fn wants_prediction(&self, layer: usize) -> bool {

@@ -9,6 +9,13 @@ const K3_ATTENTION_WEIGHTS: f64 = 422e6;
 const K3_SHARED_WEIGHTS: f64 = 158e6;
 const K3_EXPERT_WEIGHTS: f64 = 33e6;
 const K3_EXPERT_BYTES: f64 = 17.55e6;
+/// For one row and one earlier position: 96 heads over a latent of 512 and 64 more, in 24 of 92 layers.
+const K3_CONTEXT_FLOPS: f64 = 2.0 * 96.0 * (576.0 + 512.0) * 24.0 / 92.0;
+const K3_CONTEXT_BYTES: f64 = 55_296.0 / 92.0;
+/// Up to this many rows take the kernel for few rows, whose time grows with each.
+const FEW_ROWS: f64 = 12.0;
+/// The most draft tokens in a pass.
+const MOST_DRAFTED: usize = 191;
 const LONGEST_PHASE: f64 = 3600.0;
 
 /// The seconds that one row takes in one layer, in the order in which the work is done.
@@ -20,6 +27,8 @@ pub struct Compute {
     pub shared: f64,
     /// One routed expert.
     pub expert: f64,
+    /// What attention takes beyond its weights, for each earlier position.
+    pub context: f64,
 }
 
 impl Compute {
@@ -29,6 +38,7 @@ impl Compute {
             attention: K3_ATTENTION_WEIGHTS / bytes_per_second,
             shared: K3_SHARED_WEIGHTS / bytes_per_second,
             expert: K3_EXPERT_BYTES / bytes_per_second,
+            context: K3_CONTEXT_BYTES / bytes_per_second,
         }
     }
 
@@ -38,6 +48,7 @@ impl Compute {
             attention: 2.0 * K3_ATTENTION_WEIGHTS / flops,
             shared: 2.0 * K3_SHARED_WEIGHTS / flops,
             expert: 2.0 * K3_EXPERT_WEIGHTS / flops,
+            context: K3_CONTEXT_FLOPS / flops,
         }
     }
 }
@@ -45,7 +56,7 @@ impl Compute {
 /// What every decoding pass checks and yields. The default is plain decoding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Drafts {
-    /// The draft tokens in a pass, up to 63.
+    /// The draft tokens in a pass, up to 191.
     pub length: usize,
     /// The tokens that a pass gives on average, the model's own included.
     pub tokens_per_pass: f64,
@@ -86,7 +97,17 @@ pub struct Rig {
     pub(super) streamed_spine: u64,
     pub(super) decode: Compute,
     pub(super) prefill: Compute,
+    pub(super) further_row: f64,
+    pub(super) bus: Option<Bus>,
+    pub(super) context: usize,
     pub(super) drafts: Drafts,
+}
+
+/// The way to a GPU with memory of its own.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Bus {
+    pub(super) bytes_per_second: f64,
+    pub(super) spine: u64,
 }
 
 impl Rig {
@@ -101,6 +122,9 @@ impl Rig {
             streamed_spine: 0,
             decode: Compute::default(),
             prefill: Compute::default(),
+            further_row: 0.0,
+            bus: None,
+            context: 0,
             drafts: Drafts::default(),
         }
     }
@@ -142,16 +166,43 @@ impl Rig {
         Self { decode, prefill, ..self }
     }
 
+    /// What each further row of a pass of a few adds to a matmul, as a share of the first one's time.
+    #[must_use]
+    pub fn further_row(self, share: f64) -> Self {
+        Self { further_row: share, ..self }
+    }
+
+    /// Has every pass upload its experts and `spine` bytes to a GPU, at this rate.
+    #[must_use]
+    pub fn uploads(self, bytes_per_second: f64, spine: u64) -> Self {
+        Self { bus: Some(Bus { bytes_per_second, spine }), ..self }
+    }
+
+    /// The positions that come before those of the routes.
+    #[must_use]
+    pub fn context(self, context: usize) -> Self {
+        Self { context, ..self }
+    }
+
     /// Checks drafts in every decoding pass. The drafter's memory is not taken from the cache here.
     #[must_use]
     pub fn drafts(self, drafts: Drafts) -> Self {
         Self { drafts, ..self }
     }
 
+    /// The seconds that one `phase` takes for `rows`. A few take as long as reading the weights does and
+    /// a share more for each, and many as long as their arithmetic.
+    pub(super) fn seconds(&self, phase: fn(&Compute) -> f64, rows: f64) -> f64 {
+        let few =
+            phase(&self.decode) * (1.0 + self.further_row * (rows.clamp(1.0, FEW_ROWS) - 1.0));
+        if rows > 1.0 { few.max(phase(&self.prefill) * rows) } else { few }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let Drafts { length, tokens_per_pass, seconds } = self.drafts;
+        let phases = |c: Compute| [c.attention, c.shared, c.expert, c.context];
         let mut phases =
-            [self.decode, self.prefill].into_iter().flat_map(|c| [c.attention, c.shared, c.expert]);
+            [self.decode, self.prefill].into_iter().flat_map(phases).chain([self.further_row]);
         let needs = if !(1..=MAX_DRIVES).contains(&self.rates.len()) {
             format!("1 to {MAX_DRIVES} drives")
         } else if !self.rates.iter().all(|rate| (1e3..=1e15).contains(rate)) {
@@ -162,9 +213,12 @@ impl Rig {
             "at least one read slot".into()
         } else if !phases.all(|seconds| (0.0..=LONGEST_PHASE).contains(&seconds)) {
             "compute times between 0 and an hour".into()
-        } else if length > 63 || !(1.0..=length as f64 + 1.0).contains(&tokens_per_pass) {
-            "up to 63 draft tokens, and between 1 token a pass and one more than its draft tokens"
-                .into()
+        } else if self.bus.is_some_and(|bus| !(1e3..=1e15).contains(&bus.bytes_per_second)) {
+            "uploads of between 1 kB and 1 PB a second".into()
+        } else if length > MOST_DRAFTED || !(1.0..=length as f64 + 1.0).contains(&tokens_per_pass) {
+            format!(
+                "up to {MOST_DRAFTED} draft tokens, and between 1 token a pass and one more than those"
+            )
         } else if !(0.0..=LONGEST_PHASE).contains(&seconds) {
             "a drafting time between 0 and an hour".into()
         } else {

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use deltafin_cache::Delivery;
+use deltafin_cache::{Delivery, Depth};
 
 use super::generate::Random;
 use super::machine::{Machine, Reading};
-use super::{Compute, Rig, Routes};
+use super::{Rig, Routes};
 
 /// The decoding passes that are timed. Those before them only warm the cache.
 const TIMED_PASSES: usize = 32;
@@ -40,13 +40,7 @@ pub(super) fn run<M: Machine>(
     let mut random = Random(1);
     let start = machine.reading();
     if routes.prompt > 0 {
-        pass(
-            machine,
-            routes,
-            0..routes.prompt,
-            [Compute::default(), rig.prefill],
-            Some(&mut random),
-        )?;
+        pass(machine, routes, rig, &Rows::of(0..routes.prompt), Some(&mut random))?;
     }
     let prefilled = machine.reading();
 
@@ -54,20 +48,19 @@ pub(super) fn run<M: Machine>(
     let rows = 1 + rig.drafts.length;
     let passes = (routes.positions - routes.prompt) / rows;
     let timed = passes.saturating_sub(TIMED_PASSES)..passes;
-    let block = |index: usize| routes.prompt + index * rows..routes.prompt + (index + 1) * rows;
+    let block =
+        |index: usize| Rows::of(routes.prompt + index * rows..routes.prompt + (index + 1) * rows);
     machine.set_timed(false);
     for index in 0..timed.start {
-        pass(machine, routes, block(index), Default::default(), None)?;
+        pass(machine, routes, rig, &block(index), None)?;
     }
     machine.set_timed(true);
     let warm = machine.reading();
-    // A few rows take as long as reading the weights does, and many as long as their arithmetic.
-    let each_row = if rows > 1 { rig.prefill } else { Compute::default() };
     for index in timed.clone() {
         if rig.drafts.seconds > 0.0 {
             machine.compute(rig.drafts.seconds);
         }
-        pass(machine, routes, block(index), [rig.decode, each_row], Some(&mut random))?;
+        pass(machine, routes, rig, &block(index), Some(&mut random))?;
     }
     let end = machine.reading();
 
@@ -88,38 +81,72 @@ pub(super) fn run<M: Machine>(
     })
 }
 
-/// One pass over all the layers. Without `predictions` to draw from, it gives none.
-fn pass<M: Machine>(
+/// The rows of one pass.
+pub(super) struct Rows {
+    /// Those of the routes.
+    pub(super) positions: Range<usize>,
+    /// How many each of them stands for.
+    pub(super) scale: f64,
+    pub(super) chunks: usize,
+}
+
+impl Rows {
+    fn of(positions: Range<usize>) -> Self {
+        Self { positions, scale: 1.0, chunks: 1 }
+    }
+}
+
+/// One pass over all the layers. Without `predictions` to draw from, it gives none, and is not timed.
+pub(super) fn pass<M: Machine>(
     machine: &mut M,
     routes: &Routes,
-    positions: Range<usize>,
-    [least, each_row]: [Compute; 2],
+    rig: &Rig,
+    Rows { positions, scale, chunks }: &Rows,
     mut predictions: Option<&mut Random>,
 ) -> Result<(), M::Error> {
-    let rows = positions.len() as f64;
-    let order = if positions.start >= routes.prompt || positions.len() == 1 {
-        Delivery::AsReady
-    } else {
-        Delivery::InOrder
-    };
-    for layer in 0..routes.layers.len() {
-        machine.wait_for_spine();
-        if let Some(random) = predictions.as_deref_mut().filter(|_| machine.wants_prediction(layer))
-        {
-            machine.prefetch(layer, &routes.prefetch(layer, positions.clone(), random));
+    let (layers, is_timed) = (routes.layers.len(), predictions.is_some());
+    let compute = |machine: &mut M, seconds| {
+        if is_timed {
+            machine.compute(seconds);
         }
-        machine.compute(least.attention.max(each_row.attention * rows));
+    };
+    let is_prompt = positions.start < routes.prompt && positions.len() > 1;
+    let order = if is_prompt { Delivery::InOrder } else { Delivery::AsReady };
+    let rows = positions.len() as f64 * scale;
+    let earlier = (rig.context + positions.start) as f64 + rows / 2.0;
+    let context = earlier * rig.decode.context.max(rig.prefill.context * rows);
+    let upload = |bytes: f64| rig.bus.map_or(0.0, |bus| bytes / bus.bytes_per_second);
+    let spine_upload = upload(rig.bus.map_or(0, |bus| bus.spine) as f64 / layers as f64);
+    let expert_upload = upload((chunks * routes.spec.expert_bytes()) as f64);
+
+    let depth = Depth::for_rows(positions.len());
+    machine.set_depth(depth);
+    for layer in 0..layers {
+        machine.wait_for_spine();
+        // One row's rough prediction of the next layer is left out, since its precision is not known.
+        for layer in (layer..layers).take(if depth == Depth::Ring { 1 } else { 2 }) {
+            if let Some(random) =
+                predictions.as_deref_mut().filter(|_| machine.wants_prediction(layer))
+            {
+                machine.prefetch(layer, &routes.prefetch(layer, positions.clone(), random));
+            }
+        }
+        let attention = rig.seconds(|compute| compute.attention, rows) + context;
+        compute(machine, attention);
         let wanted = routes.wanted(layer, positions.clone());
         machine.request(layer, &wanted)?;
-        machine.compute(least.shared.max(each_row.shared * rows));
-        let rows_of = |id: &usize| wanted[wanted.partition_point(|w| w.expert < *id)].rows;
+        // The next layer's spine is uploaded meanwhile, and the experts wait behind it.
+        compute(machine, rig.seconds(|compute| compute.shared, rows).max(spine_upload - attention));
+        let rows_of =
+            |id: &usize| wanted[wanted.partition_point(|w| w.expert < *id)].rows as f64 * scale;
         loop {
             let batch = machine.next(order)?;
             if batch.is_empty() {
                 break;
             }
-            let seconds = |id| least.expert.max(each_row.expert * rows_of(id) as f64);
-            machine.compute(batch.iter().map(seconds).sum());
+            let seconds =
+                |id| rig.seconds(|compute| compute.expert, rows_of(id)).max(expert_upload);
+            compute(machine, batch.iter().map(seconds).sum());
         }
     }
     Ok(())

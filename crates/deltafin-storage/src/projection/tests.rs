@@ -284,6 +284,38 @@ fn drafts_gain_what_they_yield_over_the_experts_that_their_rows_add() {
     let expected = 8.0 * 16.0 / union(&routes, 8);
     assert!((perfect / plain / expected - 1.0).abs() < 0.08, "{perfect} over {plain}");
     assert!(speed(7, 2.0, 0.0).unwrap() < plain && speed(7, 8.0, 1.0).unwrap() < 8.0);
-    assert!(speed(7, 9.0, 0.0).is_err() && speed(64, 1.0, 0.0).is_err());
+    assert!(speed(7, 9.0, 0.0).is_err() && speed(192, 1.0, 0.0).is_err());
     assert!(speed(1, 1.5, f64::NAN).is_err());
+}
+
+#[test]
+fn a_prompt_takes_its_arithmetic_or_its_reads_whichever_is_longer_and_each_pass_reads_again() {
+    let seconds = |rig: &Rig, tokens: &[usize]| {
+        let pass =
+            |&tokens| PromptPass { tokens, chunks: 1, streamed_spine: 0, cache_bytes: 24 << 30 };
+        project_prompt(&k3(4), 16, rig, &tokens.iter().map(pass).collect::<Vec<_>>()).unwrap()
+    };
+    let (rig, one_read) = (Rig::new(&[7e9]), 4.0 * 896.0 * 17.55e6 / 7e9);
+    assert!((0.9..1.02).contains(&(seconds(&rig, &[20_000]) / one_read)));
+    assert!((1.8..2.04).contains(&(seconds(&rig, &[10_000; 2]) / one_read)));
+
+    let c = Compute::k3_prefill(8e12);
+    let arithmetic =
+        4.0 * 20_000.0 * (c.attention + c.shared + 16.0 * c.expert + 10_000.0 * c.context);
+    let computing = rig.clone().compute(Compute::default(), c);
+    for passes in [&[20_000][..], &[10_000; 2]] {
+        assert!((1.0..1.05).contains(&(seconds(&computing, passes) / arithmetic)), "{passes:?}");
+    }
+    assert!(seconds(&rig.uploads(3.5e9, 0), &[20_000]) > 1.8 * one_read);
+}
+
+#[test]
+fn further_rows_and_a_long_context_slow_decoding_as_much_as_they_are_said_to() {
+    let (routes, compute) =
+        (routes(1, 0, 8), Compute { attention: 1.0, context: 1e-3, ..Compute::default() });
+    let rig = Rig::new(&[1e15]).compute(compute, Compute::default()).further_row(0.5);
+    let seconds = |rig: Rig| 1.0 / project(&routes, &rig).unwrap().decode_tokens_per_second;
+    let four_rows = Drafts { length: 3, ..Drafts::default() };
+    assert!((seconds(rig.clone().drafts(four_rows)) - 2.5).abs() < 0.01);
+    assert!((seconds(rig.context(2000)) - 3.0).abs() < 0.01);
 }

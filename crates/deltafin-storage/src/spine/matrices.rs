@@ -20,8 +20,13 @@ const CACHE_LINE: usize = 64;
 
 /// The threads that check and quantise a set's matrices. The global pool would not do: an embedder's
 /// sessions may fill it, and wait for these very matrices.
-static WORKERS: LazyLock<Option<ThreadPool>> =
-    LazyLock::new(|| ThreadPoolBuilder::new().thread_name(|_| "spine".into()).build().ok());
+static WORKERS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).max(LEAST_WORKERS);
+    ThreadPoolBuilder::new().num_threads(threads).thread_name(|_| "spine".into()).build().ok()
+});
+
+/// A worker that quantises waits for its reads, so a few cores need more to keep every drive busy.
+const LEAST_WORKERS: usize = 6;
 
 /// Immutable bytes within a slot, which are cheap to share.
 #[derive(Clone)]

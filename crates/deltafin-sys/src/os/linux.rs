@@ -57,6 +57,13 @@ pub(crate) unsafe fn release_pages(start: *mut u8, len: usize) -> io::Result<()>
     Ok(unsafe { madvise(start.cast(), len, Advice::LinuxDontNeed) }?)
 }
 
+/// musl gives freed pages back by itself.
+pub(crate) fn release_freed() {
+    // SAFETY: the call takes no pointer, and touches only memory that is free.
+    #[cfg(target_env = "gnu")]
+    let _ = unsafe { libc::malloc_trim(0) };
+}
+
 /// Since Linux 6.12, a thread that asks for short time slices is run sooner.
 pub(crate) fn wake_promptly() {
     if let Some(mut attributes) = scheduling()

@@ -67,6 +67,14 @@ pub(crate) unsafe fn release_pages(start: *mut u8, len: usize) -> io::Result<()>
     Ok(())
 }
 
+pub(crate) fn release_freed() {
+    unsafe extern "C" {
+        fn malloc_zone_pressure_relief(zone: *mut libc::c_void, goal: usize) -> usize;
+    }
+    // SAFETY: a null zone means all zones, and a goal of zero all that is free.
+    unsafe { malloc_zone_pressure_relief(ptr::null_mut(), 0) };
+}
+
 pub(crate) fn wake_promptly() {}
 
 pub(crate) fn cpu_name() -> Option<String> {

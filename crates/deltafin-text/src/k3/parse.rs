@@ -32,12 +32,13 @@ pub(crate) struct Turn {
     stream: Utf8Stream,
     /// A tag that has begun, and its bytes so far.
     tag: Option<(Side, Vec<u8>)>,
+    pub(crate) has_begun_calls: bool,
 }
 
 impl Turn {
     pub(crate) fn new(markers: Markers, thinking: bool) -> Self {
         let state = if thinking { State::Think } else { State::Response };
-        Self { markers, state, stream: Utf8Stream::default(), tag: None }
+        Self { markers, state, stream: Utf8Stream::default(), tag: None, has_begun_calls: false }
     }
 
     pub(crate) fn is_thinking(&self) -> bool {
@@ -122,6 +123,7 @@ impl Turn {
     }
 
     fn act(&mut self, tag: &Tag, events: &mut Vec<Event>) {
+        self.has_begun_calls |= matches!((tag.side, tag.name), (Side::Open, "tools" | "call"));
         self.state = match (mem::replace(&mut self.state, State::Skip), tag.side, tag.name) {
             (State::Complete, ..) => State::Complete,
             (State::Value(mut call, value), Side::Close, name) if name == value.tag_name() => {

@@ -7,13 +7,16 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
-use deltafin_model::Plan;
-use deltafin_storage::projection::{Compute, Rig, Routes, project};
+use deltafin_model::internal::PlannedPass;
+use deltafin_model::{Plan, Spine};
+use deltafin_storage::projection::{Compute, PromptPass, Rig, Routes, project, project_prompt};
 use deltafin_storage::{ExpertSpec, Weights};
 use deltafin_sys::size;
 
 /// Enough tokens for the cache to have learnt which experts recur.
 const TOKENS: usize = 96;
+/// A question, and the first request of a coding agent.
+const PROMPTS: [(usize, &str); 2] = [(500, "500"), (20_000, "20,000")];
 
 pub(super) fn report(
     weights: &Weights,
@@ -30,27 +33,70 @@ pub(super) fn report(
     let Some(top_k) = experts_per_token(weights.meta_dir()).filter(|_| !rates.is_empty()) else {
         return outln!("speed:   that of the network, while no expert is on disk");
     };
-    let memory = memory_rate(plan.threads);
-    let spine = (plan.spine_resident + plan.spine_streamed) as f64 / spec.layers().len() as f64;
+    let (memory, flops) = (memory_rate(plan.threads), plan.measure_flops()?);
+    let layers = spec.layers().len() as f64;
+    let in_ram = (plan.spine_resident + plan.spine_streamed) as f64 / layers;
     let expert = spec.expert_bytes() as f64 / memory;
-    let compute = Compute { attention: spine / memory, shared: 0.0, expert };
-    let quantises = plan.spine == deltafin_model::Spine::Int8 && !weights.has_int8();
+    let decode = Compute { attention: in_ram / memory, expert, ..Compute::default() };
+    let spine = in_ram + plan.vram.as_ref().map_or(0, |vram| vram.spine) as f64 / layers;
+    let prefill = Compute {
+        attention: spine * if plan.spine == Spine::Int8 { 2.0 } else { 1.0 } / flops,
+        shared: 0.0,
+        expert: 2.0 * spec.expert_weights() as f64 / flops,
+        context: plan.attention_flops as f64 / layers / flops,
+    };
+    let quantises = plan.spine == Spine::Int8 && !weights.has_int8();
+    let streamed = |bytes: u64| bytes * if quantises { 2 } else { 1 };
     let rig = Rig::new(&rates)
         .copies(copies.min(rates.len()))
         .cache_bytes(plan.expert_cache)
-        .streamed_spine(plan.spine_streamed * if quantises { 2 } else { 1 })
-        .compute(compute, Compute::default());
+        .streamed_spine(streamed(plan.spine_streamed))
+        .compute(decode, prefill);
     let figures = project(&Routes::generate(spec, top_k, 1, TOKENS)?, &rig)?;
     let speed = match figures.decode_tokens_per_second {
         rate if rate >= 1.0 => format!("{rate:.1} tokens a second"),
         rate => format!("a token in {:.1} seconds", 1.0 / rate),
     };
     outln!(
-        "speed:   at best {speed}{}\n         a projection from these drives and {}/s of memory; \
+        "speed:   at best {speed}{}",
+        if streams { ", once its experts are on disk" } else { "" }
+    )?;
+    for (tokens, name) in PROMPTS {
+        let Some(passes) = plan.passes(tokens) else {
+            outln!("prompt:  {name} tokens do not fit")?;
+            continue;
+        };
+        let pass = |&PlannedPass { size, spine_streamed, expert_cache }| PromptPass {
+            tokens: size.tokens,
+            chunks: size.chunks,
+            streamed_spine: streamed(spine_streamed),
+            cache_bytes: expert_cache,
+        };
+        // With very little memory there are thousands of passes, of which the longest stand for all.
+        let sample: Vec<_> = passes.iter().take(4).map(pass).collect();
+        let seconds =
+            project_prompt(spec, top_k, &rig, &sample)? * passes.len() as f64 / sample.len() as f64;
+        let passes = match passes.len() {
+            1 => "one pass".into(),
+            count => format!("{count} passes"),
+        };
+        outln!("prompt:  {name} tokens in {} at best, in {passes}", wait(seconds))?;
+    }
+    outln!(
+        "         each a projection from these drives, {}/s of memory and {:.0} GFLOP/s; \
          `deltafin benchmark` measures",
-        if streams { ", once its experts are on disk" } else { "" },
-        size::decimal(memory as u64)
+        size::decimal(memory as u64),
+        flops / 1e9
     )
+}
+
+fn wait(seconds: f64) -> String {
+    match seconds {
+        ..10.0 => format!("{seconds:.1} seconds"),
+        ..120.0 => format!("{seconds:.0} seconds"),
+        ..7200.0 => format!("{:.0} minutes", seconds / 60.0),
+        _ => format!("{:.1} hours", seconds / 3600.0),
+    }
 }
 
 /// `None` for a model without routed experts.

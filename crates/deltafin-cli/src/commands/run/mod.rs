@@ -65,7 +65,7 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
     match ending {
         EndReason::Interrupted => return Err(Exit(interrupt::EXIT_CODE).into()),
         EndReason::Model(StopReason::ContextFull) => {
-            tracing::warn!("the answer was cut short because the context is full; see --context")
+            tracing::warn!("the answer was cut short because the context is full; see --ram")
         }
         EndReason::Model(_) => {}
     }
@@ -83,7 +83,6 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
     let mut driver = Driver::new(&args.engine, &mut args.sampling, &args.instruments)?;
     let dir = args.engine.model.locate()?.dir;
     let prompt = args.prompt.encode(source, &dir, &args.sampling)?;
-    args.engine.context = args.engine.context.max(Some(prompt.ids.len()));
     args.engine.tokenizer = prompt.tokenizer.clone();
     prompt.check_length(&args.engine, &dir)?;
 

@@ -4,21 +4,22 @@
 //! Apple's compiler does, and each GPU thread is a fiber. New tensors are full of NaN, so an output
 //! that is never written shows. It says nothing of speed, nor whether Apple accepts the source.
 
+mod vram;
+
 use std::any::Any;
 use std::process::Command;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use candle_core::{CpuStorage, Device, Error, Result, Storage, Tensor, bail};
+use candle_core::{
+    CpuStorage, CustomOp1, Device, Error, Layout, Result, Shape, Storage, Tensor, Var, bail,
+};
 use libloading::Library;
 use parking_lot::Mutex;
 
+use self::vram::{Block, GRANULE, MARGIN, Source, Vram};
 use super::catalog::{KERNELS, Kernel};
-use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, Memory, OUT_OF_MEMORY};
+use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, Memory};
 use super::source;
-
-/// What uploads may take in all.
-const MEMORY: u64 = 1 << 30;
 
 const KERNEL_FLAGS: &str = "-x clcpp -cl-std=clc++2021 -cl-no-stdinc -cl-single-precision-constant \
     -Xclang -cl-ext=-__opencl_c_generic_address_space,-__opencl_c_pipes,-__opencl_c_device_enqueue \
@@ -36,17 +37,38 @@ static LIBRARY: LazyLock<std::result::Result<Mutex<Library>, String>> =
 
 pub(super) struct Host {
     pub(super) properties: DeviceProperties,
-    pub(super) used: Arc<AtomicU64>,
+    pub(super) vram: Vram,
     /// A kernel that does nothing, for testing the start-up check.
     pub(super) skipped: Option<usize>,
 }
 
 impl Host {
-    pub(super) fn open(shares_memory: bool) -> Result<Self> {
+    pub(super) fn open(shares_memory: bool, bytes: u64) -> Result<Self> {
         LIBRARY.as_ref().map_err(Error::msg)?;
         let name = "the Metal kernels on the processor".into();
-        let properties = DeviceProperties { name, shares_memory, alignment: 4, processors: 3 };
-        Ok(Self { properties, used: Arc::default(), skipped: None })
+        let properties = DeviceProperties {
+            name,
+            shares_memory,
+            alignment: 4,
+            processors: 3,
+            granule: GRANULE,
+            margin: MARGIN,
+        };
+        Ok(Self { properties, vram: Vram::new(bytes), skipped: None })
+    }
+
+    fn counted(&self, source: Source, values: Vec<f32>, shape: Shape) -> Result<Tensor> {
+        let _block = self.vram.allocate(source, size_of_val(&values[..]))?;
+        // candle keeps an operation on a variable for as long as its result or a view of that lives,
+        // which is the only way to learn when a tensor is freed.
+        let variable = Var::new(0f32, &Device::Cpu)?;
+        variable.apply_op1(Counted { values: Mutex::new(values), shape, _block })
+    }
+
+    fn buffer(&self, source: Source, len: usize) -> Result<Buffer> {
+        let block = self.vram.allocate(source, len)?;
+        let mut words = vec![0u128; len.div_ceil(size_of::<u128>())];
+        Ok(Arc::new(Bytes { address: words.as_mut_ptr() as usize, _owned: Some((words, block)) }))
     }
 }
 
@@ -78,24 +100,32 @@ fn compile() -> Result<Library> {
 struct Bytes {
     address: usize,
     /// Absent if the bytes are wrapped.
-    owned: Option<(Vec<u128>, Arc<AtomicU64>)>,
+    _owned: Option<(Vec<u128>, Block)>,
 }
 
 impl Memory for Bytes {}
 
-impl Drop for Bytes {
-    fn drop(&mut self) {
-        if let Some((words, used)) = &self.owned {
-            used.fetch_sub(size_of_val(&words[..]) as u64, Ordering::Relaxed);
-        }
+/// Makes a tensor, and holds its simulated memory.
+struct Counted {
+    values: Mutex<Vec<f32>>,
+    shape: Shape,
+    _block: Block,
+}
+
+impl CustomOp1 for Counted {
+    fn name(&self) -> &'static str {
+        "counted"
+    }
+
+    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        Ok((CpuStorage::F32(std::mem::take(&mut self.values.lock())), self.shape.clone()))
     }
 }
 
-/// Launches return when they have run.
-struct Passed;
-
-impl Fence for Passed {
+/// Launches return when they have run, and only frees are late.
+impl Fence for Vram {
     fn wait(&self) -> Result<()> {
+        self.complete_frees();
         Ok(())
     }
 }
@@ -110,31 +140,47 @@ impl Driver for Host {
     }
 
     fn free_memory(&self) -> Result<u64> {
-        Ok(MEMORY.saturating_sub(self.used.load(Ordering::Relaxed)))
+        Ok(self.vram.trim())
+    }
+
+    fn trim(&self) -> Result<()> {
+        self.free_memory().map(drop)
     }
 
     fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
-        Tensor::from_vec(vec![f32::NAN; rows * width], (rows, width), &Device::Cpu)
+        self.counted(Source::Temporaries, vec![f32::NAN; rows * width], (rows, width).into())
+    }
+
+    fn lasting_tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
+        self.counted(Source::Lasting, vec![f32::NAN; rows * width], (rows, width).into())
+    }
+
+    fn adopt(&self, tensor: Tensor) -> Result<Tensor> {
+        self.counted(Source::Temporaries, tensor.flatten_all()?.to_vec1()?, tensor.shape().clone())
+    }
+
+    fn reserve(&self, len: usize) -> Result<Buffer> {
+        self.buffer(Source::Pages, len)
+    }
+
+    unsafe fn fill(&self, buffer: &Buffer, parts: &[(usize, &[u8])]) -> Result<Buffer> {
+        let start = address(&Arg::Buffer(buffer))?.cast_mut();
+        for &(at, bytes) in parts {
+            // SAFETY: the caller's promise.
+            unsafe { start.add(at).copy_from(bytes.as_ptr(), bytes.len()) };
+        }
+        Ok(buffer.clone())
     }
 
     unsafe fn upload(&self, len: usize, parts: &[(usize, &[u8])]) -> Result<Buffer> {
-        let len = len.next_multiple_of(size_of::<u128>());
-        if len as u64 > self.free_memory()? {
-            bail!("{OUT_OF_MEMORY}");
-        }
-        self.used.fetch_add(len as u64, Ordering::Relaxed);
-        let mut words = vec![0u128; len / size_of::<u128>()];
-        for &(at, bytes) in parts {
-            bytemuck::cast_slice_mut(&mut words)[at..][..bytes.len()].copy_from_slice(bytes);
-        }
-        let address = words.as_ptr() as usize;
-        Ok(Arc::new(Bytes { address, owned: Some((words, self.used.clone())) }))
+        // SAFETY: the caller's promise, and the buffer is new.
+        unsafe { self.fill(&self.buffer(Source::Temporaries, len)?, parts) }
     }
 
     unsafe fn wrap(&self, bytes: &[u8]) -> Result<(Buffer, usize)> {
         // As on a Mac, the buffer starts on the page's boundary.
         let (start, offset) = (bytes.as_ptr() as usize, bytes.as_ptr() as usize % (16 << 10));
-        Ok((Arc::new(Bytes { address: start - offset, owned: None }), offset))
+        Ok((Arc::new(Bytes { address: start - offset, _owned: None }), offset))
     }
 
     unsafe fn launch(
@@ -165,7 +211,7 @@ impl Driver for Host {
     }
 
     fn fence(&self) -> Result<Box<dyn Fence>> {
-        Ok(Box::new(Passed))
+        Ok(Box::new(self.vram.clone()))
     }
 }
 

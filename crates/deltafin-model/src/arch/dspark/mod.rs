@@ -148,7 +148,8 @@ impl DSparkGraph {
         self.markov_in.read_rows(&[previous], &mut e)?;
         let terms = hidden.iter().chain(&e).zip(&self.confidence);
         let logit = terms.fold(self.confidence_bias, |sum, (x, weight)| x.mul_add(*weight, sum));
-        let e = Tensor::from_vec(e, (1, ()), cx.ops.device())?;
+        let width = e.len();
+        let e = cx.ops.upload(e, width)?;
         let logits =
             cx.ops.add(base, &cx.linear(&e, self.markov_out)?)?.flatten_all()?.to_vec1()?;
         Ok((logits, 1.0 / (1.0 + libm::expf(-logit))))
@@ -171,8 +172,8 @@ impl DSparkGraph {
     ) -> Result<()> {
         let Config { kv_rank, rope, .. } = self.config;
         let kv = cx.linear(u, layer.kv_down)?;
-        let latent = layer.kv_norm.forward(cx, &kv.narrow(1, 0, kv_rank)?.contiguous()?)?;
-        let key = kv.narrow(1, kv_rank, rope)?.contiguous()?;
+        let latent = layer.kv_norm.forward(cx, &cx.ops.columns(&kv, 0, kv_rank)?)?;
+        let key = cx.ops.columns(&kv, kv_rank, rope)?;
         Ok(cache.append(cx.ops, &latent, &cx.ops.rotate_pairs(&key, turns, rope)?)?)
     }
 }

@@ -63,8 +63,8 @@ impl Mla {
         let MlaConfig { heads, kv_rank, nope, rope, value, .. } = self.config;
         let [q, kv, gate] = cx.linears(x, [self.q_down, self.kv_down, self.gate])?;
         let q = cx.linear(&self.q_norm.forward(cx, &q)?, self.q_up)?;
-        let c = self.kv_norm.forward(cx, &kv.narrow(1, 0, kv_rank)?.contiguous()?)?;
-        let kr = kv.narrow(1, kv_rank, rope)?.contiguous()?;
+        let c = self.kv_norm.forward(cx, &cx.ops.columns(&kv, 0, kv_rank)?)?;
+        let kr = cx.ops.columns(&kv, kv_rank, rope)?;
 
         let kv_up = cx.matrix(self.kv_up)?;
         let q = cx.ops.head_absorb(&q, kv_up, heads, nope)?;

@@ -127,6 +127,8 @@ impl K3 {
         let name = |part: &str| format!("language_model.model.{part}");
         let routed = config.dense_layers..common.layers;
         let (kda, mla) = (config.kda, config.mla);
+        let mla_layers =
+            config.attention.iter().filter(|kind| matches!(kind, AttentionKind::Mla)).count();
         let k3 = Self {
             embedding: catalog.table(&name("embed_tokens"), common.vocab, common.hidden)?,
             output: SublayerInput::new(catalog, &name("output_attn"), &name("norm"), &config)?,
@@ -141,6 +143,8 @@ impl K3 {
                 row_floats: (common.layers.div_ceil(config.block_size) + 6) * common.hidden
                     + 2 * moe.latent
                     + moe.experts,
+                attention_flops: 2 * mla_layers * mla.heads * (2 * mla.kv_rank + mla.rope),
+                residual_floats: (common.layers.div_ceil(config.block_size) + 1) * common.hidden,
                 tile_floats: (9 * kda.heads * kda.dim)
                     .max(mla.heads * (2 * mla.kv_rank + mla.nope + 2 * mla.rope + 4 * mla.value))
                     .max(2 * config.dense_width + 2 * common.hidden)
@@ -196,7 +200,7 @@ impl Graph for K3 {
     ) -> Result<()> {
         let layer = &self.layers[index];
         let x = layer.attention_input.read(cx, residual)?;
-        let attended = batch.by_tile(x, |x, tile| match &layer.attention {
+        let attended = batch.by_tile(cx.ops, x, |x, tile| match &layer.attention {
             Attention::Kda(kda) => kda.forward(cx, x, tile),
             Attention::Mla(mla) => mla.forward(cx, x, tile),
         })?;

@@ -11,7 +11,7 @@
 mod config;
 
 use candle_core::Tensor;
-use deltafin_kernels::{Activation, KvCache, Routes, Routing, Scoring};
+use deltafin_kernels::{Activation, Backend, KvCache, Routes, Routing, Scoring};
 use deltafin_storage::{ExpertSpec, Table};
 
 use self::config::Config;
@@ -99,6 +99,8 @@ impl Transformer {
                     .then(|| ExpertSpec::granite(0..common.layers, experts, common.hidden, inner)),
                 top_k,
                 row_floats: 6 * common.hidden + experts,
+                attention_flops: 4 * common.layers * config.heads * config.head_dim,
+                residual_floats: common.hidden,
                 tile_floats: (8 * config.heads * config.head_dim)
                     .max(2 * inner + (top_k + 2) * common.hidden),
             },
@@ -154,8 +156,8 @@ impl Graph for Transformer {
         self.layers.iter().map(|_| Box::new(cache.clone()) as _).collect()
     }
 
-    fn enter(&self, embeddings: Tensor) -> Result<Tensor> {
-        Ok((embeddings * f64::from(self.config.embedding_scale))?)
+    fn enter(&self, ops: &Backend, embeddings: Tensor) -> Result<Tensor> {
+        Ok(ops.through_candle(|| &embeddings * f64::from(self.config.embedding_scale))?)
     }
 
     fn predict_routes(
@@ -179,8 +181,8 @@ impl Graph for Transformer {
     ) -> Result<()> {
         let (layer, scale) = (&self.layers[index], f64::from(self.config.residual_scale));
         let x = layer.attention_norm.forward(cx, &residual.sum)?;
-        let attended = batch.by_tile(x, |x, tile| self.attention(cx, layer, x, tile))?;
-        residual.add(cx, (attended * scale)?)?;
+        let attended = batch.by_tile(cx.ops, x, |x, tile| self.attention(cx, layer, x, tile))?;
+        residual.add(cx, cx.scaled(&attended, scale)?)?;
         let x = layer.ffn_norm.forward(cx, &residual.sum)?;
         let y = match &layer.ffn {
             Ffn::Dense(mlp) => mlp.forward(cx, &x)?,
@@ -189,11 +191,11 @@ impl Graph for Transformer {
                 experts.mix(x, Activation::Silu)?
             }
         };
-        residual.add(cx, (y * scale)?)
+        residual.add(cx, cx.scaled(&y, scale)?)
     }
 
     fn logits(&self, cx: &Context<'_>, residual: &Residual) -> Result<Tensor> {
         let logits = cx.linear(&self.norm.forward(cx, &residual.sum)?, self.head)?;
-        Ok((logits / f64::from(self.config.logit_divisor))?)
+        cx.scaled(&logits, 1.0 / f64::from(self.config.logit_divisor))
     }
 }

@@ -6,7 +6,6 @@ mod tests;
 use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::Tensor;
 use deltafin_kernels::{KvCache, Saved};
 use deltafin_storage::{Encoding, OpenOptions, Weights};
 
@@ -15,9 +14,8 @@ use crate::arch::config::ConfigFile;
 use crate::arch::dspark::DSparkGraph;
 use crate::arch::dspark::config::Config;
 use crate::arch::graph::{Context, Matrices};
-use crate::exec::spine::SpineMemory;
+use crate::exec::spine::{Cuts, SpineMemory};
 use crate::memory::budget::Lease;
-use crate::memory::plan::Residency;
 use crate::state::{LayerState, SavedLayers};
 use crate::{Error, Family, HiddenStates, Model, Result, Settings, Spine};
 
@@ -101,9 +99,8 @@ impl DSpark {
         }
         let memory = target.lease_for_drafter(checked.bytes())?;
         let Checked { graph, catalog, encoding, fingerprint, .. } = checked;
-        let (residency, gpu) =
-            (vec![Residency::Device; catalog.entries.len()], target.0.ops.gpu().cloned());
-        let spine = SpineMemory::load(catalog, encoding, &residency, gpu, |_, _| ())?;
+        let (all_resident, gpu) = ((&[][..], Cuts::default()), target.0.ops.gpu().cloned());
+        let spine = SpineMemory::load(catalog, encoding, all_resident, gpu, |_, _| ())?;
         let fingerprint = format!("{} {encoding:?} {fingerprint}", target.fingerprint());
         let target = target.clone();
         Ok(Self(Arc::new(Inner { target, graph, spine, fingerprint, _memory: memory })))
@@ -116,7 +113,8 @@ impl DSpark {
 
     /// The cache of an empty sequence.
     pub fn cache(&self) -> DSparkCache {
-        let (layers, lease) = (self.0.graph.empty_caches(), self.0.target.0.working.lease());
+        let (layers, lease) =
+            (self.0.graph.empty_caches(), self.0.target.0.budgets.working.lease());
         DSparkCache { dspark: self.clone(), layers, lease }
     }
 }
@@ -176,10 +174,8 @@ impl DSparkCache {
         let (parts, weights) = (&self.dspark.0, self.dspark.0.spine.layer(0)?);
         let cx = Context { ops: &parts.target.0.ops, weights: &weights };
         for start in (0..hidden.rows).step_by(APPEND_ROWS) {
-            let rows = |sum: &Tensor| sum.narrow(0, start, APPEND_ROWS.min(hidden.rows - start));
-            let sums = hidden.sums.iter().map(rows).collect::<Result<Vec<_>, _>>()?;
-            cx.ops
-                .take_turn(|| parts.graph.append(&cx, &Tensor::cat(&sums, 1)?, &mut self.layers))?;
+            let sums = hidden.joined(cx.ops, start..hidden.rows.min(start + APPEND_ROWS))?;
+            cx.ops.take_turn(|| parts.graph.append(&cx, &sums, &mut self.layers))?;
         }
         Ok(())
     }
@@ -212,7 +208,7 @@ impl DSparkCache {
         k3.graph.embedding().read_rows(&[anchor, graph.config.mask_id], &mut rows)?;
         // Every row sees the others, so a narrower block would draft other tokens.
         rows.extend(rows[hidden..].repeat(DSpark::BLOCK - 2));
-        let x = Tensor::from_vec(rows, (DSpark::BLOCK, hidden), cx.ops.device())?;
+        let x = cx.ops.upload(rows, hidden)?;
         let h = graph.block(&cx, x, &mut self.layers);
         self.layers.iter_mut().for_each(|layer| layer.truncate(len));
 

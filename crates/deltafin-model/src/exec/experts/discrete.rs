@@ -3,13 +3,16 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use deltafin_cache::{Delivery, Expert, ExpertCache, ExpertUse, Fetch, VramCache};
-use deltafin_kernels::{DeviceWeights, Fence, Gpu, Mixture};
+use deltafin_kernels::{DeviceWeights, Gpu, Mixture, VramSlots};
 
-use super::gpu::{OnGpu, add_on_gpu, place, register};
+use super::gpu::{OnGpu, add_on_gpu, matrices, pin};
 use super::{ExpertSink, Experts, Request};
 use crate::Result;
+use crate::exec::pinning::register;
+use crate::memory::vram::ExpertSlots;
 
 /// Uploads that are queued at once, so that the bus stays busy while the host hands slots back.
 const UPLOADS: usize = 4;
@@ -20,6 +23,10 @@ const ROWS_PER_SLOT: usize = 24;
 pub(crate) struct DiscreteExperts {
     cache: ExpertCache,
     vram: VramCache<Arc<DeviceWeights>>,
+    slots: VramSlots,
+    sizes: ExpertSlots,
+    /// The slots from this number on are wanted for other things.
+    limit: AtomicUsize,
     gpu: Gpu,
     /// Experts are launched this many at a time, since one alone would leave the GPU half idle.
     batch: usize,
@@ -29,19 +36,28 @@ impl DiscreteExperts {
     pub(crate) fn new(
         cache: ExpertCache,
         vram: VramCache<Arc<DeviceWeights>>,
+        sizes: ExpertSlots,
         gpu: Gpu,
         batch: usize,
     ) -> Self {
         // SAFETY: the result is the slot's attachment.
         cache.attach(|slot| unsafe { register(&gpu, slot) });
-        Self { cache, vram, gpu, batch }
+        let slots = VramSlots::new(&gpu, sizes.bytes as usize, sizes.per_slab);
+        Self { cache, vram, slots, sizes, limit: 0.into(), gpu, batch }
     }
 
-    /// Fits the VRAM cache into `bytes`, counting the gaps that evicting leaves.
+    /// Fits the VRAM cache into `bytes`. The last slabs are emptied, so that they can be given back.
     pub(crate) fn limit_vram(&self, bytes: u64) {
-        // A GPU that has failed says so to the next operation.
-        let stranded = || self.gpu.stranded_memory().unwrap_or(0);
-        self.vram.set_limit(bytes, |weights| weights.address(), stranded);
+        let ExpertSlots { per_slab, cost, in_flight, .. } = self.sizes;
+        let limit = ((bytes / cost) as usize + in_flight) / per_slab * per_slab;
+        if self.limit.swap(limit, Ordering::Relaxed) != limit {
+            self.slots.set_limit(limit);
+            self.vram.set_slots(limit.saturating_sub(in_flight), |weights| !self.may_keep(weights));
+        }
+    }
+
+    fn may_keep(&self, weights: &DeviceWeights) -> bool {
+        weights.slot() < Some(self.limit.load(Ordering::Relaxed))
     }
 }
 
@@ -57,7 +73,6 @@ impl Experts for DiscreteExperts {
             width,
             borrowed: self.vram.lend((rows / ROWS_PER_SLOT).saturating_sub(2 * self.batch)),
             ready: VecDeque::new(),
-            computing: VecDeque::new(),
             unlaunched: Vec::new(),
             uploading: VecDeque::new(),
         })
@@ -90,8 +105,6 @@ struct UploadPipeline<'a> {
     borrowed: usize,
     /// Experts that have been read and wait for one.
     ready: VecDeque<Expert>,
-    /// The end of each batch that may not have been computed.
-    computing: VecDeque<Fence>,
     unlaunched: Vec<OnGpu>,
     /// Last, so that dropping it ends each upload before its slot in RAM is let go.
     uploading: VecDeque<(OnGpu, Expert)>,
@@ -105,14 +118,8 @@ impl ExpertSink for UploadPipeline<'_> {
             while self.unlaunched.len() >= batch {
                 add_on_gpu(mixture, &self.unlaunched[..batch])?;
                 self.unlaunched.drain(..batch);
-                self.computing.push_back(self.experts.gpu.fence()?);
             }
             let Some(expert) = self.ready.pop_front() else { return self.end_uploads(0) };
-            if self.computing.len() >= 2 + self.borrowed / batch
-                && let Some(oldest) = self.computing.pop_front()
-            {
-                oldest.wait()?;
-            }
             self.upload(expert)?;
         }
     }
@@ -140,8 +147,11 @@ impl ExpertSink for UploadPipeline<'_> {
 
 impl UploadPipeline<'_> {
     fn upload(&mut self, expert: Expert) -> Result<()> {
+        let slot = self.experts.slots.take(self.experts.batch)?;
+        pin(&self.experts.gpu, &expert);
         // SAFETY: `uploading` keeps the expert until its upload has ended.
-        let on_gpu = unsafe { place(&self.experts.gpu, &expert, self.width) }?;
+        let weights = unsafe { slot.place(&matrices(&expert, self.width)?) }?;
+        let on_gpu = (expert.id() as u32, Arc::new(weights));
         self.uploading.push_back((on_gpu.clone(), expert));
         self.unlaunched.push(on_gpu);
         self.end_uploads(UPLOADS)
@@ -152,7 +162,9 @@ impl UploadPipeline<'_> {
         while self.uploading.len() > left {
             let ((id, weights), _) = &self.uploading[0];
             weights.wait()?;
-            self.experts.vram.offer(self.layer, *id as usize, weights);
+            if self.experts.may_keep(weights) {
+                self.experts.vram.offer(self.layer, *id as usize, weights);
+            }
             self.uploading.pop_front();
         }
         Ok(())

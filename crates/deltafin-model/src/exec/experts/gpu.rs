@@ -3,33 +3,25 @@
 use std::sync::Arc;
 
 use deltafin_cache::Expert;
-use deltafin_kernels::{DeviceWeights, Gpu, Mixture, Mlp, RegisteredMemory};
+use deltafin_kernels::{DeviceWeights, Gpu, Matrix, Mixture, Mlp, RegisteredMemory};
 
 use super::mlp;
 use crate::Result;
+use crate::exec::pinning::register;
 
 /// An expert's id, and its matrices on a GPU.
 pub(crate) type OnGpu = (u32, Arc<DeviceWeights>);
 
-/// What opens a read slot to `gpu`, as the slot's attachment.
-///
-/// # Safety
-/// The result must be dropped before the slot's pages, as an attachment is.
-pub(crate) unsafe fn register(gpu: &Gpu, slot: &[u8]) -> Option<RegisteredMemory> {
-    // SAFETY: the caller's promise.
-    unsafe { gpu.register(slot) }.ok()
+/// An expert's matrices, in the order in which [`add_on_gpu`] takes them.
+pub(crate) fn matrices(expert: &Expert, width: usize) -> Result<[Matrix<'_>; 3]> {
+    let Mlp { gate, up, down } = mlp(expert, width)?;
+    Ok([gate, up, down])
 }
 
-/// # Safety
-/// `expert` must be kept until the result has been dropped or, on a discrete GPU, waited for.
-pub(crate) unsafe fn place(gpu: &Gpu, expert: &Expert, width: usize) -> Result<OnGpu> {
-    let Mlp { gate, up, down } = mlp(expert, width)?;
-    // SAFETY: the slot's handle is its attachment, and the slot stays as it is while `expert` lives.
-    let weights = unsafe {
-        let registered = expert.attachment(|slot| register(gpu, slot));
-        gpu.place(&[gate, up, down], registered.and_then(Option::as_ref))?
-    };
-    Ok((expert.id() as u32, Arc::new(weights)))
+/// Opens the expert's slot to `gpu`, once however often the slot is refilled.
+pub(crate) fn pin<'a>(gpu: &Gpu, expert: &'a Expert) -> Option<&'a RegisteredMemory> {
+    // SAFETY: the result is the slot's attachment.
+    expert.attachment(|slot| unsafe { register(gpu, slot) })?.as_ref()
 }
 
 pub(crate) fn add_on_gpu(mixture: &mut Mixture<'_>, experts: &[OnGpu]) -> Result<()> {

@@ -1,9 +1,11 @@
 //! Experts on a GPU that shares RAM with the CPU, computed where they were read.
 
+use std::sync::Arc;
+
 use deltafin_cache::{Expert, ExpertCache};
 use deltafin_kernels::{Gpu, Mixture};
 
-use super::gpu::{add_on_gpu, place};
+use super::gpu::{add_on_gpu, matrices, pin};
 use super::{ExpertSink, Experts};
 use crate::Result;
 
@@ -29,9 +31,15 @@ struct UnifiedSink<'a> {
 
 impl ExpertSink for UnifiedSink<'_> {
     fn add(&mut self, mixture: &mut Mixture<'_>, ready: Vec<Expert>) -> Result<()> {
-        // SAFETY: `ready` outlives `on_gpu`.
-        let on_gpu = ready.iter().map(|expert| unsafe { place(self.gpu, expert, self.width) });
-        let on_gpu = on_gpu.collect::<Result<Vec<_>>>()?;
+        let mut on_gpu = Vec::new();
+        for expert in &ready {
+            let (matrices, pinned) = (matrices(expert, self.width)?, pin(self.gpu, expert));
+            // SAFETY: a slot stays as it is while its expert lives, and `ready` outlives `on_gpu`.
+            on_gpu.push((
+                expert.id() as u32,
+                Arc::new(unsafe { self.gpu.place(&matrices, pinned) }?),
+            ));
+        }
         add_on_gpu(mixture, &on_gpu)?;
         for (_, weights) in &on_gpu {
             weights.wait()?;

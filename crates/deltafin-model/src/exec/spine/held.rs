@@ -1,63 +1,67 @@
-//! One matrix of the spine, in the memory where it is computed on.
+//! One matrix of the spine, in RAM or on a GPU.
 
-use deltafin_kernels::{DeviceWeights, Gpu, Matrix, RegisteredMemory};
+use deltafin_kernels::{DeviceWeights, Gpu, Matrix};
 use deltafin_storage::SpineMatrix;
 
+use crate::exec::pinning::register;
 use crate::memory::MatrixEntry;
-use crate::memory::plan::Residency;
 use crate::{Error, Result};
 
+/// Where a matrix is between passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Residency {
+    /// Where it is computed on.
+    Device,
+    /// In RAM, from which a GPU uploads it.
+    Ram,
+    Disk,
+}
+
 /// A matrix on the host, on a GPU or both. The GPU lets go first, since fields drop in order.
-#[derive(Default)]
 pub(super) struct Held {
     on_gpu: Option<DeviceWeights>,
     host: Option<SpineMatrix>,
+    pub(super) residency: Residency,
 }
 
-/// Takes matrices that have been read to where the plan has put them.
+/// Takes matrices that have been read to where they belong.
 pub(super) struct Holder {
     pub(super) entries: Vec<MatrixEntry>,
-    pub(super) residency: Vec<Residency>,
     pub(super) gpu: Option<Gpu>,
 }
 
 impl Holder {
     /// `index` is the matrix's place in the catalog.
-    pub(super) fn hold(&self, index: usize, host: SpineMatrix) -> Result<Held> {
-        let Some(gpu) = &self.gpu else { return Ok(Held { on_gpu: None, host: Some(host) }) };
+    pub(super) fn hold(
+        &self,
+        index: usize,
+        host: SpineMatrix,
+        residency: Residency,
+    ) -> Result<Held> {
+        let Some(gpu) = &self.gpu else {
+            return Ok(Held { on_gpu: None, host: Some(host), residency });
+        };
         let matrix = [matrix_of(&host, &self.entries[index])?];
-        if !gpu.shares_memory() && self.residency[index] != Residency::Ram {
-            return Ok(Held { on_gpu: Some(gpu.copy(&matrix)?), host: None });
+        if !gpu.shares_memory() && residency == Residency::Device {
+            return Ok(Held { on_gpu: Some(gpu.copy(&matrix)?), host: None, residency });
         }
-        let registered = register(gpu, &host)?;
+        // SAFETY: an attachment is dropped before its slot's pages.
+        let attachment = host.bytes.slot().attachment(|slot| unsafe { register(gpu, slot) });
         let mut on_gpu = None;
         if gpu.shares_memory() {
+            let Some(Some(registered)) = attachment else {
+                let reason = "it cannot read the weights where they lie".into();
+                return Err(Error::NoDevice { device: "the GPU", reason });
+            };
             // SAFETY: the bytes neither move nor change, and `Held` drops them after the result.
             on_gpu = Some(unsafe { gpu.place(&matrix, Some(registered)) }?);
         }
-        Ok(Held { on_gpu, host: Some(host) })
+        Ok(Held { on_gpu, host: Some(host), residency })
     }
 
-    /// Starts uploading a matrix that stays in RAM.
-    ///
-    /// # Safety
-    /// `held` must outlive the result.
-    pub(super) unsafe fn upload(&self, index: usize, held: &Held) -> Result<Held> {
-        let matrix = [held.matrix(&self.entries[index])?];
-        // SAFETY: the caller's promise.
-        let on_gpu = self.gpu.as_ref().map(|gpu| unsafe { gpu.place(&matrix, None) });
-        Ok(Held { on_gpu: on_gpu.transpose()?, host: None })
-    }
-}
-
-/// Opens the matrix's slot to the GPU, once however often the slot is refilled.
-fn register<'a>(gpu: &Gpu, host: &'a SpineMatrix) -> Result<&'a RegisteredMemory> {
-    // SAFETY: an attachment is dropped before its slot's pages.
-    let attachment = host.bytes.slot().attachment(|slot| unsafe { gpu.register(slot) });
-    match attachment {
-        Some(Ok(registered)) => Ok(registered),
-        Some(Err(error)) => Err(Error::of_tensor(error)),
-        None => Err(Error::Internal("a slot of the spine has another's attachment".into())),
+    /// The GPU, if it has memory of its own.
+    pub(super) fn discrete_gpu(&self) -> Option<&Gpu> {
+        self.gpu.as_ref().filter(|gpu| !gpu.shares_memory())
     }
 }
 
@@ -66,9 +70,7 @@ impl Held {
         match (&self.on_gpu, &self.host) {
             (Some(weights), _) => Ok(weights.matrix(0)),
             (None, Some(host)) => matrix_of(host, entry),
-            (None, None) => {
-                Err(Error::Internal(format!("{} was used outside its layer", entry.name)))
-            }
+            (None, None) => Err(Error::Internal(format!("{} is nowhere", entry.name))),
         }
     }
 }

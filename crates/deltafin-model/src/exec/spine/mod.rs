@@ -2,104 +2,152 @@
 //! one layer ahead of use. The head counts as the layer after the last.
 
 mod held;
+mod resident;
 mod streaming;
+mod uploading;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 
 use deltafin_kernels::{Gpu, Matrix};
 use deltafin_storage::{Encoding, Weights};
 use parking_lot::Mutex;
 
-use self::held::{Held, Holder};
+use self::held::{Held, Holder, Residency};
+pub(crate) use self::resident::Cuts;
+use self::resident::Resident;
 use self::streaming::{StreamedLayer, Streamer};
+use self::uploading::{UploadedLayer, Uploader};
 use crate::arch::catalog::{Catalog, Linear};
 use crate::arch::graph::Matrices;
-use crate::memory::MatrixEntry;
-use crate::memory::plan::Residency;
 use crate::{Error, Result};
 
 /// Matrices that are loaded at once: enough to keep several drives busy while others are quantised.
 pub(crate) const LOADERS: usize = 6;
 
 /// Matrices, each with its place in the catalog.
-type Indexed = Vec<(usize, Held)>;
+type Indexed = Vec<(usize, Arc<Held>)>;
 
+/// Its locks are taken in the order of its fields. A budget may take the last at any allocation on a
+/// GPU, so nothing is allocated under that.
 pub(crate) struct SpineMemory {
-    /// A layer, and its uploads. They read `resident`, so they are dropped before it.
-    uploading: Mutex<Option<(usize, Indexed)>>,
-    /// Each layer's matrices that a GPU must upload from RAM.
-    uploaded: Vec<Vec<usize>>,
-    resident: Vec<Held>,
-    streamer: Option<Streamer>,
+    refilling: Mutex<()>,
+    movers: Mutex<Option<Arc<Movers>>>,
+    resident: Mutex<Resident>,
+    /// Each layer's matrices.
+    layers: Vec<Vec<usize>>,
     holder: Arc<Holder>,
+    encoding: Encoding,
     pub(crate) weights: Weights,
+}
+
+/// What brings the matrices that one [version](Resident::version) lacks.
+struct Movers {
+    version: u64,
+    uploader: Option<Uploader>,
+    streamer: Option<Streamer>,
 }
 
 /// The matrices that one layer may use.
 pub(crate) struct LayerWeights<'a> {
     spine: &'a SpineMemory,
-    uploaded: Indexed,
+    /// First, since it reads the others.
+    uploaded: Option<UploadedLayer>,
     streamed: Option<StreamedLayer>,
+    resident: Indexed,
 }
 
 impl SpineMemory {
-    /// Loads the matrices that stay in memory, and reports bytes done and in all.
+    /// Loads the matrices that stay in memory, and reports bytes done and in all. `order` is that in
+    /// which they may give way.
     pub(crate) fn load(
         catalog: Catalog,
         encoding: Encoding,
-        residency: &[Residency],
+        (order, cuts): (&[usize], Cuts),
         gpu: Option<Gpu>,
         progress: impl FnMut(u64, u64),
     ) -> Result<Self> {
         let Catalog { weights, entries, .. } = catalog;
-        let by_layer = |wanted: Residency| {
-            let mut layers = vec![Vec::new(); entries.last().map_or(0, |entry| entry.layer + 1)];
-            for index in (0..entries.len()).filter(|&index| residency[index] == wanted) {
-                layers[entries[index].layer].push(index);
-            }
-            layers
-        };
-        let (uploaded, streamed) = (by_layer(Residency::Ram), by_layer(Residency::Disk));
-        let holder = Arc::new(Holder { entries, residency: residency.to_vec(), gpu });
-        Ok(Self {
-            uploading: Mutex::new(None),
-            uploaded,
-            resident: load_resident(&weights, encoding, &holder, progress)?,
-            streamer: Streamer::start(&weights, encoding, &holder, streamed)?,
-            holder,
+        let mut layers = vec![Vec::new(); entries.last().map_or(0, |entry| entry.layer + 1)];
+        for (index, entry) in entries.iter().enumerate() {
+            layers[entry.layer].push(index);
+        }
+        let spine = Self {
+            refilling: Mutex::new(()),
+            movers: Mutex::new(None),
+            resident: Mutex::new(Resident::new(entries.len(), order, cuts)),
+            layers,
+            holder: Arc::new(Holder { entries, gpu }),
+            encoding,
             weights,
-        })
+        };
+        spine.refill(progress)?;
+        Ok(spine)
     }
 
     /// Waits for the matrices of `layer`, and starts on those of the next that has any to move.
     pub(crate) fn layer(&self, layer: usize) -> Result<LayerWeights<'_>> {
-        let mut weights = LayerWeights { spine: self, uploaded: Vec::new(), streamed: None };
-        if let Some(streamer) = &self.streamer {
+        let (movers, [resident, next]) = self.look_up(layer)?;
+        let mut weights = LayerWeights { spine: self, uploaded: None, streamed: None, resident };
+        if let Some(streamer) = &movers.streamer {
             weights.streamed = streamer.layer(layer)?;
         }
-        if !self.uploaded[layer].is_empty() {
-            let mut uploading = self.uploading.lock();
-            weights.uploaded = match uploading.take().filter(|(begun, _)| *begun == layer) {
-                Some((_, uploads)) => uploads,
-                None => self.upload(layer)?,
-            };
-            let next =
-                next_layer(self.uploaded.len(), layer, |next| !self.uploaded[next].is_empty());
-            *uploading = Some((next, self.upload(next)?));
+        if let Some(uploader) = &movers.uploader {
+            let streamed = weights.streamed.as_ref().map_or(&[][..], |layer| &layer.matrices);
+            let held = [&weights.resident, &next];
+            weights.uploaded = uploader.layer(&self.holder.entries, layer, held, streamed)?;
         }
+        // The next layer's router runs early.
+        let routers = self.layers.get(layer + 1).into_iter().flatten();
+        let routers = routers.filter(|&&index| self.holder.entries[index].pinned);
+        weights.resident.extend(self.resident.lock().those(routers));
         Ok(weights)
     }
 
-    /// Starts the layer's uploads, which run beside the GPU's work.
-    fn upload(&self, layer: usize) -> Result<Indexed> {
-        let mut uploads = Vec::new();
-        for &index in &self.uploaded[layer] {
-            // SAFETY: resident bytes never change, and outlive both a layer's weights and `uploading`.
-            uploads.push((index, unsafe { self.holder.upload(index, &self.resident[index]) }?));
+    /// The movers, and at the same moment what is in memory of `layer` and of the next to be uploaded.
+    fn look_up(&self, layer: usize) -> Result<(Arc<Movers>, [Indexed; 2])> {
+        let mut movers = self.movers.lock();
+        loop {
+            let resident = self.resident.lock();
+            if let Some(movers) =
+                movers.as_ref().filter(|movers| movers.version == resident.version)
+            {
+                let next = movers.uploader.as_ref().map(|uploader| uploader.next_layer(layer));
+                let next = next.into_iter().flat_map(|next| &self.layers[next]);
+                return Ok((
+                    movers.clone(),
+                    [resident.those(&self.layers[layer]), resident.those(next)],
+                ));
+            }
+            let (version, residency) = (resident.version, resident.residency());
+            drop(resident);
+            // The old buffers go before the new ones come.
+            *movers = None;
+            *movers = Some(Arc::new(self.start_movers(version, &residency)?));
         }
-        Ok(uploads)
+    }
+
+    fn start_movers(&self, version: u64, residency: &[Residency]) -> Result<Movers> {
+        let by_layer = |is_wanted: fn(Residency) -> bool| -> Vec<Vec<usize>> {
+            let those = |layer: &Vec<usize>| {
+                layer.iter().copied().filter(|&index| is_wanted(residency[index])).collect()
+            };
+            self.layers.iter().map(those).collect()
+        };
+        let absent = by_layer(|residency| residency != Residency::Device);
+        let streamed = by_layer(|residency| residency == Residency::Disk);
+        let uploader = |gpu| Uploader::new(gpu, &self.holder.entries, self.encoding, &absent);
+        Ok(Movers {
+            version,
+            uploader: self.holder.discrete_gpu().and_then(uploader),
+            streamer: Streamer::start(&self.weights, self.encoding, &self.holder, streamed)?,
+        })
+    }
+}
+
+impl Resident {
+    /// Those of `indices` that are in memory.
+    fn those<'a>(&self, indices: impl IntoIterator<Item = &'a usize>) -> Indexed {
+        indices.into_iter().filter_map(|&index| Some((index, self.held[index].clone()?))).collect()
     }
 }
 
@@ -108,50 +156,17 @@ fn next_layer(count: usize, layer: usize, wanted: impl Fn(usize) -> bool) -> usi
     (layer + 1..count).chain(0..layer).find(|&next| wanted(next)).unwrap_or(layer)
 }
 
-/// A matrix for each entry of the catalog, of which those that are streamed are empty.
-fn load_resident(
-    weights: &Weights,
-    encoding: Encoding,
-    holder: &Holder,
-    mut progress: impl FnMut(u64, u64),
-) -> Result<Vec<Held>> {
-    let Holder { entries, residency, .. } = holder;
-    let kept: Vec<_> =
-        (0..entries.len()).filter(|&index| residency[index] != Residency::Disk).collect();
-    let (mut done, total) = (0, kept.iter().map(|&index| entries[index].bytes(encoding)).sum());
-    let mut resident: Vec<_> = entries.iter().map(|_| Held::default()).collect();
-    progress(done, total);
-    let load = |index: usize| {
-        let MatrixEntry { name, rows, cols, .. } = &entries[index];
-        holder.hold(index, weights.matrix(name, *rows, *cols, encoding)?)
-    };
-    let (kept, next) = (&kept, &AtomicUsize::new(0));
-    thread::scope(|scope| {
-        let (sender, results) = crossbeam_channel::unbounded();
-        for sender in vec![sender; LOADERS.min(kept.len())] {
-            let work = move || {
-                while let Some(&index) = kept.get(next.fetch_add(1, Ordering::Relaxed)) {
-                    if sender.send((index, load(index))).is_err() {
-                        return;
-                    }
-                }
-            };
-            thread::Builder::new().spawn_scoped(scope, work).map_err(Error::Thread)?;
-        }
-        for (index, matrix) in results {
-            resident[index] = matrix?;
-            done += entries[index].bytes(encoding);
-            progress(done, total);
-        }
-        Ok(resident)
-    })
-}
-
 impl Matrices for LayerWeights<'_> {
     fn matrix(&self, Linear(index): Linear) -> Result<Matrix<'_>> {
-        let streamed = self.streamed.iter().flat_map(|layer| &layer.matrices);
-        let moved = streamed.chain(&self.uploaded).find(|(at, _)| *at == index);
-        let held = moved.map_or(&self.spine.resident[index], |(_, held)| held);
-        held.matrix(&self.spine.holder.entries[index])
+        let mut uploaded = self.uploaded.iter().flat_map(|layer| &layer.matrices);
+        if let Some((_, weights)) = uploaded.find(|(at, _)| *at == index) {
+            return Ok(weights.matrix(0));
+        }
+        let (entry, streamed) = (&self.spine.holder.entries[index], self.streamed.iter());
+        let mut held = self.resident.iter().chain(streamed.flat_map(|layer| &layer.matrices));
+        match held.find(|(at, _)| *at == index) {
+            Some((_, held)) => held.matrix(entry),
+            None => Err(Error::Internal(format!("{} was used outside its layer", entry.name))),
+        }
     }
 }

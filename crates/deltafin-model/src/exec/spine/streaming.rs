@@ -12,7 +12,7 @@ use deltafin_io::{Pending, Priority, Slot};
 use deltafin_storage::{Encoding, MatrixSet, Weights};
 use parking_lot::Mutex;
 
-use super::held::Holder;
+use super::held::{Holder, Residency};
 use super::{Indexed, next_layer};
 use crate::{Error, Result};
 
@@ -67,16 +67,17 @@ impl Streamer {
         holder: &Arc<Holder>,
         streamed: Vec<Vec<usize>>,
     ) -> Result<Option<Self>> {
+        if streamed.iter().all(Vec::is_empty) {
+            return Ok(None);
+        }
         let mut layers = Vec::new();
         for indices in streamed {
             let entries = indices.iter().map(|&index| &holder.entries[index]);
             let set = weights.matrix_set(entries.map(|e| (&*e.name, e.rows, e.cols)), encoding)?;
             layers.push((!indices.is_empty()).then(|| Arc::new(LayerRead { indices, set })));
         }
-        let Some(slot_bytes) = layers.iter().flatten().map(|read| read.set.slot_bytes()).max()
-        else {
-            return Ok(None);
-        };
+        let sizes = layers.iter().flatten().map(|read| read.set.slot_bytes());
+        let slot_bytes = sizes.max().unwrap_or(0);
         let (free, (tasks, queue)) = (FreeSlots::default(), crossbeam_channel::unbounded::<Task>());
         let (holder, slots) = (holder.clone(), free.clone());
         let work = move || queue.into_iter().for_each(|task| task.run(&holder, &slots));
@@ -131,9 +132,12 @@ impl Streamer {
 
 impl Drop for Streamer {
     fn drop(&mut self) {
-        if let Some(ahead) = self.ahead.get_mut() {
+        // Its slot's memory is given back before this returns.
+        if let Some(ahead) = self.ahead.get_mut().take() {
             ahead.cancel();
+            _ = ahead.result.recv();
         }
+        self.free.lock().clear();
     }
 }
 
@@ -162,7 +166,9 @@ impl Task {
         let complete = || {
             for (&index, matrix) in self.read.indices.iter().zip(self.read.set.finish(finished)?) {
                 layer.slot = Some(matrix.bytes.slot().clone());
-                layer.matrices.push((index, holder.hold(index, matrix)?));
+                layer
+                    .matrices
+                    .push((index, Arc::new(holder.hold(index, matrix, Residency::Disk)?)));
             }
             Ok(layer)
         };

@@ -5,6 +5,8 @@
 //! [`feed`](RequestState::feed), [`note_layer`](RequestState::note_layer) for each layer,
 //! [`end_pass`](RequestState::end_pass), and [`next_token`](RequestState::next_token) while one is ready.
 
+mod memory;
+
 use std::time::Duration;
 
 use deltafin_text::{Event, FinishReason, Parser, Prompt, Reply};
@@ -16,13 +18,10 @@ use super::speculator::{Round, Speculator};
 use super::stats::Recorder;
 use super::verification::Verification;
 use crate::exec::feed::RowSpan;
+use crate::exec::pass::reshape::NewEnd;
 use crate::memory::costs::most;
-use crate::{
-    Error, Feed, HiddenStates, Input, Model, Output, Pass, Result, Sequence, Settings, Stats,
-};
-
-/// A prompt is slow in passes of fewer rows, since each pass reads the experts again.
-const LEAST_PROMPT_ROWS: usize = 64;
+use crate::memory::prompt::PassSize;
+use crate::{Error, Feed, Input, Model, Output, Pass, Result, Sequence, Settings, Stats};
 
 /// Why a generation ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,6 +100,8 @@ pub struct RequestState {
     forced: Vec<u32>,
     detokenizer: Detokenizer,
     reasoning_tokens: usize,
+    /// The length of the sequence at which the answer's tool calls begin, once they have.
+    calls_start: Option<usize>,
     stop: Option<StopReason>,
     verification: Verification,
     round: Round,
@@ -141,6 +142,7 @@ impl RequestState {
             constraint: None,
             forced: Vec::new(),
             reasoning_tokens: 0,
+            calls_start: None,
             verification: Verification::default(),
             round: Round::default(),
             hidden_layers: Vec::new(),
@@ -168,6 +170,27 @@ impl RequestState {
         self.recorder.found_cached(other.computed());
         (self.sequence, self.lent, self.start) = (other.sequence, other.lent, other.start);
         (self.logits, self.hidden_layers) = (other.logits, other.hidden_layers);
+    }
+
+    /// Readies `other` for a [take-over](Self::take_over), if its prompt is this one's only up to the
+    /// length `shared`, at which its `pass` [can be cut](Pass::last_cut). That pass then goes up to
+    /// the length `end` of this prompt, with further `snapshots`. If memory is short, nothing changes.
+    pub fn reword(
+        &self,
+        other: &mut Self,
+        pass: &mut Pass,
+        [shared, end]: [usize; 2],
+        snapshots: &[usize],
+    ) -> Result<()> {
+        pass.reword(NewEnd {
+            shared,
+            spans: self.input.rows(shared..end),
+            rows: end - shared,
+            logits: usize::from(end == self.tokens().len()),
+            snapshots: snapshots.to_vec(),
+        })?;
+        other.lent = Some((other.computed(), end));
+        Ok(())
     }
 
     /// The sequence, unless a pass has it.
@@ -210,6 +233,11 @@ impl RequestState {
         self.generated() > 0 && self.waiting() == 1
     }
 
+    /// Whether its sequence is where the answer's tool calls begin. A pass always ends there.
+    pub fn is_at_calls(&self) -> bool {
+        self.calls_start == Some(self.computed())
+    }
+
     /// Whether its last pass failed.
     pub fn is_retrying(&self) -> bool {
         self.is_retrying
@@ -250,41 +278,6 @@ impl RequestState {
     }
 }
 
-/// Memory.
-impl RequestState {
-    /// The bytes, beyond what it holds, that a pass over this many more tokens and draft tokens needs.
-    pub fn needs(&self, tokens: usize, drafts: usize) -> u64 {
-        let (costs, rows) = (&self.model.0.plan.costs, tokens + drafts);
-        let needed = costs.sequence(self.computed() + rows, drafts)
-            + costs.pass(rows, 1 + drafts)
-            + HiddenStates::bytes(&self.model, rows, self.hidden_layers.len());
-        needed.saturating_sub(self.sequence.as_ref().map_or(0, Sequence::leased))
-    }
-
-    /// The bytes that the smallest pass worth running needs.
-    pub fn least_need(&self) -> u64 {
-        self.needs(self.waiting().min(LEAST_PROMPT_ROWS), 0)
-    }
-
-    /// How many of the waiting tokens a pass can take in `room` bytes.
-    pub fn tokens_that_fit(&self, room: u64) -> usize {
-        most(self.waiting(), |tokens| self.needs(tokens, 0) <= room)
-    }
-
-    /// Frees the copy of the recurrence that an interruption falls back to, so that a snapshot can
-    /// have its room. Until a token has been computed, the next pass makes a new one.
-    pub fn clear_rollback_point(&mut self) {
-        if let Some(sequence) = &mut self.sequence {
-            sequence.clear_rollback_point();
-        }
-    }
-
-    /// Captures, in the passes that start from now on, the hidden states that `speculator` needs.
-    pub fn capture_for(&mut self, speculator: &dyn Speculator) {
-        speculator.hidden_layers().clone_into(&mut self.hidden_layers);
-    }
-}
-
 /// The steps of the loop.
 impl RequestState {
     /// Asks for a draft for the coming pass, which has `rows` without it and may take `room` bytes
@@ -308,7 +301,7 @@ impl RequestState {
     }
 
     /// Lends the sequence to a pass over this many of the waiting tokens, and the draft.
-    pub fn feed(&mut self, tokens: usize) -> Feed {
+    pub fn feed(&mut self, PassSize { tokens, chunks }: PassSize) -> Feed {
         let start = self.computed();
         let end = start + tokens;
         let mut sequence = self.sequence.take().unwrap_or_else(|| self.model.sequence());
@@ -324,6 +317,7 @@ impl RequestState {
         Feed::of_spans(sequence, rows)
             .logits(usize::from(end == self.tokens().len()) + draft.len())
             .stage(draft.len())
+            .in_chunks(chunks)
             .capture_hidden(&self.hidden_layers)
     }
 
@@ -419,7 +413,11 @@ impl RequestState {
         self.reasoning_tokens += usize::from(self.detokenizer.is_thinking());
         let (text, is_content) = self.detokenizer.push(id, self.model.stop_ids().contains(&id));
         self.stop = self.stop_after(id);
-        let is_accepted = self.stop.is_none() && self.verification.accept(id);
+        let begins_calls = self.calls_start.is_none() && self.detokenizer.has_begun_calls();
+        if begins_calls {
+            self.calls_start = Some(self.start);
+        }
+        let is_accepted = self.stop.is_none() && !begins_calls && self.verification.accept(id);
         if is_accepted {
             self.recorder.draft_accepted();
             self.round.accepted += 1;
@@ -448,7 +446,7 @@ impl RequestState {
     }
 
     /// Gives up the sequence, with every token that has been chosen but the last.
-    pub(super) fn take_sequence(&mut self) -> Option<Sequence> {
+    pub fn take_sequence(&mut self) -> Option<Sequence> {
         _ = self.commit();
         self.sequence.take()
     }

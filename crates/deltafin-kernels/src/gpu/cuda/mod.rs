@@ -1,31 +1,36 @@
 //! NVIDIA GPUs, through candle's CUDA device and its stream.
 //!
-//! All memory comes from the driver's stream-ordered pool, so freeing never waits, and what the
-//! expert cache gives up can hold activations. Uploads and downloads each have a stream of their own.
+//! Uploads and downloads each have a stream of their own.
+
+mod memory;
 
 use std::any::Any;
 use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::cuda_backend::cudarc::driver::sys::{
-    self, CUdevice_attribute as Attribute, CUevent_flags, CUmemPool_attribute,
+    self, CUdevice_attribute as Attribute, CUevent_flags, CUresult,
 };
 use candle_core::cuda_backend::cudarc::driver::{
-    CudaContext, CudaEvent, CudaStream, DevicePtr, result,
+    CudaContext, CudaEvent, CudaSlice, CudaStream, DevicePtr, DriverError, result,
 };
 use candle_core::cuda_backend::cudarc::nvrtc;
 use candle_core::cuda_backend::{CudaDevice, CudaStorage, CudaStorageSlice, WrapErr};
 use candle_core::op::BackpropOp;
 use candle_core::{Device, Error, Result, Storage, Tensor, bail};
 
+use self::memory::{Allocation, Filled, Pinned, Pools};
 use super::catalog::{KERNELS, Kernel};
-use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, Memory, upload_now};
+use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, upload_now};
 use super::source;
 
 /// The driver puts a copy of less than this into the queue itself, and does not wait for its turn.
 const INLINE_BYTES: usize = 32 << 10;
+/// The driver maps memory in pages of this size.
+const GRANULE: u64 = 2 << 20;
+/// For the kernels' code and stacks, and for the pools, which grow 32 MiB at a time.
+const MARGIN: u64 = 512 << 20;
 
 pub(super) struct Cuda {
     properties: DeviceProperties,
@@ -34,7 +39,7 @@ pub(super) struct Cuda {
     compute: Arc<CudaStream>,
     copies: Arc<CudaStream>,
     results: Arc<CudaStream>,
-    pool: sys::CUmemoryPool,
+    pools: Pools,
     /// By [`Kernel::index`]. Their module is never unloaded.
     functions: Vec<sys::CUfunction>,
     /// Whether a kernel may be set up while the one before it runs. See `await_predecessor`.
@@ -47,7 +52,8 @@ unsafe impl Send for Cuda {}
 unsafe impl Sync for Cuda {}
 
 impl Cuda {
-    pub(super) fn open(ordinal: usize) -> Result<Self> {
+    /// `in_place` treats any GPU as an integrated one.
+    pub(super) fn open(ordinal: usize, in_place: bool) -> Result<Self> {
         let count = CudaContext::device_count().w()?;
         if ordinal >= count as usize {
             bail!("there is no GPU {ordinal} among the {count} that CUDA sees");
@@ -62,68 +68,53 @@ impl Cuda {
         let processors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
 
         let ptx = CString::new(compile(major, minor)?).map_err(Error::wrap)?;
-        // SAFETY: the context is bound to this thread, the PTX and the names end in a zero, and
-        // the threshold is the 64-bit number that the attribute takes.
-        let (functions, pool) = unsafe {
-            let module = result::module::load_data(ptx.as_ptr().cast()).w()?;
+        // SAFETY: the context is bound to this thread, and the PTX and the names end in a zero.
+        let functions = unsafe {
+            let module = result::module::load_data(ptx.as_ptr().cast()).map_err(refusal)?;
             let function = |kernel: &&Kernel| {
                 let name = CString::new(kernel.name).map_err(Error::wrap)?;
                 result::module::get_function(module, name).w()
             };
-            let pool = result::device::get_mem_pool(context.cu_device()).w()?;
-            // By default the pool hands its free memory back at every wait.
-            let (keep, mut all) =
-                (CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
-            result::mem_pool::set_attribute(pool, keep, ptr::from_mut(&mut all).cast()).w()?;
-            (KERNELS.iter().map(function).collect::<Result<_>>()?, pool)
+            KERNELS.iter().map(function).collect::<Result<_>>()?
         };
+        let is_integrated = attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
         Ok(Self {
             properties: DeviceProperties {
                 name: format!("{} (CUDA)", context.name().w()?),
-                shares_memory: false,
+                shares_memory: is_integrated || in_place,
                 alignment: 16,
                 processors,
+                granule: GRANULE,
+                margin: MARGIN,
             },
             device: Device::Cuda(cuda.clone()),
             copies: context.new_stream().w()?,
             results: context.new_stream().w()?,
             overlaps: major >= 9,
+            pools: Pools::new(&context)?,
             cuda,
             compute,
-            pool,
             functions,
         })
     }
 
-    /// Hands the pool's unused memory back to the driver.
-    fn trim(&self) -> Result<()> {
-        self.compute.synchronize().w()?;
-        // SAFETY: the pool lives as long as the context, which the line above has bound.
-        unsafe { result::mem_pool::trim_to(self.pool, 0) }.w()
-    }
-
     /// # Safety
     /// As for [`Driver::upload`].
-    unsafe fn fill(
+    unsafe fn upload_on(
         &self,
         stream: &CudaStream,
         len: usize,
         parts: &[(usize, &[u8])],
     ) -> Result<Buffer> {
-        let filled = stream.context().new_event(None).w()?;
-        // SAFETY: making the event has bound the context. The caller keeps the parts within `len`,
-        // and unchanged until the event, which follows even a failed copy.
-        unsafe {
-            let address = result::malloc_async(stream.cu_stream(), len).w()?;
-            let ordered = AtomicBool::new(ptr::eq(stream, &*self.compute));
-            let uploaded = Uploaded { address, filled, compute: self.compute.clone(), ordered };
-            let copied = parts.iter().try_for_each(|&(at, bytes)| {
-                result::memcpy_htod_async(address + at as u64, bytes, stream.cu_stream())
-            });
-            uploaded.filled.record(stream).w()?;
-            copied.inspect_err(|_| drop(uploaded.wait())).w()?;
-            Ok(Arc::new(uploaded))
-        }
+        let allocation = Arc::new(Allocation::pooled(len, stream, &self.compute)?);
+        // SAFETY: the caller's promise, and the memory is new.
+        Ok(Arc::new(unsafe { Filled::start(allocation, stream, parts) }?))
+    }
+
+    fn tensor_of(&self, values: CudaSlice<f32>, rows: usize) -> Tensor {
+        let shape = (rows, values.len() / rows);
+        let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(values, self.cuda.clone()));
+        Tensor::from_storage(storage, shape, BackpropOp::none(), false)
     }
 
     fn address(&self, arg: &Arg<'_>) -> Result<u64> {
@@ -138,13 +129,26 @@ impl Cuda {
                 };
                 Ok(start + 4 * layout.start_offset() as u64)
             }
-            Arg::Buffer(buffer) => match (&***buffer as &dyn Any).downcast_ref::<Uploaded>() {
-                Some(uploaded) if Arc::ptr_eq(&uploaded.compute, &self.compute) => {
-                    uploaded.order().map(|()| uploaded.address)
+            Arg::Buffer(buffer) => {
+                let memory: &dyn Any = &***buffer;
+                match (memory.downcast_ref::<Filled>(), memory.downcast_ref::<Pinned>()) {
+                    (Some(filled), _) if filled.is_for(&self.compute) => filled.address(),
+                    (_, Some(pinned)) if self.properties.shares_memory => Ok(pinned.address()),
+                    _ => bail!("a matrix is not on this GPU"),
                 }
-                _ => bail!("a matrix is not on this GPU"),
-            },
+            }
         }
+    }
+}
+
+/// Why the driver would not load the kernels.
+fn refusal(error: DriverError) -> Error {
+    match error.0 {
+        CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => Error::msg(
+            "the CUDA toolkit is newer than the NVIDIA driver; update the driver, or install a \
+             toolkit no newer than the CUDA version that `nvidia-smi` shows",
+        ),
+        _ => Error::wrap(error),
     }
 }
 
@@ -169,34 +173,40 @@ impl Driver for Cuda {
 
     fn free_memory(&self) -> Result<u64> {
         self.trim()?;
-        Ok(result::mem_get_info().w()?.0 as u64)
+        let (free, total) = result::mem_get_info().w()?;
+        // An integrated GPU counts the page cache as taken, and the system knows better.
+        Ok(if self.properties.shares_memory { total } else { free } as u64)
     }
 
-    fn stranded_memory(&self) -> Result<u64> {
-        self.trim()?;
-        let bytes = |attribute| {
-            let mut bytes = 0u64;
-            // SAFETY: the pool lives, and both attributes are 64-bit numbers.
-            unsafe {
-                result::mem_pool::get_attribute(self.pool, attribute, (&raw mut bytes).cast())
-            }
-            .map(|()| bytes)
-            .w()
-        };
-        let reserved = bytes(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
-        Ok(reserved.saturating_sub(bytes(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?))
+    fn trim(&self) -> Result<()> {
+        self.copies.synchronize().w()?;
+        self.compute.synchronize().w()?;
+        self.pools.trim()
     }
 
     fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
         // SAFETY: any bits are a float, and the host only sees copies.
-        let slice = unsafe { self.cuda.alloc::<f32>(rows * width) }?;
-        let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(slice, self.cuda.clone()));
-        Ok(Tensor::from_storage(storage, (rows, width), BackpropOp::none(), false))
+        Ok(self.tensor_of(unsafe { self.cuda.alloc(rows * width) }?, rows))
+    }
+
+    fn lasting_tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
+        Ok(self.tensor_of(self.pools.lasting(&self.compute, rows * width)?, rows))
+    }
+
+    fn reserve(&self, len: usize) -> Result<Buffer> {
+        Ok(Arc::new(Allocation::own(len, &self.compute)?))
+    }
+
+    unsafe fn fill(&self, buffer: &Buffer, parts: &[(usize, &[u8])]) -> Result<Buffer> {
+        let memory: Arc<dyn Any + Send + Sync> = buffer.clone();
+        let Ok(allocation) = memory.downcast() else { bail!("a buffer was not reserved") };
+        // SAFETY: the caller's promise.
+        Ok(Arc::new(unsafe { Filled::start(allocation, &self.copies, parts) }?))
     }
 
     unsafe fn upload(&self, len: usize, parts: &[(usize, &[u8])]) -> Result<Buffer> {
         // SAFETY: the caller's promise.
-        unsafe { self.fill(&self.copies, len, parts) }
+        unsafe { self.upload_on(&self.copies, len, parts) }
     }
 
     fn table(&self, words: &[u32]) -> Result<Buffer> {
@@ -205,7 +215,7 @@ impl Driver for Cuda {
             return upload_now(self, bytes);
         }
         // SAFETY: memory that is not pinned has been read by the time that the copy's call returns.
-        unsafe { self.fill(&self.compute, bytes.len(), &[(0, bytes)]) }
+        unsafe { self.upload_on(&self.compute, bytes.len(), &[(0, bytes)]) }
     }
 
     fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
@@ -218,13 +228,8 @@ impl Driver for Cuda {
     }
 
     unsafe fn wrap(&self, bytes: &[u8]) -> Result<(Buffer, usize)> {
-        let context = self.compute.context().clone();
-        context.bind_to_thread().w()?;
-        let start = bytes.as_ptr().cast_mut().cast::<c_void>();
-        // SAFETY: the caller keeps the pages mapped until they are unpinned.
-        let pinned = unsafe { sys::cuMemHostRegister_v2(start, bytes.len(), 0) }.result();
-        // Memory that cannot be pinned is still uploaded, through the driver's own buffers.
-        Ok((Arc::new(Pinned { address: pinned.ok().map(|()| start as usize), context }), 0))
+        // SAFETY: the caller's promise.
+        Ok((Arc::new(unsafe { Pinned::new(bytes, self.compute.context()) }?), 0))
     }
 
     unsafe fn launch(
@@ -272,59 +277,6 @@ impl Driver for Cuda {
 impl Fence for CudaEvent {
     fn wait(&self) -> Result<()> {
         self.synchronize().w()
-    }
-}
-
-struct Uploaded {
-    address: u64,
-    filled: CudaEvent,
-    compute: Arc<CudaStream>,
-    /// Whether the compute stream has been told to wait for `filled`.
-    ordered: AtomicBool,
-}
-
-impl Uploaded {
-    fn order(&self) -> Result<()> {
-        if !self.ordered.load(Ordering::Acquire) {
-            self.compute.wait(&self.filled).w()?;
-            self.ordered.store(true, Ordering::Release);
-        }
-        Ok(())
-    }
-}
-
-impl Memory for Uploaded {
-    fn address(&self) -> u64 {
-        self.address
-    }
-
-    fn wait(&self) -> Result<()> {
-        self.filled.synchronize().w()
-    }
-}
-
-impl Drop for Uploaded {
-    fn drop(&mut self) {
-        if self.order().is_ok() && self.compute.context().bind_to_thread().is_ok() {
-            // SAFETY: the memory is freed in the stream's order, after its upload and every use.
-            let _ = unsafe { result::free_async(self.address, self.compute.cu_stream()) };
-        }
-    }
-}
-
-struct Pinned {
-    address: Option<usize>,
-    context: Arc<CudaContext>,
-}
-
-impl Memory for Pinned {}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        if let Some(address) = self.address.filter(|_| self.context.bind_to_thread().is_ok()) {
-            // SAFETY: this registered the address, and no upload from it is left.
-            let _ = unsafe { sys::cuMemHostUnregister(address as *mut c_void) };
-        }
     }
 }
 

@@ -1,0 +1,110 @@
+//! Allocating on a GPU, and going on when its memory is full.
+
+use std::sync::Weak;
+
+use candle_core::{Error, Result, Tensor, bail};
+
+use super::Gpu;
+use super::driver::{Buffer, OUT_OF_MEMORY};
+
+/// Holds memory of a GPU that it could do without.
+pub trait Reclaim: Send + Sync {
+    /// Frees `bytes` or more if it can. Returns whether it had anything left to give.
+    fn reclaim(&self, bytes: u64) -> bool;
+}
+
+impl Gpu {
+    /// The bytes that it can still allocate or, if it shares memory, keep resident.
+    pub fn free_memory(&self) -> Result<u64> {
+        self.driver.free_memory()
+    }
+
+    /// Weights of half this many bytes or more take a multiple of it.
+    pub fn granule(&self) -> u64 {
+        self.driver.properties().granule
+    }
+
+    /// The bytes that a plan must leave to the driver, and to small gaps between tensors.
+    pub fn margin(&self) -> u64 {
+        self.driver.properties().margin
+    }
+
+    /// Waits for all work, and gives back the memory that it keeps for reuse.
+    pub fn trim(&self) -> Result<()> {
+        self.driver.trim()
+    }
+
+    /// Has `lender` asked for memory whenever an allocation would fail. Earlier ones are asked first.
+    pub fn reclaim_from(&self, lender: Weak<dyn Reclaim>) {
+        let mut lenders = self.lenders.lock();
+        lenders.retain(|lender| lender.strong_count() > 0);
+        lenders.push(lender);
+    }
+
+    /// Whether an operation failed because a GPU's memory is full.
+    pub fn is_out_of_memory(error: &Error) -> bool {
+        // On Metal, the words of a failed command buffer and those of candle's own allocations.
+        let signs = [OUT_OF_MEMORY, "ErrorOutOfMemory", "create metal resource: Buffer"];
+        let message = error.to_string();
+        signs.iter().any(|sign| message.contains(sign))
+    }
+
+    /// Repeats `allocate`, which needs at least `bytes`, for as long as room can be made for it. The
+    /// caller must hold no lock that a lender takes.
+    pub(crate) fn with_room<T>(&self, bytes: usize, allocate: impl Fn() -> Result<T>) -> Result<T> {
+        let mut has_trimmed = false;
+        loop {
+            let error = match allocate() {
+                Err(error) if Self::is_out_of_memory(&error) => error,
+                result => return result,
+            };
+            if has_trimmed {
+                let lenders = self.lenders.lock().clone();
+                let mut lenders = lenders.iter().filter_map(Weak::upgrade);
+                if !lenders.any(|lender| lender.reclaim(bytes as u64)) {
+                    return Err(error);
+                }
+            }
+            self.trim()?;
+            has_trimmed = true;
+        }
+    }
+
+    /// The same for one of candle's own operations.
+    pub(crate) fn through_candle(&self, operation: impl Fn() -> Result<Tensor>) -> Result<Tensor> {
+        self.take_turn(|| self.with_room(0, || self.driver.adopt(operation()?)))
+    }
+
+    pub(super) fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
+        self.with_room(tensor_bytes(rows, width)?, || self.driver.tensor(rows, width))
+    }
+
+    pub(super) fn lasting_tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
+        self.with_room(tensor_bytes(rows, width)?, || self.driver.lasting_tensor(rows, width))
+    }
+
+    /// Rows of `width` values, as a tensor that outlasts its pass.
+    pub(crate) fn upload_lasting(&self, values: &[f32], width: usize) -> Result<Tensor> {
+        let rows = values.len() / width;
+        let uploaded =
+            self.through_candle(|| Tensor::from_slice(values, (rows, width), self.device()))?;
+        if self.shares_memory() {
+            return Ok(uploaded);
+        }
+        let lasting = self.lasting_tensor(rows, width)?;
+        // SAFETY: both have this shape, and `lasting` is new.
+        unsafe { self.copy_runs(rows, width, (&uploaded, 0, width), (&lasting, 0, width)) }?;
+        Ok(lasting)
+    }
+
+    pub(super) fn reserve(&self, len: usize) -> Result<Buffer> {
+        self.with_room(len, || self.driver.reserve(len))
+    }
+}
+
+fn tensor_bytes(rows: usize, width: usize) -> Result<usize> {
+    match rows.saturating_mul(width) {
+        len @ 1..Gpu::MOST_ELEMENTS => Ok(len * size_of::<f32>()),
+        len => bail!("a GPU tensor has 1 to {} values, not {len}", Gpu::MOST_ELEMENTS),
+    }
+}

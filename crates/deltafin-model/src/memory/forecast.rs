@@ -1,0 +1,45 @@
+//! What a plan means for a prompt, worked out without running it.
+
+use super::plan::Plan;
+use super::prompt::{PassSize, Prefill, Room};
+
+/// One pass over a prompt that has the model to itself.
+#[derive(Clone, Copy, Debug)]
+pub struct PlannedPass {
+    /// Its tokens and chunks.
+    pub size: PassSize,
+    /// The bytes of the spine that it reads from the drives.
+    pub spine_streamed: u64,
+    /// The bytes of the cache in RAM meanwhile.
+    pub expert_cache: u64,
+}
+
+#[doc(hidden)]
+impl Plan {
+    /// The passes that a session or the engine takes over a prompt of `tokens`, if it fits.
+    pub fn passes(&self, tokens: usize) -> Option<Vec<PlannedPass>> {
+        let vram = self.vram.as_ref().map(|vram| &vram.division);
+        let room =
+            Room { working: vram.unwrap_or(&self.ram).most(), ram: vram.map(|_| self.ram.most()) };
+        let mut prefill =
+            Prefill { costs: &self.costs, computed: 0, waiting: tokens, hidden_layers: 0 };
+        let mut passes = Vec::new();
+        for size in prefill.passes(room).filter(|_| tokens <= self.max_context)? {
+            let need = prefill.need(size)?;
+            let kept = self.costs.layer_experts.filter(|_| size.chunks > 1).unwrap_or(0);
+            let held = need.ram - kept + if vram.is_some() { 0 } else { need.working };
+            let ahead =
+                self.cache_for_pass(size.tokens, self.ram.spare.saturating_sub(held)).max(kept);
+            let lent = self.ram.lent_for(held + ahead);
+            passes.push(PlannedPass {
+                size,
+                spine_streamed: self.spine_streamed
+                    + lent
+                    + vram.map_or(0, |vram| vram.lent_for(need.working)),
+                expert_cache: (self.ram.spare + lent - held).min(self.expert_cache.max(ahead)),
+            });
+            prefill.computed += size.tokens;
+        }
+        Some(passes)
+    }
+}

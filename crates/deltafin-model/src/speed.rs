@@ -1,0 +1,39 @@
+//! How fast a device computes, for projections.
+
+use std::time::{Duration, Instant};
+
+use deltafin_kernels::{Backend, Isa, Matrix};
+
+use crate::{Error, Plan, Result};
+
+/// Large enough to keep a GPU busy, and small enough to be quick on a CPU.
+const WIDTH: usize = 4096;
+const ROWS: usize = 192;
+const TIME: Duration = Duration::from_millis(300);
+
+impl Plan {
+    /// Measures the arithmetic operations a second of a prompt's matmuls on its device.
+    #[doc(hidden)]
+    pub fn measure_flops(&self) -> Result<f64> {
+        let gpu = self.device.open()?;
+        let (bytes, scales) = (vec![1; WIDTH * WIDTH], vec![1.0; WIDTH]);
+        let in_ram = Matrix::int8(&bytes, &scales, WIDTH)?;
+        let on_gpu = gpu.as_ref().map(|gpu| gpu.copy(&[in_ram])).transpose()?;
+        let matrix = on_gpu.as_ref().map_or(in_ram, |weights| weights.matrix(0));
+        let rows = if gpu.is_some() { 8 * ROWS } else { ROWS };
+        let ops = gpu.map_or_else(|| Backend::cpu(Isa::best(), self.threads), Backend::on);
+        let ops = ops.map_err(Error::Thread)?;
+
+        let (x, began, mut least) =
+            (ops.upload(vec![1.0; rows * WIDTH], WIDTH)?, Instant::now(), Duration::MAX);
+        while began.elapsed() < TIME {
+            let start = Instant::now();
+            ops.take_turn(|| {
+                ops.linear(&x, matrix)?;
+                ops.gpu().map_or(Ok(()), |gpu| gpu.fence()?.wait())
+            })?;
+            least = least.min(start.elapsed());
+        }
+        Ok((2 * rows * WIDTH * WIDTH) as f64 / least.as_secs_f64())
+    }
+}
