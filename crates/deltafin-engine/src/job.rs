@@ -31,6 +31,10 @@ struct OutputOptions {
 pub(crate) struct Job {
     /// Older jobs have lower ones.
     pub(crate) age: (u64, usize),
+    /// Its place in the queue.
+    pub(crate) turn: u64,
+    /// The positions that it did not have to compute.
+    pub(crate) start: usize,
     pub(crate) output: OutputSink,
     pub(crate) state: RequestState,
     options: OutputOptions,
@@ -99,6 +103,8 @@ impl Job {
         let ValidatedRequest { state, options, prediction, message_ends } = request;
         Self {
             age: (number, output.choice),
+            turn: 0,
+            start: 0,
             output,
             state,
             options,
@@ -127,7 +133,7 @@ impl Job {
 
     /// Leaves the queue, with its sequence and its drafters' states in place.
     pub(crate) fn begin(&mut self, speculation: Speculation) {
-        self.speculation = speculation;
+        (self.speculation, self.start) = (speculation, self.state.computed());
         self.speculation.begin(self.state.tokens(), &self.prediction);
         self.state.capture_for(&self.speculation);
         self.output.start(self.state.tokens().len(), self.state.computed());

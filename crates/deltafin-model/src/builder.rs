@@ -363,7 +363,7 @@ fn plan_on_gpu(
         needs.overhead += GPU_PROCESS_BYTES;
     }
     let Some(vram) = vram else {
-        needs.overhead += vector_bytes;
+        needs.overhead += vector_bytes + needs.costs.scores;
         let mut plan = Requirements { budget: needs.budget.min(resident), ..needs }.plan()?;
         plan.beyond_gpu_limit = needs.budget - plan.budget;
         return Ok(plan);

@@ -99,7 +99,7 @@ pub(crate) fn prompts(dir: &Path, snapshots: &Path, ram: u64) -> Result<Value> {
     for day in 1..=12 {
         ask(&engine, &[question(100 * day, 400)?], 4)?;
     }
-    let (prompts_mib, long) = (peak_mib(), [question(1, 1200)?]);
+    let (prompts_mib, long) = (peak_mib(), [question(1, 800)?]);
     ask(&engine, &long, 4)?;
     engine.shutdown();
     let engine = start()?;

@@ -12,7 +12,7 @@ use super::disk::FILE_OVERHEAD;
 use super::index::{Index, Removed};
 use super::key::{Chain, Key, Kind};
 use super::manifest::Manifest;
-use super::{Part, PrefixCache, Reuse, Snapshot};
+use super::{Leader, Part, PrefixCache, Reuse, Snapshot};
 
 /// A snapshot is written as it is taken if the disk has none within this many tokens before it.
 const LONG: usize = 4096;
@@ -62,16 +62,31 @@ impl PrefixCache {
         }
     }
 
-    /// Has some tier hold a snapshot that a waiting request is about to need.
-    pub(crate) fn secure(&mut self, text: Text<'_>, snapshot: &Snapshot) {
+    /// Keeps the snapshot of an answer that must return to the queue.
+    pub(crate) fn set_aside(&mut self, text: Text<'_>, snapshot: &Snapshot) {
         let Some(named) = self.name(text, snapshot) else { return };
-        let has_it = |this: &Self| named.parts.iter().all(|(key, ..)| this.has(key));
-        if !has_it(self) {
-            self.offer_to_memory(&named, true);
+        self.offer_to_memory(&named, true);
+        self.offer_to_disk(&named, SHORT, true);
+    }
+
+    /// Holds a snapshot for the jobs that wait for `leader`, beyond the tiers if neither has it.
+    pub(crate) fn secure(&mut self, text: Text<'_>, snapshot: &Snapshot, leader: Leader) {
+        let Some(named) = self.name(text, snapshot) else { return };
+        if named.parts.iter().all(|(key, ..)| self.has(key)) {
+            return;
         }
-        if !has_it(self) {
-            self.offer_to_disk(&named, 0, true);
+        let part = |&(key, bytes, source): &(Key, u64, Source)| {
+            Some((key, self.in_memory(&key).cloned().or_else(|| self.make(&named, bytes, source))?))
+        };
+        match named.parts.iter().map(part).collect() {
+            Some(parts) => self.secured.push((leader, parts)),
+            None => self.offer_to_disk(&named, 0, true),
         }
+    }
+
+    /// Lets go of what was [secured](Self::secure) for leaders that nobody waits for.
+    pub(crate) fn retain_secured(&mut self, is_awaited: impl Fn(Leader) -> bool) {
+        self.secured.retain(|&(leader, _)| is_awaited(leader));
     }
 
     /// The recurrence of a text as it is now, so that it can go back there later. `None` if there is
@@ -79,7 +94,7 @@ impl PrefixCache {
     pub(crate) fn copy_recurrence(&self, text: Text<'_>) -> Option<Arc<Part>> {
         let key = Chain::new(self.model.fingerprint(), text.input)
             .key(Kind::Recurrence, text.sequence.len());
-        if let Some(part) = self.parts.get(&key) {
+        if let Some(part) = self.in_memory(&key) {
             return Some(part.clone());
         }
         let memory = self.lease(self.sizes.recurrence)?;
@@ -136,17 +151,21 @@ impl PrefixCache {
             if self.parts.contains_key(&key) {
                 continue;
             }
-            let made = named.at_hand(source).map(Ok).or_else(|| {
-                let memory = self.lease(bytes)?;
-                Some(named.make(source).map(|arrays| Part::new(arrays, Some(memory))))
-            });
-            let Some(part) = made.and_then(|made| made.inspect_err(warn).ok()) else {
+            let Some(part) = self.make(named, bytes, source) else {
                 let mut removed = Removed::default();
                 self.memory.remove(named.key, &mut removed);
                 return self.drop_from_memory(removed);
             };
             self.parts.insert(key, part);
         }
+    }
+
+    /// `None` if there is no memory for it.
+    fn make(&self, named: &Named<'_>, bytes: u64, source: Source) -> Option<Arc<Part>> {
+        named.at_hand(source).or_else(|| {
+            let memory = self.lease(bytes)?;
+            Some(Part::new(named.make(source).inspect_err(warn).ok()?, Some(memory)))
+        })
     }
 
     fn offer_to_disk(&mut self, named: &Named<'_>, least_saved: usize, is_needed: bool) {

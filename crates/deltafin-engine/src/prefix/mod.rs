@@ -40,12 +40,17 @@ const MEMORY_ONE_IN: u64 = 16;
 /// What it may hold in any case, if the disk does not: one conversation of 16,384 tokens.
 const LEAST: (u64, u64) = (2, 256);
 
+/// The age of a job whose snapshot others wait for.
+type Leader = (u64, usize);
+
 pub(crate) struct PrefixCache {
     model: Model,
     sizes: StateBytes,
     memory: Index,
     /// The parts that `memory` lists.
     parts: HashMap<Key, Arc<Part>>,
+    /// Snapshots that no tier has taken, for as long as jobs wait for them.
+    secured: Vec<(Leader, HashMap<Key, Arc<Part>>)>,
     disk: Option<Disk>,
     has_warned: bool,
 }
@@ -58,7 +63,15 @@ impl PrefixCache {
         let usual = bytes(ENOUGH).min(model.free_ram() / MEMORY_ONE_IN);
         let memory = memory.unwrap_or(if is_alone { usual.max(bytes(LEAST)) } else { usual });
         let (memory, parts) = (Index::new(memory), HashMap::new());
-        Self { model: model.clone(), sizes, memory, parts, disk, has_warned: false }
+        Self {
+            model: model.clone(),
+            sizes,
+            memory,
+            parts,
+            secured: Vec::new(),
+            disk,
+            has_warned: false,
+        }
     }
 
     /// Whether it has room in any tier.
@@ -84,7 +97,10 @@ impl PrefixCache {
         if self.model.plan().vram.is_some() {
             0
         } else {
-            self.memory.bytes() + self.pending_bytes()
+            let secured = self.secured.iter().flat_map(|(_, parts)| parts.values());
+            self.memory.bytes()
+                + self.pending_bytes()
+                + secured.map(|part| part.bytes()).sum::<u64>()
         }
     }
 
@@ -97,7 +113,7 @@ impl PrefixCache {
         let removed = self.memory.pop();
         let had_any = !removed.snapshots.is_empty();
         self.drop_from_memory(removed);
-        had_any
+        had_any || self.secured.pop().is_some()
     }
 
     /// The memory that a pass needs for each snapshot that it takes inside a prompt.
@@ -151,8 +167,13 @@ impl PrefixCache {
     }
 
     fn has(&self, key: &Key) -> bool {
-        self.parts.contains_key(key)
+        self.in_memory(key).is_some()
             || self.disk.as_ref().is_some_and(|disk| disk.index.has_part(key))
+    }
+
+    fn in_memory(&self, key: &Key) -> Option<&Arc<Part>> {
+        let secured = self.secured.iter().map(|(_, parts)| parts);
+        [&self.parts].into_iter().chain(secured).find_map(|parts| parts.get(key))
     }
 
     fn drop_from_memory(&mut self, removed: Removed) {

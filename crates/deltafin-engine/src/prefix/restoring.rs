@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
-use crossbeam_channel::{Receiver, TryRecvError};
-use deltafin_model::internal::{Lease, PAGE};
+use crossbeam_channel::{Receiver, Select, TryRecvError};
+use deltafin_model::internal::Lease;
 use deltafin_model::{Device, Input, Saved, Sequence};
 use deltafin_spec::DrafterState;
 
@@ -54,7 +54,12 @@ impl Wanted {
 
 impl Restore {
     pub(crate) fn is_reading(&self) -> bool {
-        self.reading.as_ref().is_some_and(Receiver::is_empty)
+        self.reading.as_ref().is_some_and(|reading| {
+            // A thread that has died counts as ready too.
+            let mut select = Select::new();
+            select.recv(reading);
+            select.try_ready().is_err()
+        })
     }
 }
 
@@ -72,7 +77,7 @@ impl PrefixCache {
         self.take_in(restore)?;
         loop {
             let wanted = self.choose(input, drafter.as_deref());
-            let is_at_hand = |key| self.parts.contains_key(key) || restore.parts.contains_key(key);
+            let is_at_hand = |key| self.in_memory(key).is_some() || restore.parts.contains_key(key);
             let absent: Vec<_> =
                 wanted.all().filter(|(key, _)| !is_at_hand(key)).copied().collect();
             if !absent.is_empty() && !may_read {
@@ -161,8 +166,8 @@ impl PrefixCache {
         let logits = wanted.logits.as_ref().map(get).transpose()?.map(Part::floats);
         match self.model.restore(wanted.len, &pages, recurrence.map_or(&[], |part| &part.arrays)) {
             Ok(sequence) => Ok(Found { sequence, logits, shared: wanted.shared }),
-            Err(error) if error.is_out_of_memory() => Ok(self.nothing(wanted.shared)),
-            Err(_) => Err(wanted.pages[(wanted.len - 1) / PAGE].0),
+            // The pass that computes it meets the same trouble, and deals with it.
+            Err(_) => Ok(self.nothing(wanted.shared)),
         }
     }
 
@@ -184,12 +189,13 @@ impl PrefixCache {
         &(key, bytes): &(Key, u64),
         restore: &'a Restore,
     ) -> Result<&'a Part, Key> {
-        let part = self.parts.get(&key).or_else(|| restore.parts.get(&key));
+        let part = self.in_memory(&key).or_else(|| restore.parts.get(&key));
         part.filter(|part| part.bytes() == bytes).map(|part| &**part).ok_or(key)
     }
 
     fn drop_misfit(&mut self, key: &Key, restore: &mut Restore) {
         restore.parts.remove(key);
+        self.secured.retain(|(_, parts)| !parts.contains_key(key));
         let removed = self.memory.forget(key);
         self.drop_from_memory(removed);
         if let Some(disk) = &mut self.disk {

@@ -11,7 +11,7 @@ pub(super) const MOST_ACTIVE: usize = 32;
 
 impl Scheduler {
     /// Starts jobs while there is memory: those of the requests with the fewest answers under way
-    /// first, and among them the oldest.
+    /// first, and among them the one that has waited longest for a start.
     pub(super) fn admit(&mut self) {
         if let Some((job, restore)) = self.restoring.take_if(|(_, restore)| !restore.is_reading()) {
             let job = self.start(job, restore);
@@ -36,7 +36,7 @@ impl Scheduler {
             }
 
             // Out of the list, a live sequence is safe while room is made.
-            let live = self.live_for(job.state.input());
+            let live = self.live_for(job.state.input()).filter(|_| job.output.choice == 0);
             let live = live.map(|(index, len)| (index, self.live.remove(index), len));
             let held = live.as_ref().map_or(0, |(_, live, _)| self.model.memory_for(live.len(), 0));
             let mut has_room = self.make_room_to_admit(&job, held);
@@ -68,9 +68,17 @@ impl Scheduler {
         self.active().filter(|other| other.age.0 == job.age.0).count()
     }
 
+    /// Puts the waiting answers to a request at the end of the queue.
+    pub(super) fn line_up(&mut self, request: u64) {
+        self.turns += 1;
+        for job in self.waiting.iter_mut().filter(|job| job.age.0 == request) {
+            job.turn = self.turns;
+        }
+    }
+
     fn next_in_turn(&self, passed: &[(u64, usize)]) -> Option<usize> {
         let left = self.waiting.iter().enumerate().filter(|(_, job)| !passed.contains(&job.age));
-        left.min_by_key(|(_, job)| (self.siblings(job), job.age)).map(|(index, _)| index)
+        left.min_by_key(|(_, job)| (self.siblings(job), job.turn, job.age)).map(|(index, _)| index)
     }
 
     /// Starts a job from the prefix cache, or starts reading for it. One job reads at a time, so this
@@ -94,6 +102,7 @@ impl Scheduler {
 
     /// For a job that has its sequence, and whose prompt parts from an earlier one at `parting`.
     pub(super) fn begin(&mut self, mut job: Job, speculation: Speculation, parting: usize) {
+        self.line_up(job.age.0);
         job.plan_snapshots(job.state.computed(), parting);
         job.begin(speculation);
         if job.state.generated() == 0 && job.state.waiting() == 0 {

@@ -14,6 +14,8 @@ use crate::prefix::{Reuse, SHORT, Snapshot};
 pub(super) const MOST_LIVE: usize = 2;
 /// One that has not been used for this long is written, in case the process is killed.
 const IDLE_TIME: Duration = Duration::from_secs(300);
+/// One that displaces the spine has cost about as many reads as a pass over a prompt after this many passes.
+const PATIENCE: u32 = 256;
 /// An answer is written as well as its prompt if it has this many tokens.
 const LONG_ANSWER: usize = 2 * SHORT;
 
@@ -21,6 +23,8 @@ pub(super) struct Live {
     pub(super) finished: FinishedJob,
     since: Instant,
     is_written: bool,
+    /// The passes of others during which it has displaced the spine.
+    displacing: u32,
 }
 
 impl Live {
@@ -77,7 +81,7 @@ impl Scheduler {
         {
             self.put_away(index);
         }
-        self.live.push(Live { finished, since: Instant::now(), is_written: false });
+        self.live.push(Live { finished, since: Instant::now(), is_written: false, displacing: 0 });
     }
 
     /// The live sequence that `input` should go on from, and how many of its positions.
@@ -98,15 +102,14 @@ impl Scheduler {
         }
         let parting = job.state.input().shared_len(live.finished.state.input()) / PAGE * PAGE;
         let snapshot = live.snapshot(len).cloned();
-        let FinishedJob { mut state, speculation: earlier, mut snapshots, .. } = live.finished;
+        let FinishedJob { mut state, speculation: earlier, snapshots, .. } = live.finished;
         let mut sequence = state.take_sequence().unwrap_or_else(|| self.model.sequence());
         if len < sequence.len() {
             let recurrence = snapshot.as_ref().and_then(|snapshot| snapshot.recurrence.as_ref());
             // After an error it is empty, and the text is computed again.
             _ = sequence.return_to(len, recurrence.map_or(&[], |part| &part.arrays));
         }
-        snapshots.retain(|snapshot| snapshot.at.len <= sequence.len() && job.output.choice == 0);
-        job.snapshots = snapshots;
+        job.snapshots.extend(snapshots.into_iter().rfind(|held| held.at.len <= sequence.len()));
         let logits = snapshot.and_then(|snapshot| snapshot.logits).map(|part| part.floats());
         let mut speculation = self.speculation.lend();
         speculation.take_over(earlier);
@@ -120,17 +123,17 @@ impl Scheduler {
         self.write(&mut live, SHORT);
     }
 
-    /// Frees live sequences while the spine would have to give way to `bytes` more, which slows every
-    /// token. One that the prefix cache cannot hold stays.
+    /// Frees the live sequences that have long made the spine give way to passes like one that needs
+    /// `bytes`, which slows every token. A long one that the prefix cache cannot hold stays.
     pub(super) fn spare_the_spine(&mut self, bytes: u64) {
         for index in (0..self.live.len()).rev() {
-            if self.model.free_beside_spine() < bytes {
+            self.live[index].displacing += u32::from(self.model.free_beside_spine() < bytes);
+            if self.live[index].displacing >= PATIENCE {
                 let mut live = self.live.remove(index);
                 self.write(&mut live, SHORT);
-                if self.cache.longest(live.finished.state.input()) + SHORT + LONG_ANSWER
-                    < live.len()
-                {
-                    self.live.insert(index, live);
+                let cached = self.cache.longest(live.finished.state.input());
+                if cached + SHORT + LONG_ANSWER < live.len() {
+                    self.live.insert(index, Live { displacing: 0, ..live });
                 }
             }
         }
@@ -150,13 +153,17 @@ impl Scheduler {
         self.live = live;
     }
 
-    /// Writes the end of its prompt, from which any next turn can go on, if that saves `tokens`.
+    /// Writes the end of its prompt, from which any next turn can go on, if that saves `tokens`, and
+    /// the snapshots around that which save much.
     fn write(&mut self, live: &mut Live, tokens: usize) {
         let (prompt, end) =
             (live.snapshot(live.prompt_len()).cloned(), Snapshot::here(live.len(), Reuse::Answer));
         let FinishedJob { state, speculation, snapshots, .. } = &mut live.finished;
         let Some(text) = text_of(state, speculation) else { return };
         let Some(prompt) = prompt else { return self.cache.persist(text, &end, tokens) };
+        for earlier in snapshots.iter().filter(|snapshot| snapshot.at.len < prompt.at.len) {
+            self.cache.persist(text, earlier, LONG_ANSWER);
+        }
         self.cache.persist(text, &prompt, tokens);
         let before_calls = snapshots.last().filter(|snapshot| snapshot.at.len > prompt.at.len);
         self.cache.persist(text, before_calls.unwrap_or(&end), LONG_ANSWER);

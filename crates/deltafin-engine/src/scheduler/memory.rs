@@ -124,7 +124,7 @@ impl Scheduler {
         job.snapshots.clear();
         job.state.clear_rollback_point();
         if let Some(text) = text_of(&job.state, &mut speculation) {
-            self.cache.secure(text, &Snapshot::here(text.sequence.len(), Reuse::Answer));
+            self.cache.set_aside(text, &Snapshot::here(text.sequence.len(), Reuse::Answer));
         }
         job.state.take_back(None);
         self.speculation.take_back(&mut speculation);

@@ -54,6 +54,8 @@ pub(crate) struct Scheduler {
     has_queue: bool,
     /// Jobs that hold no memory.
     waiting: Vec<Job>,
+    /// The latest place that has been given out among them.
+    turns: u64,
     /// The job whose snapshot is being read from disk.
     restoring: Option<(Job, Restore)>,
     /// How many of the jobs that the status counts as waiting have left the inbox.
@@ -98,6 +100,7 @@ impl Scheduler {
             speculation: Speculation::new(drafters),
             has_queue,
             waiting: Vec::new(),
+            turns: 0,
             restoring: None,
             reported_waiting: 0,
             ready: Vec::new(),
@@ -135,7 +138,9 @@ impl Scheduler {
         };
         while let Some(Message::Jobs(jobs)) = message {
             self.reported_waiting += jobs.len();
+            let request = jobs.first().map(|job| job.age.0);
             self.waiting.extend(jobs);
+            request.into_iter().for_each(|request| self.line_up(request));
             message = self.inbox.try_recv().ok();
         }
         let goes_on = message.is_none();

@@ -18,7 +18,8 @@ pub(super) struct Parked {
 }
 
 impl Scheduler {
-    pub(super) fn park(&mut self, finished: FinishedJob, pass: Option<Pass>) {
+    pub(super) fn park(&mut self, finished: FinishedJob, mut pass: Option<Pass>) {
+        pass.iter_mut().for_each(Pass::rest);
         if self.parked.len() == MOST_PARKED {
             self.give_up_parked(0);
         }
@@ -56,7 +57,9 @@ impl Scheduler {
         let start = parked.finished.state.computed();
         job.plan_snapshots(start, 0);
         let is_same = shared == len && parked.finished.state.tokens().len() == len;
-        if is_same && cached < len || cached <= start && parked.reword(job, shared.min(len - 1)) {
+        if is_same && cached < len
+            || parked.reword(job, [shared.min(len - 1), cached], self.model.layers())
+        {
             return self.parked.remove(index);
         }
         if (cached + 1..=shared).contains(&start) {
@@ -85,15 +88,20 @@ impl Scheduler {
 
 impl Parked {
     /// Turns its pass into one over the prompt of `job`, with which it has `shared` tokens in common.
-    /// Returns whether it did, which it does only if at least half of the rows stay.
-    fn reword(&mut self, job: &Job, shared: usize) -> bool {
+    /// Returns whether it did. It does so only if at least half of the rows stay, and if that leaves less
+    /// to compute than starting after the `cached` tokens.
+    fn reword(&mut self, job: &Job, [shared, cached]: [usize; 2], layers: usize) -> bool {
         let (FinishedJob { state, pass_snapshots, .. }, Some(pass)) =
             (&mut self.finished, &mut self.pass)
         else {
             return false;
         };
         let (start, len) = (state.computed(), job.state.tokens().len());
-        let Some(cut) = pass.last_cut(shared).filter(|cut| 2 * (cut - start) >= pass.rows()) else {
+        let saves_enough = |cut: &usize| {
+            let left = (cut - start) * (layers - pass.layers_done());
+            2 * (cut - start) >= pass.rows() && left < cut.saturating_sub(cached) * layers
+        };
+        let Some(cut) = pass.last_cut(shared).filter(saves_enough) else {
             return false;
         };
         let mut positions = pass_snapshots.positions.clone();

@@ -61,7 +61,7 @@ impl Scheduler {
     }
 
     /// A pass for the oldest long prompt and those of like size. While others run, only a prompt
-    /// of less than half their size starts, and the rest wait to share the next.
+    /// of less than half their size starts, if it takes one pass beside them, and the rest wait to share the next.
     pub(super) fn plan_prompt_pass(&mut self) -> Option<Running> {
         let running = self.prompts.iter().flat_map(|running| &running.jobs);
         let shortest = running.map(|job| job.state.waiting()).min().unwrap_or(usize::MAX);
@@ -70,15 +70,17 @@ impl Scheduler {
         };
         self.ready.sort_by_key(|job| job.age);
         let first = self.ready.iter().position(may_start)?;
-        if !self.make_room(self.ready[first].state.least_need()) {
-            return None;
-        }
         // A further pass reads nearly every expert again, which costs more than anything kept aside.
         let passes = |this: &Self, more: u64| {
             let room = this.model.room();
             this.ready[first].state.passes(Room { working: room.working + more, ..room })
         };
         let fewest = passes(self, self.releasable());
+        if fewest != Some(1) && !self.prompts.is_empty()
+            || !self.make_room(self.ready[first].state.least_need())
+        {
+            return None;
+        }
         while passes(self, 0) != fewest && self.release_some() {}
 
         let job = self.ready.remove(first);

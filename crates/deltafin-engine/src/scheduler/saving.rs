@@ -8,8 +8,9 @@ use super::Scheduler;
 use crate::job::{Job, PassSnapshots, text_of};
 use crate::prefix::{Part, Reuse, SHORT, Snapshot};
 
-/// A job holds on to this many snapshots of its prompt, which are at least `APART` tokens apart. The
-/// last ends the prompt, and the one before serves an edit of the last message.
+/// A job holds on to this many snapshots of its new tokens, which are at least `APART` tokens apart. The
+/// last ends the prompt, and the one before serves an edit of the last message. It also holds the one
+/// that it started from, since a request for a title or a summary is not how the conversation goes on.
 const HELD: usize = 2;
 const APART: usize = 32;
 
@@ -55,14 +56,14 @@ impl Scheduler {
             if let Some(awaited) = taken.iter().rfind(serves)
                 && (other.leader == Some(job.age) || other.age.0 == job.age.0)
             {
-                self.cache.secure(text, awaited);
+                self.cache.secure(text, awaited, job.age);
             }
         }
         if !is_held && let Some(latest) = taken.pop() {
             self.cache.persist(text, &latest, SHORT);
         }
         if job.output.choice == 0 {
-            hold(&mut job.snapshots, taken);
+            hold(&mut job.snapshots, job.start, taken);
         }
     }
 
@@ -96,10 +97,12 @@ impl Scheduler {
     }
 }
 
-fn hold(held: &mut Vec<Snapshot>, new: Vec<Snapshot>) {
+fn hold(held: &mut Vec<Snapshot>, start: usize, new: Vec<Snapshot>) {
     for snapshot in new {
-        held.retain(|earlier| earlier.at.len + APART <= snapshot.at.len);
+        let len = snapshot.at.len;
+        held.retain(|Snapshot { at, .. }| at.len + if at.len <= start { 1 } else { APART } <= len);
         held.push(snapshot);
     }
-    held.drain(..held.len().saturating_sub(HELD));
+    let first_new = held.partition_point(|snapshot| snapshot.at.len <= start);
+    held.drain(first_new..held.len().saturating_sub(HELD).max(first_new));
 }

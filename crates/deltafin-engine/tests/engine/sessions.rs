@@ -65,6 +65,28 @@ fn a_system_prompt_outlasts_a_long_conversation_and_many_short_ones() {
 }
 
 #[test]
+fn a_side_request_that_extends_a_conversation_does_not_take_its_state() {
+    let ((_dir, model), folder) = (small_k3(4), tempfile::tempdir().unwrap());
+    let engine = with_room_for(&model, 0, 0).prefix_cache_disk(folder.path(), 1 << 30);
+    let (engine, first) = (engine.start().unwrap(), Message::user(lines(1, 1000)));
+    let then = |answer: &str, question: &str| {
+        computed(&engine, &[first.clone(), Message::assistant(answer), Message::user(question)])
+    };
+    computed(&engine, std::slice::from_ref(&first));
+    assert!(then(&lines(2, 100), &lines(3, 100)) < 300 && then("Done.", "Go on.") < 100);
+}
+
+#[test]
+fn choices_share_their_prompt_even_if_no_tier_takes_it() {
+    let ((_dir, model), folder) = (small_k3(4), tempfile::tempdir().unwrap());
+    let engine = with_room_for(&model, 0, 0).prefix_cache_disk(folder.path(), 1 << 30);
+    let engine = engine.prefix_cache_writes(0).start().unwrap();
+    for choice in &checked(&engine, raw(&model, ids(1, 200), 3).choices(4)).choices[1..] {
+        assert_eq!(choice.outcome.as_ref().unwrap().stats.cached_tokens, 200);
+    }
+}
+
+#[test]
 fn conversations_that_take_turns_and_do_not_all_fit_do_not_all_miss() {
     let (_dir, model) = small_k3(4);
     for (count, least_hits) in [(2, 2), (4, 2)] {
@@ -128,6 +150,7 @@ fn a_prefill_that_is_stopped_and_reworded_keeps_the_layers_of_the_shared_part() 
     let (asked, held) = ask_and_hold(&engine, request("Sum it up."), is_half);
     drop((asked.ticket, held));
     asked.events.iter().for_each(drop);
+    computed(&engine, &[Message::user("A title, please.")]);
 
     let reworded = request("Tell me what is wrong with it, please.");
     let (sender, events) = mpsc::channel();
@@ -147,7 +170,7 @@ fn a_prefill_that_is_stopped_and_reworded_keeps_the_layers_of_the_shared_part() 
 #[test]
 fn short_requests_write_only_the_latest_and_only_at_the_end() {
     let ((_dir, model), folder) = (small_k3(4), tempfile::tempdir().unwrap());
-    let start = || Engine::builder(&model).prefix_cache_disk(folder.path(), 1 << 30).start();
+    let start = || with_room_for(&model, 0, 0).prefix_cache_disk(folder.path(), 1 << 30).start();
     let (engine, hi) = (start().unwrap(), [Message::user("Hi")]);
     for number in 0..5 {
         computed(&engine, &[Message::user(format!("What is {number} squared?"))]);
@@ -190,4 +213,19 @@ fn a_long_prompt_takes_one_pass_even_if_that_leaves_nothing_for_snapshots_and_ne
     assert_eq!(engine.status().passes, 1);
     drop(hog);
     assert_same(&found, &cold(&model, request));
+}
+
+#[test]
+fn a_second_prompt_waits_for_memory_rather_than_take_many_passes() {
+    let (dir, _) = small_k3(4);
+    let model = Model::builder(&dir).threads(1).device(Device::Cpu).expert_cache(0).open().unwrap();
+    let engine = Engine::builder(&model).prefix_cache(0).start().unwrap();
+    let mut hog = model.lease_ram();
+    let left = model.memory_for(2500, 2500) + model.memory_for(1100, 100);
+    hog.resize(model.free_memory() - left).unwrap();
+    let is_prefill = |event: &Event| matches!(event, Event::Prefill { .. });
+    let (first, held) = ask_and_hold(&engine, raw(&model, ids(1, 2500), 1), is_prefill);
+    let second = ask(&engine, raw(&model, ids(2, 1000), 1));
+    drop(held);
+    assert_eq!([first, second].map(|asked| asked.wait().outcome().stats.passes), [1, 1]);
 }

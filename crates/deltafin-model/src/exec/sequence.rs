@@ -95,7 +95,10 @@ impl Sequence {
         for layer in &mut self.layers {
             layer.truncate(self.len);
         }
-        self.lease.shrink(self.model.0.plan.costs.sequence(self.len, 0));
+        // A GPU's attention caches keep their room until the next pass.
+        if self.len == 0 || self.model.0.ops.gpu().is_none() {
+            self.lease.shrink(self.model.0.plan.costs.sequence(self.len, 0));
+        }
     }
 
     pub(crate) fn is_recurrent(&self) -> bool {

@@ -75,10 +75,10 @@ impl Budgets {
 
 impl Inner {
     /// Lets the spine and the cache have back what is no longer needed. A pass calls this once it has
-    /// its leases.
-    pub(crate) fn settle_memory(&self, is_long: bool) -> Result<()> {
+    /// its leases, of which it has yet to allocate `unallocated` bytes.
+    pub(crate) fn settle_memory(&self, is_long: bool, unallocated: u64) -> Result<()> {
         if self.budgets.working.settle(is_long) {
-            self.recover_lost_memory();
+            self.recover_lost_memory(unallocated);
         }
         if self.plan.vram.is_some() {
             self.keep_displaced_in_ram(is_long);
@@ -87,9 +87,10 @@ impl Inner {
         self.spine.refill(|_, _| ())
     }
 
-    fn recover_lost_memory(&self) {
+    fn recover_lost_memory(&self, unallocated: u64) {
         if let Some(gpu) = self.ops.gpu() {
-            let free = || gpu.free_memory().unwrap_or(0).saturating_sub(gpu.margin());
+            let spoken_for = gpu.margin() + self.plan.costs.scores + unallocated;
+            let free = || gpu.free_memory().unwrap_or(0).saturating_sub(spoken_for);
             self.budgets.working.recover(free);
         }
     }
@@ -143,7 +144,7 @@ impl Model {
 
     /// Looks whether memory that a GPU was found to lack has come free.
     pub fn recover_lost_memory(&self) {
-        self.0.recover_lost_memory();
+        self.0.recover_lost_memory(0);
     }
 
     /// The bytes that a new sequence needs for `tokens` positions and a pass of `rows` rows.

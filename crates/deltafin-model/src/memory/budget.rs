@@ -91,7 +91,9 @@ pub(crate) struct Budget {
 #[derive(Default)]
 struct State {
     leased: u64,
-    wished: u64,
+    /// What leases keep for the cache, and what each of them wishes it to have.
+    kept: u64,
+    wishes: Vec<u64>,
     /// What a GPU has turned out not to have: other programs hold it, or it lies in gaps.
     lost: u64,
     reclaims: u64,
@@ -102,9 +104,17 @@ struct State {
 }
 
 impl State {
+    /// Forgets what `lease` has asked for the cache.
+    fn withdraw(&mut self, lease: &Lease) {
+        self.kept -= lease.kept;
+        if let Some(index) = self.wishes.iter().position(|&bytes| bytes == lease.wished) {
+            self.wishes.swap_remove(index);
+        }
+    }
+
     fn demand(&self) -> Demand {
         let held = self.leased + self.lost;
-        Demand { held, with_wishes: held + self.wished }
+        Demand { held, with_wishes: held + self.wishes.iter().copied().max().unwrap_or(0) }
     }
 }
 
@@ -112,6 +122,7 @@ impl State {
 pub struct Lease {
     budget: Arc<Budget>,
     pub(crate) bytes: u64,
+    kept: u64,
     wished: u64,
 }
 
@@ -127,12 +138,13 @@ impl Budget {
     }
 
     pub(crate) fn lease(self: &Arc<Self>) -> Lease {
-        Lease { budget: Arc::clone(self), bytes: 0, wished: 0 }
+        Lease { budget: Arc::clone(self), bytes: 0, kept: 0, wished: 0 }
     }
 
     /// What could still be leased if the cache and the spine gave up all that they can.
     pub(crate) fn free(&self) -> u64 {
-        self.plan.most().saturating_sub(self.state.lock().demand().held)
+        let state = self.state.lock();
+        self.plan.most().saturating_sub(state.demand().held + state.kept)
     }
 
     /// The same if only the cache did.
@@ -218,8 +230,9 @@ impl Lease {
         }
         let (plan, mut state) = (&self.budget.plan, self.budget.state.lock());
         let leased = (state.leased - self.bytes).saturating_add(bytes);
-        if leased > plan.most() {
-            let (needed, allowed) = (leased.saturating_add(plan.total - plan.most()), plan.total);
+        let claimed = leased.saturating_add(state.kept);
+        if claimed > plan.most() {
+            let (needed, allowed) = (claimed.saturating_add(plan.total - plan.most()), plan.total);
             if plan.is_vram {
                 return Err(Error::Vram { needed, allowed });
             }
@@ -234,17 +247,22 @@ impl Lease {
     pub fn split_off(&mut self, bytes: u64) -> Self {
         let bytes = bytes.min(self.bytes);
         self.bytes -= bytes;
-        Self { budget: Arc::clone(&self.budget), bytes, wished: 0 }
+        Self { budget: Arc::clone(&self.budget), bytes, kept: 0, wished: 0 }
     }
 
     pub(crate) fn shrink(&mut self, bytes: u64) {
         drop(self.split_off(self.bytes.saturating_sub(bytes)));
     }
 
-    /// Asks that the cache have `bytes`, even if the spine must give way. Any lease comes first.
-    pub(crate) fn wish_for_cache(&mut self, bytes: u64) {
+    /// Asks that the cache have `wished` bytes, even if the spine must give way. Other leases may take
+    /// them all the same, except for the first `kept`, as far as those are free now.
+    pub(crate) fn ask_for_cache(&mut self, wished: u64, kept: u64) {
         let mut state = self.budget.state.lock();
-        state.wished = state.wished - std::mem::replace(&mut self.wished, bytes) + bytes;
+        state.withdraw(self);
+        self.kept = kept.min(self.budget.plan.most() - state.leased - state.kept);
+        self.wished = wished.max(kept);
+        state.kept += self.kept;
+        state.wishes.extend(Some(self.wished).filter(|&bytes| bytes > 0));
         self.budget.give_way(&mut state);
     }
 }
@@ -254,7 +272,7 @@ impl Drop for Lease {
         if self.bytes > 0 || self.wished > 0 {
             let mut state = self.budget.state.lock();
             state.leased -= self.bytes;
-            state.wished -= self.wished;
+            state.withdraw(self);
         }
     }
 }
@@ -293,13 +311,19 @@ mod tests {
     }
 
     #[test]
-    fn a_wish_displaces_the_spine_and_no_lease() {
+    fn the_largest_wish_displaces_the_spine_and_only_what_is_kept_holds_off_leases() {
         let (budget, shares) = budget();
-        let mut lease = budget.lease();
-        lease.wish_for_cache(250);
+        let (mut lease, mut other) = (budget.lease(), budget.lease());
+        lease.ask_for_cache(250, 0);
+        other.ask_for_cache(200, 0);
         assert_eq!((shares(), budget.free()), ((2, 250), 400));
         lease.resize(300).unwrap();
         assert_eq!(shares(), (3, 100));
+
+        other.ask_for_cache(200, 60);
+        assert!(budget.free() == 40 && lease.resize(341).is_err());
+        drop(other);
+        assert_eq!(budget.free(), 100);
     }
 
     #[test]

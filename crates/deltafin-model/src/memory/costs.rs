@@ -58,8 +58,8 @@ pub(crate) struct Costs {
     pub(crate) hidden_row: u64,
     tile_row: u64,
     logit_row: u64,
-    /// For a GPU's attention scores, which stop growing at `TILE_ROWS`.
-    scores_row: u64,
+    /// For a GPU's attention scores. Only one layer runs at a time, so a plan counts them once.
+    pub(crate) scores: u64,
     pub(crate) tile_rows: usize,
     /// The most rows that go through a layer together.
     pub(crate) chunk_rows: usize,
@@ -81,7 +81,7 @@ impl Costs {
             tile_row: floats.tile as u64 * FLOAT,
             // The row's copy of the residual stream, the head's output, and the caller's copy of that.
             logit_row: row + 2 * floats.vocab as u64 * FLOAT,
-            scores_row: 0,
+            scores: 0,
             tile_rows: TILE_ROWS,
             chunk_rows: usize::MAX,
             layer_experts: None,
@@ -93,7 +93,8 @@ impl Costs {
             // While a layer's entries move to a larger tensor, they are there twice.
             costs.position += layers.iter().map(|layer| layer.position).max().unwrap_or(0);
             costs.position += costs.position / KvCache::SLACK_ONE_IN as u64;
-            (costs.scores_row, costs.tile_rows) = (4 * costs.tile_row, GPU_TILE_ROWS);
+            (costs.scores, costs.tile_rows) =
+                (4 * TILE_ROWS as u64 * costs.tile_row, GPU_TILE_ROWS);
         }
         costs
     }
@@ -115,7 +116,6 @@ impl Costs {
     pub(crate) fn pass(&self, rows: usize, logits: usize) -> u64 {
         rows as u64 * self.row
             + rows.min(self.tile_rows) as u64 * self.tile_row
-            + rows.min(TILE_ROWS) as u64 * self.scores_row
             + logits as u64 * self.logit_row
     }
 }

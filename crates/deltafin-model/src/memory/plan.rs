@@ -98,7 +98,8 @@ impl Plan {
         let missed = libm::pow(1.0 - top_k as f64 / per_layer.max(1) as f64, rows as f64);
         let used = |experts: u64| ((experts * slot_bytes) as f64 * (1.0 - missed)) as u64;
         // What the spine gives up for it is read twice, which must stay a small part of all reads.
-        let affordable = free.saturating_add(used(count) / 64);
+        // And in the time of a row's attention on a CPU, a drive reads about half an expert.
+        let affordable = free.saturating_add((used(count) / 64).min(rows as u64 * slot_bytes / 2));
         (used(per_layer) * 3 / 2).min(affordable).min(self.largest_cache)
     }
 }

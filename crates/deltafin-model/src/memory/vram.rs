@@ -66,7 +66,7 @@ impl Requirements<'_> {
         let bytes = VramSlots::slot_bytes(self.experts.bytes, 3);
         let cost = vram.taken_by(per_slab as u64 * bytes).div_ceil(per_slab as u64);
         let on_gpu = Requirements {
-            overhead: vectors + vram.margin,
+            overhead: vectors + self.costs.scores + vram.margin,
             costs: self.costs.with_gaps(),
             loading: 0,
             budget: vram.bytes,

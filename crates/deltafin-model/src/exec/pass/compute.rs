@@ -20,6 +20,7 @@ impl Pass {
         }
         // A pass that was split off may have yet to claim the room for a layer's temporaries.
         self.claim(self.rows())?;
+        self.ask_for_cache();
         self.join_chunks()?;
         let (model, layer, asked) = (self.model.clone(), self.layer(), Instant::now());
         let weights = model.0.spine.layer(layer)?;

@@ -49,6 +49,8 @@ pub struct Pass {
     lease: Lease,
     /// For the rows that are between layers, in RAM.
     waiting: Lease,
+    /// The cache with which it reads far enough ahead.
+    wished_cache: u64,
 }
 
 /// Consecutive rows that go through a layer together.
@@ -75,6 +77,7 @@ impl Pass {
             work: Work::default(),
             lease: model.0.budgets.working.lease(),
             waiting: model.0.budgets.ram.lease(),
+            wished_cache: 0,
             model,
         }
     }
@@ -167,6 +170,17 @@ impl Pass {
         self.sequences
     }
 
+    /// Leaves the cache to others until it next advances.
+    #[doc(hidden)]
+    pub fn rest(&mut self) {
+        self.waiting.ask_for_cache(0, 0);
+    }
+
+    fn ask_for_cache(&mut self) {
+        let kept = self.model.0.plan.costs.layer_experts.filter(|_| self.is_chunked);
+        self.waiting.ask_for_cache(self.wished_cache, kept.unwrap_or(0));
+    }
+
     /// Whether its rows wait in RAM while the model computes elsewhere.
     fn spills(&self) -> bool {
         self.is_chunked && self.model.0.plan.vram.is_some()
@@ -205,6 +219,7 @@ impl Pass {
         } else if let chunks @ 2.. = asked.max(total.div_ceil(self.chunk_rows)) {
             (self.chunk_rows, self.is_chunked) = (total.div_ceil(chunks), true);
         }
+        let free = model.free_memory();
         for (rows, sequence) in self.feeds.iter_mut().zip(&mut self.sequences) {
             sequence.reserve(rows.count, rows.staged)?;
             if let layers @ 1.. = rows.hidden_layers.len() {
@@ -213,14 +228,14 @@ impl Pass {
             }
         }
         self.claim(total)?;
+        let unallocated = free.saturating_sub(model.free_memory());
 
         let (is_long, asked) = (self.depth() != Depth::Ring, Instant::now());
         if is_long {
-            let kept = model.0.plan.costs.layer_experts.filter(|_| self.is_chunked);
-            let ahead = model.0.plan.cache_for_pass(total, model.free_ram());
-            self.waiting.wish_for_cache(ahead.max(kept.unwrap_or(0)));
+            self.wished_cache = model.0.plan.cache_for_pass(total, model.free_ram());
         }
-        model.0.settle_memory(is_long)?;
+        self.ask_for_cache();
+        model.0.settle_memory(is_long, unallocated)?;
         self.work.spine_wait += asked.elapsed();
 
         let spans =

@@ -95,7 +95,8 @@ impl Pass {
     }
 
     fn cut_back(&mut self, rows: usize) -> Result<()> {
-        let (ops, feed, sequence) = (&self.model.0.ops, &mut self.feeds[0], &mut self.sequences[0]);
+        let (ops, spills) = (&self.model.0.ops, self.spills());
+        let (feed, sequence) = (&mut self.feeds[0], &mut self.sequences[0]);
         let len = sequence.len() + rows;
         feed.snapshots.retain(|&at| at <= len);
         // These layers have taken in rows that go.
@@ -109,7 +110,11 @@ impl Pass {
         self.chunks.retain(|chunk| chunk.rows.start < rows);
         if let Some(last) = self.chunks.last_mut().filter(|last| last.rows.end > rows) {
             last.rows.end = rows;
-            last.residual = last.residual.map(|tensor| tensor.narrow(0, 0, last.rows.len()))?;
+            // Copied one at a time, because a view would keep the other rows alive.
+            for tensor in last.residual.blocks.iter_mut().chain([&mut last.residual.sum]) {
+                let view = tensor.narrow(0, 0, last.rows.len())?;
+                *tensor = if spills { view.force_contiguous()? } else { ops.copy(&view)? };
+            }
         }
         Ok(())
     }
