@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use deltafin_engine::{Builder, Engine, Event, Request};
 use deltafin_model::text::{ChatRequest, Message};
@@ -200,6 +201,26 @@ fn a_long_prefix_is_written_at_once_unless_the_days_writes_are_used_up() {
     computed(&start(), &messages(3));
     assert_eq!(states_in(folder.path(), &model), 1);
     assert!(computed(&start(), &messages(1)) < 50);
+}
+
+#[test]
+fn a_slow_read_of_a_snapshot_holds_no_other_request_back() {
+    let ((_dir, model), folder) = (small_k3(4), tempfile::tempdir().unwrap());
+    let start = || with_room_for(&model, 0, 0).prefix_cache_disk(folder.path(), 1 << 30).start();
+    let (engine, saved) = (start().unwrap(), raw(&model, ids(1, 200), 2));
+    ask(&engine, saved.clone()).wait();
+    engine.shutdown();
+
+    // Reading a pipe lasts until its other end has been opened.
+    let (engine, files) = (start().unwrap(), fs::read_dir(folder.path()).unwrap().flatten());
+    let state = files.max_by_key(|file| file.metadata().unwrap().len()).unwrap().path();
+    fs::remove_file(&state).unwrap();
+    assert!(Command::new("mkfifo").arg(&state).status().unwrap().success());
+    let restoring = ask(&engine, saved.clone());
+    checked(&engine, raw(&model, ids(2, 20), 2));
+    assert!(restoring.events.try_recv().is_err());
+    fs::write(&state, "").unwrap();
+    assert_same(&restoring.wait(), &cold(&model, saved));
 }
 
 #[test]
