@@ -47,6 +47,11 @@ impl Routing {
         matches!(self.0, Progress::Known(_))
     }
 
+    /// Whether a GPU has yet to get as far as the routes.
+    pub fn is_pending(&self) -> bool {
+        matches!(&self.0, Progress::Queued(choice) if !choice.is_made())
+    }
+
     /// Waits for the routes, and not for what has been queued since.
     pub fn wait(self) -> Result<Routes> {
         match self.0 {

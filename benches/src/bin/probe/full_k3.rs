@@ -27,7 +27,7 @@ pub(crate) enum Workload {
 }
 
 /// What computes: its memory's bytes a second, its operations a second, and what a further row of a
-/// few adds. The last is measured, on an H100 and on two cores with AVX-512.
+/// few adds. The last is measured, on an H100 and on two cores with AVX2.
 #[derive(Clone, Copy, PartialEq)]
 struct Processor {
     name: &'static str,
@@ -37,7 +37,7 @@ struct Processor {
 }
 
 const CPU: Processor =
-    Processor { name: "CPU-class", bandwidth: 120e9, flops: 1e12, further_row: 0.25 };
+    Processor { name: "CPU-class", bandwidth: 120e9, flops: 1e12, further_row: 0.6 };
 const GPU: Processor =
     Processor { name: "GPU-class", bandwidth: 400e9, flops: 8e12, further_row: 0.5 };
 const CARD: Processor = Processor { name: "24 GB card", bandwidth: 900e9, flops: 30e12, ..GPU };

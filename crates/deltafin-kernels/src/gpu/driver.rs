@@ -46,6 +46,11 @@ pub(super) enum Arg<'a> {
 pub(super) trait Fence: Send {
     /// Waits until all that was launched before it has finished.
     fn wait(&self) -> Result<()>;
+
+    /// Whether that is known to have happened.
+    fn has_passed(&self) -> bool {
+        false
+    }
 }
 
 /// A GPU with one queue, which it shares with candle's own operations on [`Self::device`].

@@ -19,6 +19,10 @@ pub(crate) struct Choice {
 }
 
 impl Choice {
+    pub(crate) fn is_made(&self) -> bool {
+        self.done.0.has_passed()
+    }
+
     /// The one wait for the GPU within a layer, since the host must fetch the experts.
     pub(crate) fn wait(&self) -> Result<Routes> {
         self.done.wait()?;

@@ -42,9 +42,20 @@ impl Division {
         self.spare + self.steps[0].memory - step.memory
     }
 
-    /// The bytes that the spine gives up so that `bytes` can be had.
+    /// The memory that the spine gives up so that `bytes` can be had.
     pub(crate) fn lent_for(&self, bytes: u64) -> u64 {
         self.spare_at(self.step_for(bytes)) - self.spare
+    }
+
+    /// The bytes of the spine that leave for that. They are more, since their buffers take memory.
+    pub(crate) fn displaced_by(&self, bytes: u64) -> u64 {
+        self.step_for(bytes).absent - self.steps[0].absent
+    }
+
+    /// The most memory that comes free if no more than `bytes` of the spine leave.
+    pub(crate) fn freed_by(&self, bytes: u64) -> u64 {
+        let step = self.steps.iter().rfind(|step| step.absent - self.steps[0].absent <= bytes);
+        step.map_or(0, |step| self.spare_at(step) - self.spare)
     }
 
     fn step_for(&self, bytes: u64) -> &Step {
@@ -282,8 +293,10 @@ mod tests {
     use super::*;
 
     /// A budget of 1,600 with 100 spare, of which the cache takes 60, and 300 more in the spine.
+    /// Half of what leaves the spine goes to its buffers.
     fn budget() -> (Arc<Budget>, impl Fn() -> (usize, u64)) {
-        let steps = (0..4).map(|cut| Step { cut, memory: 1000 - 100 * cut as u64 }).collect();
+        let step = |cut| Step { cut, memory: 1000 - 100 * cut as u64, absent: 200 * cut as u64 };
+        let steps = (0..4).map(step).collect();
         let plan = Division { is_vram: false, total: 1600, spare: 100, cache: 60, steps };
         let shares = Arc::new(Mutex::new((0, 0)));
         let applied = shares.clone();
@@ -308,6 +321,13 @@ mod tests {
             std::iter::repeat_with(|| budget.settle(false)).take_while(|_| shares().0 == 1);
         assert!((PATIENCE..2 * PATIENCE).contains(&(waited.count() as u32)));
         assert_eq!(shares(), (0, 10));
+    }
+
+    #[test]
+    fn what_the_spine_lends_is_weighed_by_the_bytes_that_must_be_read_again() {
+        let plan = &budget().0.plan;
+        assert_eq!([199, 200, 599, 5000].map(|bytes| plan.freed_by(bytes)), [0, 100, 200, 300]);
+        assert_eq!([100, 101, 300].map(|bytes| plan.displaced_by(bytes)), [0, 200, 400]);
     }
 
     #[test]

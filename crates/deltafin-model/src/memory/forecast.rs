@@ -34,8 +34,8 @@ impl Plan {
             passes.push(PlannedPass {
                 size,
                 spine_streamed: self.spine_streamed
-                    + lent
-                    + vram.map_or(0, |vram| vram.lent_for(need.working)),
+                    + self.ram.displaced_by(held + ahead)
+                    + vram.map_or(0, |vram| vram.displaced_by(need.working)),
                 expert_cache: (self.ram.spare + lent - held).min(self.expert_cache.max(ahead)),
             });
             prefill.computed += size.tokens;

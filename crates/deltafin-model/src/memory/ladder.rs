@@ -16,6 +16,8 @@ pub(crate) struct Step {
     pub(crate) cut: usize,
     /// The memory that the spine then takes, with its buffers.
     pub(crate) memory: u64,
+    /// The bytes that each pass must then bring in.
+    pub(crate) absent: u64,
 }
 
 /// The matrices that may leave, first to last. However far that goes, every layer has lost about as

@@ -99,8 +99,8 @@ impl Plan {
         let used = |experts: u64| ((experts * slot_bytes) as f64 * (1.0 - missed)) as u64;
         // What the spine gives up for it is read twice, which must stay a small part of all reads.
         // And in the time of a row's attention on a CPU, a drive reads about half an expert.
-        let affordable = free.saturating_add((used(count) / 64).min(rows as u64 * slot_bytes / 2));
-        (used(per_layer) * 3 / 2).min(affordable).min(self.largest_cache)
+        let lent = self.ram.freed_by((used(count) / 64).min(rows as u64 * slot_bytes / 2));
+        (used(per_layer) * 3 / 2).min(free.saturating_add(lent)).min(self.largest_cache)
     }
 }
 
@@ -146,9 +146,8 @@ impl Requirements<'_> {
             ladder::widest_layers(self.entries, &order, |entry| entry.bytes(self.encoding));
         // Two layers' streamed parts are in memory: one in use, and one on its way.
         let buffers = |cut: usize| if cut > 0 { 2 * widest[cut] + self.loading } else { 0 };
-        let steps =
-            (0..=order.len()).map(|cut| Step { cut, memory: all - gone[cut] + buffers(cut) });
-        let mut plan = self.plan_ram(steps.collect(), order)?;
+        let step = |cut| Step { cut, memory: all - gone[cut] + buffers(cut), absent: gone[cut] };
+        let mut plan = self.plan_ram((0..=order.len()).map(step).collect(), order)?;
         plan.spine_streamed = gone[plan.ram.steps[0].cut];
         plan.spine_resident = all - plan.spine_streamed;
         Ok(plan)

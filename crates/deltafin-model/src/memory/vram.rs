@@ -103,8 +103,11 @@ impl Requirements<'_> {
         let all: u64 = self.entries.iter().map(resident).sum();
         let gone = ladder::bytes_before(self.entries, order, resident);
         let widest = ladder::widest_layers(self.entries, order, in_slot);
-        let step = |cut| Step { cut, memory: all - gone[cut] + 2 * vram.taken_by(widest[cut]) };
-        (0..=order.len()).map(step).collect()
+        let memory = |cut: usize| all - gone[cut] + 2 * vram.taken_by(widest[cut]);
+        let before = self.bytes_before(order);
+        (0..=order.len())
+            .map(|cut| Step { cut, memory: memory(cut), absent: before[cut] })
+            .collect()
     }
 
     /// RAM holds the matrices before the cut. Its buffers serve the most that may ever be streamed,
@@ -114,9 +117,8 @@ impl Requirements<'_> {
         let widest = ladder::widest_layers(self.entries, ever_off_gpu, |e| e.bytes(self.encoding));
         let (buffers, before) =
             (self.loading.max(2 * widest[ever_off_gpu.len()]), self.bytes_before(order));
-        (0..=vram.steps[0].cut)
-            .rev()
-            .map(|cut| Step { cut, memory: before[cut] + buffers })
-            .collect()
+        let Step { cut: off_gpu, absent, .. } = vram.steps[0];
+        let step = |cut| Step { cut, memory: before[cut] + buffers, absent: absent - before[cut] };
+        (0..=off_gpu).rev().map(step).collect()
     }
 }

@@ -278,6 +278,10 @@ impl Fence for CudaEvent {
     fn wait(&self) -> Result<()> {
         self.synchronize().w()
     }
+
+    fn has_passed(&self) -> bool {
+        self.is_complete()
+    }
 }
 
 #[cfg(test)]

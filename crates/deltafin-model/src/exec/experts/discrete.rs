@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use deltafin_cache::{Delivery, Expert, ExpertCache, ExpertUse, Fetch, VramCache};
-use deltafin_kernels::{DeviceWeights, Gpu, Mixture, VramSlots};
+use deltafin_kernels::{DeviceWeights, Gpu, Mixture, Routing, VramSlots};
 
 use super::gpu::{OnGpu, add_on_gpu, matrices, pin};
 use super::{ExpertSink, Experts, Request};
@@ -128,8 +128,8 @@ impl ExpertSink for UploadPipeline<'_> {
         self.borrowed > 0
     }
 
-    fn preload(&mut self, fetch: &mut Fetch) -> Result<()> {
-        while self.unlaunched.len() < self.experts.batch + self.borrowed {
+    fn preload(&mut self, fetch: &mut Fetch, routing: &Routing) -> Result<()> {
+        while self.unlaunched.len() < self.experts.batch + self.borrowed && routing.is_pending() {
             if self.ready.is_empty() {
                 self.end_uploads(0)?;
                 self.ready = fetch.next(Delivery::AsReady)?.into();

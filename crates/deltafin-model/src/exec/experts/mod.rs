@@ -65,8 +65,9 @@ pub(crate) trait ExpertSink {
         false
     }
 
-    /// Fills that room from `fetch`. The next call of [`add`](Self::add) computes them.
-    fn preload(&mut self, _fetch: &mut Fetch) -> Result<()> {
+    /// Fills that room from `fetch` while `routing` is pending. After that the GPU would soon be idle.
+    /// The next call of [`add`](Self::add) computes them.
+    fn preload(&mut self, _fetch: &mut Fetch, _routing: &Routing) -> Result<()> {
         Ok(())
     }
 
@@ -146,7 +147,7 @@ impl<'a> LayerExperts<'a> {
         }
         if !early.is_empty() {
             requests.push(self.experts()?.request(self.layer, early.clone())?);
-            sink.preload(&mut requests[0].fetch)?;
+            sink.preload(&mut requests[0].fetch, &routing)?;
         }
         let routes = routing.wait()?;
         let is_late = |wanted: &ExpertUse| {
@@ -180,12 +181,14 @@ impl RoutedExperts for LayerExperts<'_> {
             None => return Err(Error::Internal("experts were mixed without a request".into())),
         };
         let mut mixture = Mixture::new(self.ops, x, &routes, activation)?;
+        let began = Instant::now();
         for request in &mut requests {
             add_on_gpu(&mut mixture, &std::mem::take(&mut request.in_vram))?;
         }
         if sink.can_preload() {
             sink.add(&mut mixture, Vec::new())?;
         }
+        self.work.experts += began.elapsed();
         for Request { mut fetch, .. } in requests {
             loop {
                 let asked = Instant::now();
