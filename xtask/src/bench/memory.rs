@@ -35,16 +35,15 @@ pub(super) fn peaks(setup: &Setup) -> Result<Report> {
 /// The peak is the process's own, as the system counts it.
 pub(super) fn many_prompts(setup: &Setup) -> Result<Report> {
     const RAM_MIB: u64 = 400;
-    let (starter, snapshots) = (setup.starter()?, setup.dir.join("state/snapshots"));
     let mut probe = setup.program("probe");
-    probe.arg("prompts").arg(starter).arg(snapshots).arg((RAM_MIB << 20).to_string());
+    probe.arg("prompts").arg(setup.starter()?).arg(&setup.dir).arg((RAM_MIB << 20).to_string());
     let mut arms = [Arm::new("--ram 400M", probe)];
     alternate(setup, &mut arms)?;
 
     let mut report =
         Report::new("Starter: peak memory of an engine under --ram", json!({ "ram_mib": RAM_MIB }));
     for (measure, stat) in [
-        ("Twelve prompts of 400 tokens, MiB", "prompts_mib"),
+        ("Four prompts of 1,600 tokens, MiB", "prompts_mib"),
         ("And a restore from disk, MiB", "restore_mib"),
     ] {
         report.add(measure, &arms[0].name, &arms[0].stat(stat)?);

@@ -41,7 +41,7 @@ enum Probe {
     /// Runs an agent's session inside WORK, with a prefix cache that stands for this many GB of memory
     Agent { work: PathBuf, memory_gb: f64 },
     /// Reports the peak memory of many prompts within RAM bytes
-    Prompts { model: PathBuf, snapshots: PathBuf, ram: u64 },
+    Prompts { model: PathBuf, work: PathBuf, ram: u64 },
     /// Answers eight questions through paced drives
     Streams(serving::Streams),
     /// Generates many tokens, then reads as many as a prompt
@@ -88,8 +88,8 @@ fn main() -> Result<()> {
         Probe::Known(args) => println!("{}", drafting::known(&args)?),
         Probe::SecondTurn { model, work } => println!("{}", serving::second_turn(&model, &work)?),
         Probe::Agent { work, memory_gb } => println!("{}", agent::run(&work, memory_gb * 1e9)?),
-        Probe::Prompts { model, snapshots, ram } => {
-            println!("{}", serving::prompts(&model, &snapshots, ram)?)
+        Probe::Prompts { model, work, ram } => {
+            println!("{}", serving::prompts(&model, &work, ram)?)
         }
         Probe::Streams(args) => println!("{}", serving::streams(args)?),
     }

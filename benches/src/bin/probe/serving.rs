@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use deltafin_engine::{Engine, Event, Outcome, Request};
 use deltafin_io::Emulation;
 use deltafin_model::text::{ChatRequest, Message, Prompt};
-use deltafin_model::{Device, Model, Settings};
+use deltafin_model::{Device, Model, Settings, Spine};
 use deltafin_spec::Drafters;
 use serde_json::{Value, json};
 
@@ -87,25 +87,27 @@ fn weather_log(model: &Model, first_day: usize, tokens: usize) -> Result<String>
     Ok(log)
 }
 
-/// The peak memory after twelve prompts, and after a longer one has been restored from disk.
-pub(crate) fn prompts(dir: &Path, snapshots: &Path, ram: u64) -> Result<Value> {
-    let model = Model::builder(dir).device(Device::Cpu).ram(ram).open()?;
-    let start = || Engine::builder(&model).prefix_cache_disk(snapshots, 4 << 30).start();
+/// The peak memory after four prompts that take the room of the whole expert cache, and after the last
+/// has been restored from disk. A short request after each lets the cache grow back.
+pub(crate) fn prompts(dir: &Path, work: &Path, ram: u64) -> Result<Value> {
+    let model = Model::builder(dir).device(Device::Cpu).spine(Spine::Int8).ram(ram).open()?;
+    let snapshots = tempfile::tempdir_in(work)?;
+    let start = || Engine::builder(&model).prefix_cache_disk(snapshots.path(), 4 << 30).start();
     let question =
         |day, tokens| prompt(&model, &[Message::user(weather_log(&model, day, tokens)?)]);
     let peak_mib = || status_bytes("VmHWM:").map(|bytes| bytes / f64::from(1 << 20));
 
     let engine = start()?;
-    for day in 1..=12 {
-        ask(&engine, &[question(100 * day, 400)?], 4)?;
+    for day in 1..=4 {
+        ask(&engine, &[question(100 * day, 1600)?], 4)?;
+        ask(&engine, &[question(5000 + day, 20)?], 24)?;
     }
-    let (prompts_mib, long) = (peak_mib(), [question(1, 800)?]);
-    ask(&engine, &long, 4)?;
+    let (prompts_mib, long) = (peak_mib(), [question(400, 1600)?]);
     engine.shutdown();
     let engine = start()?;
-    ask(&engine, &[question(5000, 40)?], 24)?;
     let cached = ask(&engine, &long, 4)?[0].outcome.stats.cached_tokens;
-    ensure!(cached == long[0].ids.len(), "the snapshot was not restored");
+    // A snapshot that would save fewer than 512 tokens is not written.
+    ensure!(cached + 512 > long[0].ids.len(), "only {cached} tokens were restored");
     Ok(json!({ "stats": { "prompts_mib": prompts_mib, "restore_mib": peak_mib() } }))
 }
 
