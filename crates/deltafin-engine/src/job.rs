@@ -125,6 +125,11 @@ impl Job {
         self.positions.iter().copied().filter(move |at| ahead.contains(&at.len))
     }
 
+    /// Whether it may start from a snapshot of the job of this age.
+    pub(crate) fn follows(&self, age: (u64, usize)) -> bool {
+        self.leader == Some(age) || self.age.0 == age.0
+    }
+
     /// Ranks the positions after the first `start`. The prompt parts from an earlier one at `parting`,
     /// where a third may well part too.
     pub(crate) fn plan_snapshots(&mut self, start: usize, parting: usize) {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use deltafin_cache::{CacheOptions, ExpertCache, ExpertSource, VramCache};
-use deltafin_kernels::{Backend, Gpu, Isa};
+use deltafin_kernels::{Gpu, Isa};
 use deltafin_storage::{Encoding, OpenOptions, Weights};
 use deltafin_text::Tokenizer;
 
@@ -23,7 +23,7 @@ use crate::exec::snapshot;
 use crate::exec::spine::{Cuts, LOADERS, SpineMemory};
 use crate::memory::plan::{ExpertSizes, Requirements};
 use crate::memory::vram::Vram;
-use crate::{Device, Error, Family, Model, Plan, Result, Spine};
+use crate::{Device, Error, Family, Model, Plan, Result, Spine, device};
 
 const MAX_THREADS: usize = 1024;
 
@@ -224,8 +224,7 @@ impl<'a> Builder<'a> {
         let (experts, discrete) =
             open_experts(source, options, gpu.as_ref(), &plan, graph.shape().top_k)?;
         let budgets = Budgets::new(&plan, &spine, experts.clone(), discrete, gpu.as_ref());
-        let ops = gpu.map_or_else(|| Backend::cpu(Isa::best(), plan.threads), Backend::on);
-        let ops = ops.map_err(Error::Thread)?;
+        let ops = device::backend(gpu, plan.threads)?;
         Ok(Model(Arc::new(Inner {
             fingerprint: snapshot::fingerprint(&fingerprint, &plan, &ops),
             ops,

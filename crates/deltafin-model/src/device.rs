@@ -1,8 +1,13 @@
 //! Choosing where to compute.
 
-use deltafin_kernels::{Gpu, Target};
+use deltafin_kernels::{Backend, Gpu, Isa, Target};
 
 use crate::{Error, Result};
+
+/// What computes on `gpu`, or else on this many threads of the CPU.
+pub(crate) fn backend(gpu: Option<Gpu>, threads: usize) -> Result<Backend> {
+    gpu.map_or_else(|| Backend::cpu(Isa::best(), threads), Backend::on).map_err(Error::Thread)
+}
 
 /// Where a model computes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -80,7 +80,6 @@ pub mod internal {
     pub use crate::generate::request::{Chosen, Ending, RequestState};
     pub use crate::generate::speculator::Speculator;
     pub use crate::memory::budget::Lease;
-    pub use crate::memory::forecast::PlannedPass;
     pub use crate::memory::prompt::{Need, PassSize, Room};
     pub use crate::memory::vram::Vram;
 }

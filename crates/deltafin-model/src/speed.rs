@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use deltafin_kernels::{Backend, Isa, Matrix};
+use deltafin_kernels::Matrix;
 
-use crate::{Error, Plan, Result};
+use crate::{Plan, Result, device};
 
 /// Large enough to keep a GPU busy, and small enough to be quick on a CPU.
 const WIDTH: usize = 4096;
@@ -21,8 +21,7 @@ impl Plan {
         let on_gpu = gpu.as_ref().map(|gpu| gpu.copy(&[in_ram])).transpose()?;
         let matrix = on_gpu.as_ref().map_or(in_ram, |weights| weights.matrix(0));
         let rows = if gpu.is_some() { 8 * ROWS } else { ROWS };
-        let ops = gpu.map_or_else(|| Backend::cpu(Isa::best(), self.threads), Backend::on);
-        let ops = ops.map_err(Error::Thread)?;
+        let ops = device::backend(gpu, self.threads)?;
 
         let (x, began, mut least) =
             (ops.upload(vec![1.0; rows * WIDTH], WIDTH)?, Instant::now(), Duration::MAX);

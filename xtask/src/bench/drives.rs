@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::arm::{Arm, Request, alternate};
 use super::report::{Report, paired};
-use super::setup::Setup;
+use super::setup::{EXPERT_BYTES, Setup};
 
 /// The rates of four real drives, in GB/s. Paced drives keep their proportions.
 const RIG: [f64; 4] = [13.6, 7.1, 7.1, 5.7];
@@ -96,7 +96,6 @@ pub(super) fn prefetch(setup: &Setup) -> Result<Report> {
 /// A prompt whose reads take as long as its arithmetic, which is timed with all experts in memory.
 pub(super) fn overlap(setup: &Setup) -> Result<Report> {
     const RAM: u64 = 8 << 30;
-    const EXPERT_GB: f64 = 0.017_547_264;
     let request = Request::random(setup.slice()?, "int8", 512, 1);
     let probe = |flags: &[String]| {
         let mut probe = request.on(setup.program("probe"), "run");
@@ -107,7 +106,7 @@ pub(super) fn overlap(setup: &Setup) -> Result<Report> {
     let mut trial = [in_memory()];
     alternate(setup, &mut trial)?;
     let times = trial[0].stat("first_token_s")?;
-    let needed_gb = trial[0].stat("cache_hits")?[0] * EXPERT_GB;
+    let needed_gb = trial[0].stat("cache_hits")?[0] * EXPERT_BYTES / 1e9;
     let read_s = times.iter().sum::<f64>() / times.len() as f64;
 
     let flags = [format!("--drives={}", needed_gb / read_s), format!("--ram={RAM}")];

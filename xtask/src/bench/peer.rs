@@ -10,7 +10,7 @@ use super::report::{Report, paired};
 use super::setup::{self, Setup};
 
 /// Bytes of all the slice's experts.
-const SLICE_EXPERTS: f64 = 3.0 * 256.0 * 17_547_264.0;
+const SLICE_EXPERTS: f64 = 3.0 * 256.0 * super::setup::EXPERT_BYTES;
 
 struct Duel {
     title: &'static str,

@@ -11,6 +11,8 @@ use crate::shell::{self, root};
 
 const STARTER_SNAPSHOTS: &str = "hub/models--ibm-granite--granite-3.1-1b-a400m-instruct/snapshots";
 const DRAFTER_SNAPSHOTS: &str = "hub/models--HuggingFaceTB--SmolLM2-135M-Instruct/snapshots";
+/// One expert of the slice.
+pub(super) const EXPERT_BYTES: f64 = 17_547_264.0;
 const STORE: &str = "slice-store";
 const PEER_FILES: [&str; 2] = ["slice.gguf", "granite.gguf"];
 

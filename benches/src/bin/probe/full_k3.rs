@@ -2,11 +2,9 @@
 //! three quarters of the machine's.
 
 use anyhow::{Context, Result};
-use deltafin_model::internal::{PlannedPass, Vram};
+use deltafin_model::internal::Vram;
 use deltafin_model::{Device, Model, Plan};
-use deltafin_storage::projection::{
-    Compute, Drafts, PromptPass, Rig, Routes, project, project_prompt,
-};
+use deltafin_storage::projection::{Compute, Drafts, Rig, Routes, project, project_prompt};
 use deltafin_storage::{ExpertSpec, OpenOptions};
 use deltafin_tests::full_size;
 use serde_json::{Value, json};
@@ -111,16 +109,9 @@ fn plain(spec: &ExpertSpec, rig: impl Fn(u64) -> Result<Rig>) -> Result<Value> {
 }
 
 fn prompts(spec: &ExpertSpec, plan: &Plan, rig: &Rig) -> Result<Value> {
-    let pass = |PlannedPass { size, spine_streamed, expert_cache }| PromptPass {
-        tokens: size.tokens,
-        chunks: size.chunks,
-        streamed_spine: spine_streamed,
-        cache_bytes: expert_cache,
-    };
     let mut figures = json!({});
     for (tokens, name) in [(500, "500"), (20_000, "20,000"), (100_000, "100,000")] {
-        let passes: Vec<_> =
-            plan.passes(tokens).context("a prompt does not fit")?.into_iter().map(pass).collect();
+        let passes = plan.passes(tokens).context("a prompt does not fit")?;
         figures[format!("{name} tokens, minutes")] =
             (project_prompt(spec, TOP_K, rig, &passes)? / 60.0).into();
         if tokens > 500 {

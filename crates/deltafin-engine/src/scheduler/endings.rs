@@ -16,9 +16,7 @@ impl Scheduler {
         self.expire_parked();
         self.write_live(false);
         let others = || self.waiting.iter().chain(self.restoring.as_ref().map(|(job, _)| job));
-        self.cache.retain_secured(|leader| {
-            others().any(|job| job.leader == Some(leader) || job.age.0 == leader.0)
-        });
+        self.cache.retain_secured(|leader| others().any(|job| job.follows(leader)));
         let is_unwanted = |job: &Job| !job.output.is_wanted();
         while let Some(index) = self.waiting.iter().position(is_unwanted) {
             let job = self.waiting.remove(index);

@@ -114,7 +114,7 @@ impl Scheduler {
                 room.after(Need { working: count * each.working, ram: count * each.ram })
             };
             let is_free =
-                |left: &Room| least.is_some() && cost(*left) <= least && cost(*left).is_some();
+                |left: &Room| cost(*left).zip(least).is_some_and(|(cost, least)| cost <= least);
             (1..=limit)
                 .rev()
                 .find_map(|count| Some((after(count).filter(is_free)?, count)))

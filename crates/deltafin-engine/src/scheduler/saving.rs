@@ -47,15 +47,13 @@ impl Scheduler {
         for snapshot in &taken {
             self.cache.keep(text, snapshot);
         }
-        for other in &self.waiting {
+        for other in self.waiting.iter().filter(|other| other.follows(job.age)) {
             let (input, shared) = (other.state.input(), other.state.input().shared_len(text.input));
             let serves = |snapshot: &&Snapshot| {
                 snapshot.at.len <= shared
                     && (snapshot.at.len < input.ids().len() || snapshot.logits.is_some())
             };
-            if let Some(awaited) = taken.iter().rfind(serves)
-                && (other.leader == Some(job.age) || other.age.0 == job.age.0)
-            {
+            if let Some(awaited) = taken.iter().rfind(serves) {
                 self.cache.secure(text, awaited, job.age);
             }
         }

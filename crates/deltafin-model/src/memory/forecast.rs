@@ -1,23 +1,15 @@
 //! What a plan means for a prompt, worked out without running it.
 
-use super::plan::Plan;
-use super::prompt::{PassSize, Prefill, Room};
+use deltafin_storage::projection::PromptPass;
 
-/// One pass over a prompt that has the model to itself.
-#[derive(Clone, Copy, Debug)]
-pub struct PlannedPass {
-    /// Its tokens and chunks.
-    pub size: PassSize,
-    /// The bytes of the spine that it reads from the drives.
-    pub spine_streamed: u64,
-    /// The bytes of the cache in RAM meanwhile.
-    pub expert_cache: u64,
-}
+use super::plan::Plan;
+use super::prompt::{Prefill, Room};
 
 #[doc(hidden)]
 impl Plan {
-    /// The passes that a session or the engine takes over a prompt of `tokens`, if it fits.
-    pub fn passes(&self, tokens: usize) -> Option<Vec<PlannedPass>> {
+    /// The passes that a session or the engine takes over a prompt of `tokens` that has the model to
+    /// itself, if it fits.
+    pub fn passes(&self, tokens: usize) -> Option<Vec<PromptPass>> {
         let vram = self.vram.as_ref().map(|vram| &vram.division);
         let room =
             Room { working: vram.unwrap_or(&self.ram).most(), ram: vram.map(|_| self.ram.most()) };
@@ -31,12 +23,13 @@ impl Plan {
             let ahead =
                 self.cache_for_pass(size.tokens, self.ram.spare.saturating_sub(held)).max(kept);
             let lent = self.ram.lent_for(held + ahead);
-            passes.push(PlannedPass {
-                size,
-                spine_streamed: self.spine_streamed
+            passes.push(PromptPass {
+                tokens: size.tokens,
+                chunks: size.chunks,
+                streamed_spine: self.spine_streamed
                     + self.ram.displaced_by(held + ahead)
                     + vram.map_or(0, |vram| vram.displaced_by(need.working)),
-                expert_cache: (self.ram.spare + lent - held).min(self.expert_cache.max(ahead)),
+                cache_bytes: (self.ram.spare + lent - held).min(self.expert_cache.max(ahead)),
             });
             prefill.computed += size.tokens;
         }

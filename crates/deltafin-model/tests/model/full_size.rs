@@ -64,5 +64,5 @@ fn long_prompts_take_few_passes_on_the_machines_that_people_own() {
 
     let large = builder().plan_for_gpu(96 * GIB, card(79)).unwrap();
     let [pass] = large.passes(20_000).unwrap()[..] else { panic!("one pass was not enough") };
-    assert_eq!((pass.size.chunks, pass.spine_streamed), (1, 0));
+    assert_eq!((pass.chunks, pass.streamed_spine), (1, 0));
 }

@@ -43,7 +43,7 @@ fn the_tiny_transformers_give_the_golden_logits() {
 
 #[test]
 fn cuts_caches_neighbours_and_rejected_drafts_never_change_a_bit() {
-    let prompt: Vec<u32> = (0..45).map(|index| index * 37 % 500).collect();
+    let prompt = crate::long_passes::prompt(45);
     for (name, spine) in [("tiny-k3", Spine::Int8), ("tiny-granite-moe", Spine::Bf16)] {
         let expected = all_logits(&on(first(), name).spine(spine).open().unwrap(), &prompt);
         for (device, cache) in Device::tested().into_iter().flat_map(|d| [(d, 0), (d, 300_000)]) {
@@ -68,7 +68,7 @@ fn cuts_caches_neighbours_and_rejected_drafts_never_change_a_bit() {
 
 #[test]
 fn a_pass_long_enough_to_upload_prefetched_experts_early_gives_the_bits_of_short_ones() {
-    let prompt: Vec<u32> = (0..280).map(|index| index * 37 % 500).collect();
+    let prompt = crate::long_passes::prompt(280);
     let model = on(first(), "tiny-granite-moe").expert_cache(100_000).open().unwrap();
     let found = run(&model, Feed::ids(model.sequence(), &prompt)).1;
     let start = run(&model, Feed::ids(model.sequence(), &prompt[..140])).0;

@@ -27,7 +27,7 @@ fn the_plan_holds_to_the_last_byte_and_a_prompt_takes_one_pass() {
     let passes = |bytes| plan(bytes).unwrap().passes(tokens as usize).unwrap_or_default();
     let least_with = |chunks| {
         let mut sizes = (0..).map(|step| needed + step * (32 << 10));
-        sizes.find(|&bytes| matches!(passes(bytes)[..], [pass] if pass.size.chunks <= chunks))
+        sizes.find(|&bytes| matches!(passes(bytes)[..], [pass] if pass.chunks <= chunks))
     };
     let [chunked, whole] = [4, 1].map(|chunks| least_with(chunks).unwrap());
     assert!(chunked < whole);

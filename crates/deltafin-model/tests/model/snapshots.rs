@@ -7,7 +7,7 @@ use crate::{all_logits, assert_same_bits, fixture, run};
 /// A sequence that is restored at a length inside a pass, or at its end, goes on with the same bits.
 /// So do the feeds of a pass that is split between two layers.
 pub(crate) fn check_snapshots(device: Device) {
-    let ids: Vec<u32> = (0..70).map(|index| index * 37 % 500).collect();
+    let ids = crate::long_passes::prompt(70);
     for name in ["tiny-k3", "tiny-granite-moe"] {
         let model = Model::builder(fixture(name)).device(device).open().unwrap();
         let expected = all_logits(&model, &ids);

@@ -7,7 +7,6 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
-use deltafin_model::internal::PlannedPass;
 use deltafin_model::{Plan, Spine};
 use deltafin_storage::projection::{Compute, PromptPass, Rig, Routes, project, project_prompt};
 use deltafin_storage::{ExpertSpec, Weights};
@@ -66,11 +65,9 @@ pub(super) fn report(
             outln!("prompt:  {name} tokens do not fit")?;
             continue;
         };
-        let pass = |&PlannedPass { size, spine_streamed, expert_cache }| PromptPass {
-            tokens: size.tokens,
-            chunks: size.chunks,
-            streamed_spine: streamed(spine_streamed),
-            cache_bytes: expert_cache,
+        let pass = |&pass: &PromptPass| PromptPass {
+            streamed_spine: streamed(pass.streamed_spine),
+            ..pass
         };
         // With very little memory there are thousands of passes, of which the longest stand for all.
         let sample: Vec<_> = passes.iter().take(4).map(pass).collect();
