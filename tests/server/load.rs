@@ -95,7 +95,8 @@ fn a_full_queue_is_a_429_until_there_is_room() {
     let refused = served.client.post(CHAT, &streamed(&chat("Hi")));
     assert!(refused.header("retry-after").parse::<u32>().is_ok());
     assert_eq!(refused.error(429)["type"], "rate_limit_error");
-    assert_eq!(served.client.get("/health").json()["decoding"], 2);
+    // A token is sent a moment before the status that counts it.
+    eventually(|| served.client.get("/health").json()["decoding"] == 2);
     drop(second);
     eventually(|| served.client.post(CHAT, &chat("Hi")).status() == 200);
 }

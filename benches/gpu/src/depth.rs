@@ -35,6 +35,8 @@ pub(crate) struct Options {
     ram: u16,
     /// GiB of the GPU to leave free, as if it were a smaller one. The rest is filled.
     vram: Option<u16>,
+    /// GB/s to which uploads are held, as if the bus were slower.
+    bus: Option<f64>,
     /// Computes on the CPU, for comparison.
     cpu: bool,
     /// Times a token whose experts are all on the GPU.
@@ -47,7 +49,7 @@ pub(crate) struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let (vram, cpu, resident, prompts) = Default::default();
+        let (vram, bus, cpu, resident, prompts) = Default::default();
         let (dir, drives) = ("/dev/shm".into(), vec![13.6, 7.1, 7.1, 5.7]);
         Self {
             dir,
@@ -56,6 +58,7 @@ impl Default for Options {
             pool: 1,
             ram: 40,
             vram,
+            bus,
             cpu,
             resident,
             prompts,
@@ -73,6 +76,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
     let weights = synthetic::weights(dir.path(), pool)?;
     let _filling = options.vram.map(fill_vram).transpose()?;
+    #[cfg(feature = "cuda")]
+    options.bus.inspect(|gb_s| deltafin_kernels::pace_uploads(gb_s * 1e9));
     let start = Instant::now();
     let model = Model::builder(&dir)
         .weights(weights)
@@ -86,6 +91,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         "layers": options.layers,
         "pool": options.pool,
         "drives_gb_s": options.drives,
+        "bus_gb_s": options.bus,
         "plan": model.plan().to_string().lines().collect::<Vec<_>>(),
         "s": start.elapsed().as_secs_f64(),
     });
@@ -203,6 +209,7 @@ fn streaming(model: &Model, prompt: &[u32], tokens: usize, read_s: f64) -> Resul
         "share_waiting_for_drives": total(|s| s.time.expert_wait_s) / seconds,
         "share_with_first_drive_busy": total(|s| s.drives[0].busy_s) / seconds,
         "gpu_shortages": model.counters().gpu_shortages,
+        "cpu_beside_gpu_gb": model.counters().split_bytes as f64 / 1e9,
         "share_in_experts": total(|s| s.time.experts_s) / seconds,
     }))
 }

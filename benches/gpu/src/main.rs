@@ -1,10 +1,12 @@
 //! Benchmarks of a GPU, each printed as a line of JSON. `check.sh` runs them all.
 //!
-//! `gpu-bench matmuls` times kernels. `gpu-bench depth OPTIONS` times K3 at full size, with
-//! synthetic weights on emulated drives. Its [options](depth::Options) are a JSON object.
+//! `gpu-bench matmuls` times kernels, and `gpu-bench slice DIR` the K3 slice. `gpu-bench depth OPTIONS`
+//! times K3 at full size, with synthetic weights on emulated drives. Its
+//! [options](depth::Options) are a JSON object.
 
 mod depth;
 mod matmuls;
+mod slice;
 mod synthetic;
 
 use anyhow::{Result, bail};
@@ -14,8 +16,11 @@ fn main() -> Result<()> {
     let args: Vec<_> = std::env::args().skip(1).collect();
     match &args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["matmuls"] => matmuls::run(),
+        ["slice", dir] => slice::run(dir.as_ref()),
         ["depth", options] => depth::run(&serde_json::from_str(options)?),
-        _ => bail!(r#"give `matmuls`, or `depth` and options such as '{{"prompts": [512]}}'"#),
+        _ => bail!(
+            r#"give `matmuls`, `slice` and a folder, or `depth` and options such as '{{"prompts": [512]}}'"#
+        ),
     }
 }
 

@@ -46,7 +46,7 @@ pub(crate) fn run() -> Result<()> {
     ] {
         bench.matmul(format, rows, cols)?;
     }
-    [1, 9, 146].into_iter().try_for_each(|rows| bench.experts(rows))?;
+    [1, 9, 32, 357].into_iter().try_for_each(|rows| bench.experts(rows))?;
     [1, 1024].into_iter().try_for_each(|rows| bench.others(rows))
 }
 
@@ -101,7 +101,7 @@ impl Bench {
             Ok(start.elapsed().as_secs_f64() / calls as f64)
         };
         timed(2)?;
-        let calls = (0.02 / timed(2)?).ceil() as usize + 2;
+        let calls = (0.01 / timed(2)?).ceil() as usize + 2;
         let times = (0..7).map(|_| Ok(timed(calls)? * 1e6)).collect::<Result<_>>()?;
         let mut line = json!({ "name": name, "us": spread(times) });
         let median = line["us"]["median"].as_f64().unwrap_or(f64::NAN);
@@ -116,7 +116,7 @@ impl Bench {
 
     fn matmul(&mut self, format: &str, rows: usize, cols: usize) -> Result<()> {
         let (copies, bytes) = self.copies(format, rows, cols, 2)?;
-        for count in if rows == WIDE { &[1, 4, 12, 1024][..] } else { &[1] } {
+        for count in if rows == WIDE { &[1, 8, 16, 64, 1024][..] } else { &[1] } {
             let x = self.tensor(*count, cols)?;
             let name = format!("{format} {rows}x{cols}, {count} rows");
             self.time(name, (bytes, 2 * count * rows * cols), |call| {
@@ -166,7 +166,7 @@ impl Bench {
         self.time(name("KDA"), (0, 0), |_| self.ops.kda(&input, &weights, &mut state))?;
 
         let (mut cache, q) = (KvCache::latent(512, 64), self.tensor(rows, 96 * 576)?);
-        for more in [1024, 7168] {
+        for more in [1024, 18_976] {
             let (latents, extras) = (self.tensor(more, 512)?, self.tensor(more, 64)?);
             cache.append(&self.ops, &latents, &extras)?;
             let flops = 2 * rows * 96 * (cache.positions() - rows / 2) * (576 + 512);

@@ -94,10 +94,8 @@ impl<T: Clone> VramCache<T> {
 
     /// Keeps an expert that has been uploaded anyway, if it beats one that is here.
     pub fn offer(&self, layer: usize, expert: usize, weights: &T) {
-        let (mut state, index, layers) =
-            (self.state.lock(), layer - self.layers.start, self.layers.len());
-        let share = state.room() / layers + usize::from(index < state.room() % layers);
-        if state.layers[index].held.len() >= share {
+        let (mut state, index) = (self.state.lock(), layer - self.layers.start);
+        if state.layers[index].held.len() >= state.share(index) {
             let Some(weakest) = state.weakest(index) else { return };
             if state.score(index, weakest) >= state.score(index, expert) {
                 return;
@@ -107,6 +105,12 @@ impl<T: Clone> VramCache<T> {
             state.evict_from_fullest();
         }
         state.layers[index].held.insert(expert, weights.clone());
+    }
+
+    /// How many more of the layer's experts it would keep without dropping another of them.
+    pub fn room_in(&self, layer: usize) -> usize {
+        let (state, index) = (self.state.lock(), layer - self.layers.start);
+        state.share(index).saturating_sub(state.layers[index].held.len())
     }
 
     /// Whether the layer's latest request had to go beyond this tier.
@@ -129,6 +133,10 @@ impl<T: Clone> VramCache<T> {
 impl<T> State<T> {
     fn room(&self) -> usize {
         self.slots.saturating_sub(self.lent).min(self.most)
+    }
+
+    fn share(&self, layer: usize) -> usize {
+        self.room() / self.layers.len() + usize::from(layer < self.room() % self.layers.len())
     }
 
     fn trim(&mut self) {

@@ -1,4 +1,4 @@
-//! Softmax attention over a [`KvCache`], in memory that does not grow with the context.
+//! Softmax attention over a [`KvCache`].
 
 use std::ops::Range;
 
@@ -14,6 +14,10 @@ use crate::simd::{Kernel, Simd, Vector};
 
 /// The most queries that share one reading of the cache.
 const MAX_QUERIES: usize = 48;
+
+/// Each span of this many positions, counted from the first, has a softmax of its own, and the spans
+/// are then merged in order. That lets all threads share one row's long context.
+pub(crate) const SPAN: usize = 8 * PAGE;
 
 impl Backend {
     /// `Σₜ softmax(scale · q·keyₜ) · valueₜ` for each head of each row of `q`. The rows are the last
@@ -36,57 +40,163 @@ impl Backend {
         ensure!(cache.entries.is_none());
         let heads = width / cache.key_width;
         op::apply("attention", q, heads * cache.value_width, |q, out| {
-            let (queries, out) = (rows * heads / cache.groups, Scattered::new(out));
-            let even = (rows * heads).div_ceil(self.pool.threads());
+            let (queries, threads) = (rows * heads / cache.groups, self.pool.threads());
+            let spans = cache.positions().div_ceil(SPAN);
+            // Few queries share out the spans, and as many of them as can read each span together.
+            let is_split = spans > 1 && cache.groups * queries.div_ceil(MAX_QUERIES) < 2 * threads;
+            let even = (rows * heads * if is_split { spans } else { 1 }).div_ceil(threads);
             let share = even.next_multiple_of(4).min(MAX_QUERIES);
-            let pieces = queries.div_ceil(share);
-            self.pool.run(cache.groups * pieces, &|task| {
-                // Late rows see the most, so they go first.
-                let (group, start) =
-                    (task % cache.groups, (pieces - 1 - task / cache.groups) * share);
-                let queries = start..queries.min(start + share);
-                self.isa.run(Attend { q, cache, scale, causal, group, queries, out });
-            });
+            // Late rows see the most, so they go first.
+            let starts = (0..queries).step_by(share).rev();
+            let pieces =
+                starts.flat_map(|start| (0..cache.groups).map(move |group| (start, group)));
+            let piece = |(start, group)| Piece {
+                q,
+                cache,
+                scale,
+                causal,
+                group,
+                queries: start..queries.min(start + share),
+            };
+            let (pieces, out) = (pieces.map(piece).collect::<Vec<_>>(), Scattered::new(out));
+            if is_split {
+                self.attend_by_span(&pieces, spans, out);
+            } else {
+                self.pool.each(pieces.iter(), |piece| {
+                    let mut sums = self.isa.run(Attend { piece, span: 0 });
+                    for span in 1..piece.visible(piece.queries.end - 1).div_ceil(SPAN) {
+                        let next = self.isa.run(Attend { piece, span });
+                        self.isa.vectorise(
+                            #[inline(always)]
+                            || sums.merge(&next),
+                        );
+                    }
+                    piece.write(&sums, out);
+                });
+            }
             Ok(())
         })
+    }
+
+    /// The spans go in rounds, so that memory does not grow with the context.
+    fn attend_by_span(&self, pieces: &[Piece<'_>], spans: usize, out: Scattered<'_>) {
+        let round = (4 * self.pool.threads()).div_ceil(pieces.len());
+        let mut merged: Vec<Option<Sums>> = pieces.iter().map(|_| None).collect();
+        for first in (0..spans).step_by(round) {
+            let count = round.min(spans - first);
+            let mut parts: Vec<_> = (0..pieces.len() * count).map(|_| None).collect();
+            self.pool.each(parts.iter_mut().enumerate(), |(index, part)| {
+                let (piece, span) = (&pieces[index / count], first + index % count);
+                *part = Some(self.isa.run(Attend { piece, span }));
+            });
+            self.pool.each(merged.iter_mut().zip(parts.chunks_mut(count)), |(merged, parts)| {
+                for next in parts.iter_mut().filter_map(Option::take) {
+                    match merged {
+                        Some(sums) => self.isa.vectorise(
+                            #[inline(always)]
+                            || sums.merge(&next),
+                        ),
+                        None => *merged = Some(next),
+                    }
+                }
+            });
+        }
+        pieces.iter().zip(merged.iter().flatten()).for_each(|(piece, sums)| piece.write(sums, out));
     }
 }
 
 /// Some of one group's queries, which are numbered row by row and then by head.
-struct Attend<'a> {
+struct Piece<'a> {
     q: Rows<'a>,
     cache: &'a KvCache,
     scale: f32,
     causal: bool,
     group: usize,
     queries: Range<usize>,
-    out: Scattered<'a>,
+}
+
+/// For each query of a piece, the softmax and the weighted values of some positions.
+struct Sums {
+    softmax: Vec<Softmax>,
+    values: Aligned,
+    width: usize,
+}
+
+impl Piece<'_> {
+    /// The heads of a group.
+    fn sharing(&self) -> usize {
+        self.q.width / self.cache.key_width / self.cache.groups
+    }
+
+    /// A query's number among those of all groups.
+    fn flat(&self, query: usize) -> usize {
+        let sharing = self.sharing();
+        (query / sharing * self.cache.groups + self.group) * sharing + query % sharing
+    }
+
+    fn visible(&self, query: usize) -> usize {
+        let hidden = if self.causal { self.q.count - 1 - query / self.sharing() } else { 0 };
+        self.cache.positions() - hidden
+    }
+
+    fn write(&self, sums: &Sums, out: Scattered<'_>) {
+        let each = sums.values.chunks(sums.width).zip(&sums.softmax);
+        for (query, (values, softmax)) in self.queries.clone().zip(each) {
+            // SAFETY: only this piece has this query.
+            let out = unsafe { out.part(self.flat(query) * sums.width, sums.width) };
+            for (out, sum) in out.iter_mut().zip(values) {
+                // Hidden positions add zeros, which can only change the sign of a zero. Undo that.
+                *out = sum / softmax.total + 0.0;
+            }
+        }
+    }
+}
+
+impl Sums {
+    /// Takes in the next span. One that a query cannot see changes nothing.
+    #[inline(always)]
+    fn merge(&mut self, next: &Self) {
+        let values = self.values.chunks_mut(self.width).zip(next.values.chunks(self.width));
+        for ((ours, theirs), (sums, more)) in self.softmax.iter_mut().zip(&next.softmax).zip(values)
+        {
+            let top = if theirs.top > ours.top { theirs.top } else { ours.top };
+            let (fade, gain) = (math::exp(ours.top - top), math::exp(theirs.top - top));
+            *ours = Softmax { top, total: theirs.total.mul_add(gain, ours.total * fade) };
+            for (sum, more) in sums.iter_mut().zip(more) {
+                *sum = more.mul_add(gain, *sum * fade);
+            }
+        }
+    }
+}
+
+/// One piece over one span.
+struct Attend<'a> {
+    piece: &'a Piece<'a>,
+    span: usize,
 }
 
 impl Kernel for Attend<'_> {
-    type Output = ();
+    type Output = Sums;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(self) {
-        let Self { q, cache, scale, causal, group, queries, out } = self;
-        let (count, heads) = (queries.len(), q.width / cache.key_width);
-        let (sharing, width) = (heads / cache.groups, cache.value_width);
-        let flat = |query: usize| query / sharing * heads + group * sharing + query % sharing;
-        let hidden = |query: usize| if causal { q.count - 1 - query / sharing } else { 0 };
-        let visible = |query: usize| cache.positions() - hidden(query);
-
+    unsafe fn run<S: Simd>(self) -> Sums {
+        let (piece @ &Piece { q, cache, scale, group, ref queries, .. }, span) =
+            (self.piece, self.span);
+        let (count, width) = (queries.len(), cache.value_width);
         let padded = cache.key_width.next_multiple_of(LANES);
         let mut gathered = Aligned::zeros(count * padded);
         for (query, to) in queries.clone().zip(gathered.chunks_mut(padded)) {
-            let from = &q.values[flat(query) * cache.key_width..][..cache.key_width];
+            let from = &q.values[piece.flat(query) * cache.key_width..][..cache.key_width];
             to[..cache.key_width].copy_from_slice(from);
         }
 
-        let (mut sums, mut scores) = (Aligned::zeros(count * width), Aligned::zeros(count * PAGE));
-        let sums = &mut sums[..count * width];
-        let mut running = vec![Softmax { top: f32::NEG_INFINITY, total: 0.0 }; count];
-        let end = visible(queries.end - 1);
-        for (start, page) in (0..end).step_by(PAGE).zip(&cache.pages) {
+        let (mut values, mut scores) =
+            (Aligned::zeros(count * width), Aligned::zeros(count * PAGE));
+        let sums = &mut values[..count * width];
+        let mut running = vec![Softmax { top: f32::MIN, total: 0.0 }; count];
+        let end = piece.visible(queries.end - 1).min((span + 1) * SPAN);
+        for start in (span * SPAN..end).step_by(PAGE) {
+            let page = &cache.pages[start / PAGE];
             let entries = Rows::new(
                 &page[group * PAGE * cache.stride..][..PAGE * cache.stride],
                 cache.stride,
@@ -95,7 +205,7 @@ impl Kernel for Attend<'_> {
             // SAFETY: the caller has checked `S`. Keys are padded like the queries.
             unsafe { score::<S>(gathered, entries, used, &mut scores) };
             for (index, scores) in scores.as_chunks_mut().0.iter_mut().enumerate() {
-                let seen = visible(queries.start + index).saturating_sub(start);
+                let seen = piece.visible(queries.start + index).saturating_sub(start);
                 let fade = running[index].take_in(scores, scale, seen);
                 for sum in &mut sums[index * width..][..width] {
                     *sum *= fade;
@@ -106,15 +216,7 @@ impl Kernel for Attend<'_> {
             // SAFETY: the caller has checked `S`.
             unsafe { outer::add::<S>(sums, width, Rows::new(&scores, PAGE), terms) };
         }
-
-        for ((query, sums), softmax) in queries.zip(sums.chunks(width)).zip(running) {
-            // SAFETY: only this task has this query.
-            let out = unsafe { out.part(flat(query) * width, width) };
-            for (out, sum) in out.iter_mut().zip(sums) {
-                // Hidden positions add zeros, which can only change the sign of a zero. Undo that.
-                *out = sum / softmax.total + 0.0;
-            }
-        }
+        Sums { softmax: running, values, width }
     }
 }
 

@@ -1,13 +1,14 @@
 //! Deltafin's tensor operations.
 //!
-//! Every output element has one fixed summation order. It does not depend on the other rows, the
-//! thread count or the instruction set, so AVX2, AVX-512, NEON and plain Rust give the same bits.
-//! candle's own reductions do not keep that promise, which is why each one is replaced here.
+//! An output does not depend on the other rows, the thread count or the instruction set, so x86, Arm
+//! and plain Rust give the same bits. candle's own reductions do not keep that promise, which is why
+//! each one is replaced here.
 //!
-//! A dot product keeps 16 running sums (*lanes*), feeds them with fused multiply-adds in ascending
-//! column order, and folds them in halves. Transcendental functions are our own polynomials.
+//! Products with row-int8 and MXFP4 weights are exact integer sums. Any other dot product keeps 16
+//! running sums (*lanes*), feeds them with fused multiply-adds in ascending column order, and folds
+//! them in halves. Transcendental functions are our own polynomials.
 //!
-//! A [`Gpu`] keeps the same promise with an order of its own, from one source for CUDA and Metal.
+//! A [`Gpu`] keeps the same promise, with an order of its own for sums of floats.
 //!
 //! [`Backend`] carries the operations. This crate is an internal part of `deltafin-model`.
 
@@ -31,10 +32,15 @@ mod routing;
 mod rowwise;
 mod saved;
 mod simd;
+mod split;
 mod vector;
 
 pub use backend::Backend;
-pub use gpu::{DeviceWeights, Fence, Gpu, Reclaim, RegisteredMemory, Target, VramSlot, VramSlots};
+#[cfg(all(feature = "cuda", feature = "emulation"))]
+pub use gpu::pace_uploads;
+pub use gpu::{
+    Arithmetic, DeviceWeights, Fence, Gpu, Reclaim, RegisteredMemory, Target, VramSlot, VramSlots,
+};
 pub use kda::{KdaInput, KdaState, KdaWeights};
 pub use kv_cache::KvCache;
 pub use math::Activation;
@@ -43,4 +49,5 @@ pub use mixture::{Mixture, Mlp};
 pub use routing::{Routes, Routing, Scoring};
 pub use saved::Saved;
 pub use simd::Isa;
+pub use split::Split;
 pub use vector::Vector;

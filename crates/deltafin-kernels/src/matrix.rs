@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::Result;
+use candle_core::{Result, bail};
 
 use crate::gpu::Place;
 use crate::op::ensure;
@@ -27,7 +27,18 @@ pub(crate) enum Encoding<'a> {
     Mxfp4(&'a [u8]),
 }
 
+/// An [`Encoding`] without its scales.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    Bf16,
+    Int8,
+    Mxfp4,
+}
+
 impl<'a> Matrix<'a> {
+    /// A row-int8 or MXFP4 matrix has fewer columns than this, so that a GPU's 32-bit sums hold.
+    pub const MOST_COLUMNS: usize = 1 << 17;
+
     /// Little-endian BF16 values.
     pub fn bf16(bytes: &'a [u8], cols: usize) -> Result<Self> {
         Self::new(bytes, cols, cols * 2, Encoding::Bf16)
@@ -47,12 +58,26 @@ impl<'a> Matrix<'a> {
 
     fn new(bytes: &'a [u8], cols: usize, row_bytes: usize, encoding: Encoding<'a>) -> Result<Self> {
         ensure!(!bytes.is_empty() && bytes.len().is_multiple_of(row_bytes));
+        if cols >= Self::MOST_COLUMNS && !matches!(encoding, Encoding::Bf16) {
+            bail!(
+                "a quantised matrix has fewer than {} columns, not {cols}; use BF16",
+                Self::MOST_COLUMNS
+            );
+        }
         Ok(Self { rows: bytes.len() / row_bytes, cols, bytes, encoding, place: None })
     }
 
     /// How many outputs it has.
     pub fn rows(&self) -> usize {
         self.rows
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        match self.encoding {
+            Encoding::Bf16 => Format::Bf16,
+            Encoding::Int8(_) => Format::Int8,
+            Encoding::Mxfp4(_) => Format::Mxfp4,
+        }
     }
 
     pub(crate) fn row_bytes(&self) -> usize {

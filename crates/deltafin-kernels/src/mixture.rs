@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use candle_core::{Result, Tensor, bail};
 
-use crate::Backend;
 use crate::gpu::Pairs;
 use crate::math::Activation;
-use crate::matmul::{Matmul, Order, Packed};
+use crate::matmul::Matmul;
 use crate::matrix::Matrix;
 use crate::op::{self, Rows, ensure};
 use crate::routing::Routes;
+use crate::split::Work;
+use crate::{Backend, Fence, Gpu};
 
 /// The most (row, expert) pairs that are computed at once. This bounds the scratch memory.
 const BATCH: usize = 256;
@@ -37,7 +38,11 @@ impl Backend {
     /// Applies one MLP to every row.
     pub fn mlp(&self, x: &Tensor, mlp: Mlp<'_>, activation: Activation) -> Result<Tensor> {
         if let Some(gpu) = &self.gpu {
-            return gpu.mlp(x, mlp, activation);
+            if [mlp.gate, mlp.up, mlp.down].iter().all(|matrix| self.split_for(matrix).is_none()) {
+                return gpu.mlp(x, mlp, activation);
+            }
+            let branches = self.join(&self.linears(x, [mlp.gate, mlp.up])?)?;
+            return self.linear(&gpu.join(&branches, activation)?, mlp.down);
         }
         op::apply("mlp", x, mlp.down.rows, |x, out| {
             self.mlps(&mut [Job { mlp, rows: x.values.chunks(x.width).collect(), out }], activation)
@@ -48,12 +53,11 @@ impl Backend {
     fn mlps(&self, jobs: &mut [Job<'_>], activation: Activation) -> Result<()> {
         let inner = jobs[0].mlp.gate.rows;
         ensure!(jobs.iter().all(|job| job.mlp.gate.rows == inner && job.mlp.up.rows == inner));
-        let pack =
-            |rows: &[&[f32]], matrix| Packed::new(self.isa, &self.pool, rows, Order::of(matrix));
 
         let total: usize = jobs.iter().map(|job| job.rows.len()).sum();
         let (mut gates, mut ups) = (vec![0.0; total * inner], vec![0.0; total * inner]);
-        let inputs: Vec<_> = jobs.iter().map(|job| pack(&job.rows, &job.mlp.gate)).collect();
+        let sets: Vec<_> = jobs.iter().map(|job| &job.rows[..]).collect();
+        let inputs = self.pack(&sets, &jobs[0].mlp.gate);
         let (mut matmuls, mut rest) = (Vec::new(), [&mut gates[..], &mut ups[..]]);
         for (job, x) in jobs.iter().zip(&inputs) {
             for (matrix, rest) in [job.mlp.gate, job.mlp.up].into_iter().zip(&mut rest) {
@@ -74,10 +78,10 @@ impl Backend {
         );
         drop(ups);
 
-        let mut joined = gates.chunks(inner);
-        let mut next = |count| joined.by_ref().take(count).collect::<Vec<_>>();
-        let inputs: Vec<_> =
-            jobs.iter().map(|job| pack(&next(job.rows.len()), &job.mlp.down)).collect();
+        let joined: Vec<_> = gates.chunks(inner).collect();
+        let mut rest = &joined[..];
+        let sets: Vec<_> = jobs.iter().flat_map(|job| rest.split_off(..job.rows.len())).collect();
+        let inputs = self.pack(&sets, &jobs[0].mlp.down);
         let matmuls =
             jobs.iter_mut().zip(&inputs).map(|(job, x)| Matmul::new(job.mlp.down, x, job.out));
         self.multiply(&matmuls.collect::<Vec<_>>())
@@ -97,7 +101,15 @@ pub struct Mixture<'a> {
     added: usize,
     sums: Vec<f32>,
     /// In the place of all that on a GPU.
-    pairs: Option<Pairs>,
+    on_gpu: Option<OnGpu<'a>>,
+}
+
+struct OnGpu<'a> {
+    gpu: &'a Gpu,
+    pairs: Pairs,
+    /// If the CPU may need x: where the GPU has finished it. It is fetched when first needed.
+    has_x: Option<Fence>,
+    x_in_ram: Vec<f32>,
 }
 
 /// At most [`BATCH`] of the rows that chose one expert, with their weights.
@@ -116,9 +128,11 @@ impl<'a> Mixture<'a> {
     ) -> Result<Self> {
         ensure!(routes.ids.len() == x.dim(0)? * routes.top_k);
         if let Some(gpu) = &backend.gpu {
-            let (pairs, (shares, waiting, added, sums)) =
-                (Some(gpu.pairs(&x, routes)?), Default::default());
-            return Ok(Self { backend, activation, x, shares, waiting, added, sums, pairs });
+            let has_x = backend.split().map(|_| gpu.fence()).transpose()?;
+            let on_gpu =
+                Some(OnGpu { gpu, pairs: gpu.pairs(&x, routes)?, has_x, x_in_ram: Vec::new() });
+            let (shares, waiting, added, sums) = Default::default();
+            return Ok(Self { backend, activation, x, shares, waiting, added, sums, on_gpu });
         }
         let mut by_expert = BTreeMap::<u32, Vec<_>>::new();
         for (entry, (&id, &weight)) in routes.ids.iter().zip(&routes.weights).enumerate() {
@@ -137,15 +151,15 @@ impl<'a> Mixture<'a> {
             waiting: BTreeMap::new(),
             added: 0,
             sums,
-            pairs: None,
+            on_gpu: None,
         })
     }
 
     /// Computes these experts for the rows that chose them. Their weights are not needed afterwards,
     /// except that a GPU must [let go](crate::DeviceWeights::wait) of those that it reads in place.
     pub fn add(&mut self, experts: &[(u32, Mlp<'_>)]) -> Result<()> {
-        if let Some((gpu, pairs)) = self.backend.gpu.as_ref().zip(self.pairs.as_mut()) {
-            return gpu.add_experts(pairs, &self.x, experts, self.activation);
+        if let Some(on_gpu) = &mut self.on_gpu {
+            return on_gpu.add(self.backend, &self.x, experts, self.activation);
         }
         let (mut batch, mut rows) = (Vec::new(), 0);
         for &(id, mlp) in experts {
@@ -195,12 +209,62 @@ impl<'a> Mixture<'a> {
 
     /// The sums, once every chosen expert has been added.
     pub fn finish(self) -> Result<Tensor> {
-        if let Some((gpu, pairs)) = self.backend.gpu.as_ref().zip(self.pairs) {
+        if let Some(OnGpu { gpu, pairs, .. }) = self.on_gpu {
             return gpu.sum_experts(pairs);
         }
         if let Some(share) = self.shares.get(self.added) {
             bail!("expert {} was chosen and never added", share.expert);
         }
         Tensor::from_vec(self.sums, self.x.shape(), self.backend.device())
+    }
+}
+
+impl OnGpu<'_> {
+    /// Each expert is computed where it lies.
+    fn add(
+        &mut self,
+        backend: &Backend,
+        x: &Tensor,
+        experts: &[(u32, Mlp<'_>)],
+        activation: Activation,
+    ) -> Result<()> {
+        let (ours, theirs): (Vec<_>, Vec<_>) =
+            experts.iter().copied().partition(|(_, mlp)| backend.split_for(&mlp.gate).is_some());
+        self.gpu.add_experts(&mut self.pairs, x, &theirs, activation)?;
+        let Some(split) = backend.split() else { return Ok(()) };
+        let (rows, width) = x.dims2()?;
+        let mut left = Vec::new();
+        for (id, mlp) in ours {
+            ensure!(mlp.down.rows == width);
+            left.extend(Some((mlp, self.pairs.claim(id)?)).filter(|(_, pairs)| !pairs.is_empty()));
+        }
+        let mut left = left.into_iter().peekable();
+        while let Some(first) = left.next() {
+            if let Some(has_x) = self.has_x.take() {
+                self.x_in_ram = self.gpu.fetch(x, &has_x)?;
+            }
+            let (mut total, mut batch) = (first.1.len(), vec![first]);
+            while let Some(next) = left.next_if(|(_, pairs)| total + pairs.len() <= BATCH) {
+                total += next.1.len();
+                batch.push(next);
+            }
+            let matrices: Vec<_> =
+                batch.iter().flat_map(|(mlp, _)| [mlp.gate, mlp.up, mlp.down]).collect();
+            split.timed((Work::Experts, rows), &matrices, || {
+                let (mut outs, x) = (vec![0.0; total * width], Rows::new(&self.x_in_ram, width));
+                let mut rest = &mut outs[..];
+                let jobs = batch.iter().flat_map(|(mlp, pairs)| {
+                    let rows = pairs.clone().map(|pair| x.row(self.pairs.row(pair))).collect();
+                    Some(Job { mlp: *mlp, rows, out: rest.split_off_mut(..pairs.len() * width)? })
+                });
+                backend.mlps(&mut jobs.collect::<Vec<_>>(), activation)?;
+                self.gpu.set_outputs(
+                    &mut self.pairs,
+                    batch.into_iter().map(|(_, pairs)| pairs),
+                    &outs,
+                )
+            })?;
+        }
+        Ok(())
     }
 }

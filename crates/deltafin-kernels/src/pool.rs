@@ -30,6 +30,8 @@ struct Board {
     job: Mutex<Option<Arc<Job>>>,
     posted: AtomicUsize,
     closed: AtomicBool,
+    /// How many of the first workers take part. The others sleep.
+    awake: AtomicUsize,
 }
 
 struct Job {
@@ -52,13 +54,22 @@ impl Pool {
         for index in 1..threads {
             let board = Arc::clone(&pool.board);
             let builder = thread::Builder::new().name(format!("compute-{index}"));
-            pool.workers.push(builder.spawn(move || board.serve())?);
+            pool.workers.push(builder.spawn(move || board.serve(index))?);
         }
+        pool.limit(threads);
         Ok(pool)
     }
 
+    /// Has no more than `threads` take part from now on, the caller's included.
+    pub(crate) fn limit(&self, threads: usize) {
+        self.board
+            .awake
+            .store(self.workers.len().min(threads.saturating_sub(1)), Ordering::Relaxed);
+    }
+
+    /// Those that take part.
     pub(crate) fn threads(&self) -> usize {
-        self.workers.len() + 1
+        self.board.awake.load(Ordering::Relaxed) + 1
     }
 
     /// Calls `task` once for each index below `count`, and returns when all calls have.
@@ -72,7 +83,10 @@ impl Pool {
         let job = Arc::new(Job { task, count, next, done, panicked });
         *self.board.job.lock() = Some(Arc::clone(&job));
         self.board.posted.fetch_add(1, Ordering::Release);
-        self.workers.iter().take(count - 1).for_each(|worker| worker.thread().unpark());
+        self.workers
+            .iter()
+            .take(count.min(self.threads()) - 1)
+            .for_each(|worker| worker.thread().unpark());
 
         job.work();
         while !spin_until(|| job.done.load(Ordering::Acquire) == count) {
@@ -115,16 +129,19 @@ impl Drop for Pool {
 }
 
 impl Board {
-    fn serve(&self) {
+    /// Workers are numbered from 1.
+    fn serve(&self, number: usize) {
         let mut seen = 0;
         while !self.closed.load(Ordering::Acquire) {
-            if !spin_until(|| self.posted.load(Ordering::Acquire) != seen) {
+            if number > self.awake.load(Ordering::Relaxed)
+                || !spin_until(|| self.posted.load(Ordering::Acquire) != seen)
+            {
                 thread::park();
                 continue;
             }
             seen = self.posted.load(Ordering::Acquire);
             let job = self.job.lock().clone();
-            job.inspect(|job| job.work());
+            job.filter(|_| number <= self.awake.load(Ordering::Relaxed)).inspect(|job| job.work());
         }
     }
 }
@@ -178,6 +195,17 @@ mod tests {
                 });
             }
         });
+    }
+
+    #[test]
+    fn a_limit_leaves_workers_out_until_it_is_lifted() {
+        let pool = Pool::new(4).unwrap();
+        pool.limit(1);
+        let caller = thread::current().id();
+        pool.run(50, &|_| assert_eq!(thread::current().id(), caller));
+        pool.limit(usize::MAX);
+        let all = std::sync::Barrier::new(4);
+        pool.run(4, &|_| _ = all.wait());
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use deltafin_cache::{CacheOptions, ExpertCache, ExpertSource, VramCache};
-use deltafin_kernels::{Gpu, Isa};
+use deltafin_kernels::{Gpu, Isa, Split};
 use deltafin_storage::{Encoding, OpenOptions, Weights};
 use deltafin_text::Tokenizer;
 
@@ -54,6 +54,7 @@ pub struct Builder<'a> {
     expert_cache: u64,
     context: usize,
     set_aside: u64,
+    upload_share: Option<f64>,
     storage: OpenOptions,
     tune_cache: Box<dyn FnOnce(CacheOptions) -> CacheOptions + 'a>,
     on_plan: Box<dyn FnOnce(&Plan) + 'a>,
@@ -101,6 +102,7 @@ impl<'a> Builder<'a> {
             expert_cache: u64::MAX,
             context: 0,
             set_aside: 0,
+            upload_share: None,
             storage: OpenOptions::default(),
             tune_cache: Box::new(|options| options),
             on_plan: Box::new(|_| ()),
@@ -113,7 +115,8 @@ impl<'a> Builder<'a> {
         Self { device, ..self }
     }
 
-    /// Threads that compute, from 1 to 1,024. The default is one for each processor.
+    /// Threads that compute, from 1 to 1,024. The default is one for each processor, of which up to a
+    /// quarter make room for the readers while tokens are generated from the drives.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
@@ -177,6 +180,12 @@ impl<'a> Builder<'a> {
         Self { tune_cache: Box::new(tune), ..self }
     }
 
+    /// For tests: of the weights in RAM, a GPU is sent this share, whatever the rates are.
+    #[doc(hidden)]
+    pub fn upload_share(self, share: f64) -> Self {
+        Self { upload_share: Some(share), ..self }
+    }
+
     /// Is told the plan before anything large is loaded.
     pub fn on_plan(self, report: impl FnOnce(&Plan) + 'a) -> Self {
         Self { on_plan: Box::new(report), ..self }
@@ -216,6 +225,15 @@ impl<'a> Builder<'a> {
             );
         }
 
+        // Before the spine fills the GPU, since this times an upload.
+        let split = |gpu| match self.upload_share {
+            Some(share) => Ok(Split::fixed(share)),
+            // Only K3's experts are MXFP4.
+            None if family == Family::KimiK3 => Split::measure(gpu, plan.expert_bytes_of_a_row()),
+            None => Split::measure(gpu, 0),
+        };
+        let split = gpu.as_ref().filter(|_| plan.vram.is_some()).map(split).transpose()?;
+        let ops = device::backend(gpu.clone(), plan.threads, split)?;
         let cuts = (&plan.order[..], Cuts::planned(&plan));
         let spine =
             Arc::new(SpineMemory::load(catalog, encoding, cuts, gpu.clone(), self.on_progress)?);
@@ -224,10 +242,11 @@ impl<'a> Builder<'a> {
         let (experts, discrete) =
             open_experts(source, options, gpu.as_ref(), &plan, graph.shape().top_k)?;
         let budgets = Budgets::new(&plan, &spine, experts.clone(), discrete, gpu.as_ref());
-        let ops = device::backend(gpu, plan.threads)?;
         Ok(Model(Arc::new(Inner {
             fingerprint: snapshot::fingerprint(&fingerprint, &plan, &ops),
             ops,
+            // Checking four fast drives takes about four processors.
+            spared_threads: if self.threads.is_none() { plan.threads / 8 * 2 } else { 0 },
             budgets,
             experts,
             family,

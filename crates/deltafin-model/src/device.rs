@@ -1,12 +1,17 @@
 //! Choosing where to compute.
 
-use deltafin_kernels::{Backend, Gpu, Isa, Target};
+use deltafin_kernels::{Backend, Gpu, Isa, Split, Target};
 
 use crate::{Error, Result};
 
-/// What computes on `gpu`, or else on this many threads of the CPU.
-pub(crate) fn backend(gpu: Option<Gpu>, threads: usize) -> Result<Backend> {
-    gpu.map_or_else(|| Backend::cpu(Isa::best(), threads), Backend::on).map_err(Error::Thread)
+/// What computes on `gpu`, or else on this many threads of the CPU. With a `split`, both do.
+pub(crate) fn backend(gpu: Option<Gpu>, threads: usize, split: Option<Split>) -> Result<Backend> {
+    let backend = match (gpu, split) {
+        (None, _) => Backend::cpu(Isa::best(), threads),
+        (Some(gpu), None) => Backend::on(gpu),
+        (Some(gpu), Some(split)) => Backend::beside(gpu, threads, split),
+    };
+    backend.map_err(Error::Thread)
 }
 
 /// Where a model computes.
@@ -22,13 +27,9 @@ pub enum Device {
     Metal,
     /// An NVIDIA GPU, by its number. It needs the `cuda` feature.
     Cuda(usize),
-    /// For tests: the same, treated as an integrated GPU.
-    #[cfg(feature = "cuda")]
+    /// For tests: a simulated GPU, or a real one that stands in for another kind.
     #[doc(hidden)]
-    CudaInPlace(usize),
-    /// For tests: the Metal kernels on the processor, with memory shared or not, and of this size.
-    #[cfg(feature = "host-run")]
-    HostRun(bool, u64),
+    StandIn(Target),
 }
 
 impl Device {
@@ -53,12 +54,7 @@ impl Device {
             Self::Auto | Self::Cpu => return Ok(None),
             Self::Metal => ("Metal", Target::Metal),
             Self::Cuda(number) => ("CUDA", Target::Cuda(number)),
-            #[cfg(feature = "host-run")]
-            Self::HostRun(shares_memory, bytes) => {
-                ("the host run", Target::Host { shares_memory, bytes })
-            }
-            #[cfg(feature = "cuda")]
-            Self::CudaInPlace(number) => ("CUDA", Target::CudaInPlace(number)),
+            Self::StandIn(target) => ("the stand-in", target),
         };
         let refuse =
             |error: candle_core::Error| Error::NoDevice { device, reason: error.to_string() };
@@ -68,11 +64,8 @@ impl Device {
     fn of(target: Target) -> Self {
         match target {
             Target::Cuda(number) => Self::Cuda(number),
-            #[cfg(feature = "host-run")]
-            Target::Host { shares_memory, bytes } => Self::HostRun(shares_memory, bytes),
-            #[cfg(feature = "cuda")]
-            Target::CudaInPlace(number) => Self::CudaInPlace(number),
-            _ => Self::Metal,
+            Target::Metal => Self::Metal,
+            other => Self::StandIn(other),
         }
     }
 }

@@ -21,7 +21,7 @@ impl Plan {
         let on_gpu = gpu.as_ref().map(|gpu| gpu.copy(&[in_ram])).transpose()?;
         let matrix = on_gpu.as_ref().map_or(in_ram, |weights| weights.matrix(0));
         let rows = if gpu.is_some() { 8 * ROWS } else { ROWS };
-        let ops = device::backend(gpu, self.threads)?;
+        let ops = device::backend(gpu, self.threads, None)?;
 
         let (x, began, mut least) =
             (ops.upload(vec![1.0; rows * WIDTH], WIDTH)?, Instant::now(), Duration::MAX);

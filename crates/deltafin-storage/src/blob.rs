@@ -2,6 +2,7 @@
 //! one fails.
 
 use std::collections::HashSet;
+use std::iter;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -167,38 +168,39 @@ impl Blob {
         offset: u64,
         len: usize,
     ) -> Result<&'a [u8]> {
-        let range = offset..offset + len as u64;
-        let landed = self.read_ranges(scratch, [range])?;
+        let reading =
+            self.start(mem::take(scratch), iter::once(offset..offset + len as u64), PIECE)?;
+        let landed = self.finish(reading, scratch)?;
         Ok(&scratch[landed[0].clone()])
     }
 
-    /// Reads several ranges at once, and returns where each lies in `scratch`.
-    pub(crate) fn read_ranges(
+    /// Passes each range of each job to `visit`. A job's ranges are read at once, and while the job
+    /// before is visited.
+    pub(crate) fn read_jobs(
         &self,
         scratch: &mut Slot,
-        ranges: impl IntoIterator<Item = Range<u64>>,
-    ) -> Result<Vec<Range<usize>>> {
-        let reading = self.start(mem::take(scratch), ranges, PIECE)?;
-        self.finish(reading, scratch)
+        jobs: impl Iterator<Item = impl IntoIterator<Item = Range<u64>>>,
+        mut visit: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut ahead = None;
+        for job in jobs.map(Some).chain([None]) {
+            let next =
+                job.map(|ranges| self.start(mem::take(scratch), ranges, PIECE)).transpose()?;
+            if let Some(reading) = mem::replace(&mut ahead, next) {
+                for place in self.finish(reading, scratch)? {
+                    visit(&scratch[place])?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Passes the whole blob to `visit`, in runs that are multiples of `unit` bytes. Each run is read
     /// while the one before is visited.
-    pub fn stream(&self, unit: usize, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    pub fn stream(&self, unit: usize, visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let step = (CHUNK / unit).max(1) * unit;
-        let (mut scratch, mut ahead) = (Slot::default(), None);
-        for offset in (0..self.len).step_by(step).map(Some).chain([None]) {
-            let mut next = None;
-            if let Some(offset) = offset {
-                let range = offset..self.len.min(offset + step as u64);
-                next = Some(self.start(mem::take(&mut scratch), [range], PIECE)?);
-            }
-            if let Some(reading) = mem::replace(&mut ahead, next) {
-                let landed = self.finish(reading, &mut scratch)?;
-                visit(&scratch[landed[0].clone()])?;
-            }
-        }
-        Ok(())
+        let run = |offset: u64| iter::once(offset..self.len.min(offset + step as u64));
+        self.read_jobs(&mut Slot::default(), (0..self.len).step_by(step).map(run), visit)
     }
 
     fn start(

@@ -28,7 +28,7 @@ enum Part {
     Neon,
     /// Runs clippy on the whole workspace for Apple Silicon
     Macos,
-    /// Tests the Metal kernels, and tiny models through them, on the processor
+    /// Tests the GPU kernels, and tiny models through them, on the processor
     HostRun,
 }
 

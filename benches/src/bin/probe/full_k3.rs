@@ -25,7 +25,7 @@ pub(crate) enum Workload {
 }
 
 /// What computes: its memory's bytes a second, its operations a second, and what a further row of a
-/// few adds. The last is measured, on an H100 and on two cores with AVX2.
+/// few adds. The last is measured, on two cores with AVX2, and on an H100 with Metal's kernels and with its own.
 #[derive(Clone, Copy, PartialEq)]
 struct Processor {
     name: &'static str,
@@ -35,12 +35,15 @@ struct Processor {
 }
 
 const CPU: Processor =
-    Processor { name: "CPU-class", bandwidth: 120e9, flops: 1e12, further_row: 0.6 };
+    Processor { name: "CPU-class", bandwidth: 120e9, flops: 1e12, further_row: 0.5 };
 const GPU: Processor =
     Processor { name: "GPU-class", bandwidth: 400e9, flops: 8e12, further_row: 0.5 };
-const CARD: Processor = Processor { name: "24 GB card", bandwidth: 900e9, flops: 30e12, ..GPU };
+const CARD: Processor =
+    Processor { name: "24 GB card", bandwidth: 900e9, flops: 30e12, further_row: 0.01 };
 const CARD_VRAM: Vram = Vram { bytes: 23 << 30, granule: 2 << 20, margin: 512 << 20 };
 const PCIE_4: f64 = 24e9;
+/// What the CPU beside the card reads, while the drives and the bus use its memory too.
+const BESIDE: f64 = 45e9;
 
 const FOUR_DRIVES: &[f64] = &[13.6e9, 7.1e9, 7.1e9, 5.7e9];
 const MACHINES: [(&str, u64, &[f64], Processor); 5] = [
@@ -77,7 +80,11 @@ pub(crate) fn run(workload: Workload) -> Result<Value> {
                 .compute(Compute::k3_decode(bandwidth), Compute::k3_prefill(flops))
                 .further_row(further_row);
             let uploaded = plan.spine_resident + plan.spine_streamed;
-            Ok(if plan.vram.is_some() { rig.uploads(PCIE_4, uploaded) } else { rig })
+            Ok(if plan.vram.is_some() {
+                rig.uploads(PCIE_4, uploaded).beside(BESIDE, CPU.flops)
+            } else {
+                rig
+            })
         };
         let figures = match workload {
             Workload::Plain => plain(&spec, rig)?,

@@ -1,25 +1,24 @@
-//! Softmax attention as two matmuls with the cache, and KDA.
+//! Softmax attention: one fused kernel on tensor cores, and elsewhere two matmuls with the cache.
 
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
 
-use super::Gpu;
 use super::catalog::{
-    ADD_SPANS, AddSpans, F32, KDA_PREPARE, KDA_SCAN, KdaPrepare, KdaScan, Matmul, NARROW, SEGMENT,
-    SOFTMAX, Softmax,
+    ADD_SPANS, ATTEND, ATTENTION_SPAN, AddSpans, Attend, F32, MERGE_SPANS, Matmul, MergeSpans,
+    SEGMENT, SOFTMAX, Softmax,
 };
 use super::driver::Arg;
 use super::matmul::Task;
-use crate::kda::L2_EPS;
+use super::{Arithmetic, Gpu};
+use crate::KvCache;
 use crate::op::ensure;
-use crate::{KdaInput, KdaWeights, KvCache};
 
-/// Values are summed in spans of this many positions, counted from the first, and the spans are
+/// The matmuls sum values in spans of this many positions, counted from the first, and the spans are
 /// then added in order. That lets one row use the whole GPU on a long context.
 const SPAN: usize = 512;
 
-/// The most scores that exist at once, unless one row has more.
+/// The most scores, or sums of spans, that exist at once, unless one row has more.
 const MOST_SCORES: usize = 1 << 26;
 
 /// A cache's `[position][group][stride]`, with room to grow. Clones share it until one appends.
@@ -72,6 +71,75 @@ impl Gpu {
         causal: bool,
     ) -> Result<Tensor> {
         let Some(entries) = &cache.entries else { bail!("the cache is not on this GPU") };
+        let fits = cache.key_width.is_multiple_of(32) && cache.value_width.is_multiple_of(4);
+        match self.arithmetic() == Arithmetic::TensorCores && fits {
+            true => self.attend_fused(q, (cache, entries), scale, causal),
+            false => self.attend_by_matmuls(q, (cache, entries), scale, causal),
+        }
+    }
+
+    fn attend_fused(
+        &self,
+        q: &Tensor,
+        (cache, entries): (&KvCache, &Tensor),
+        scale: f32,
+        causal: bool,
+    ) -> Result<Tensor> {
+        const MOST_QUERIES: usize = 128;
+        ensure!(q.layout().start_offset().is_multiple_of(4));
+        let (rows, heads) = (q.dim(0)?, q.dim(1)? / cache.key_width);
+        let (out, processors) =
+            (self.tensor(rows, heads * cache.value_width)?, self.driver.properties().processors);
+        let (queries, spans) = (rows * heads / cache.groups, cache.len.div_ceil(ATTENTION_SPAN));
+        // Few queries leave processors idle unless each span has groups of its own.
+        let is_split = cache.groups * queries.div_ceil(MOST_QUERIES) < 2 * processors
+            && (rows == 1 || spans * out.elem_count() <= MOST_SCORES);
+        let spans = if is_split { spans } else { 1 };
+        let tiles = (processors / (cache.groups * spans)).max(queries.div_ceil(MOST_QUERIES));
+        let attend = Attend {
+            queries: queries as u32,
+            tile: queries.div_ceil(tiles).next_multiple_of(16) as u32,
+            spans: spans as u32,
+            groups: cache.groups as u32,
+            sharing: (heads / cache.groups) as u32,
+            key_width: cache.key_width as u32,
+            value_start: cache.value_start as u32,
+            value_width: cache.value_width as u32,
+            stride: cache.stride as u32,
+            first_sees: (if causal { cache.len - rows + 1 } else { cache.len }) as u32,
+            causal: causal.into(),
+            scale,
+        };
+        if spans == 1 {
+            // SAFETY: the cache has the positions that the rows see, and `out` has a value for each head.
+            unsafe { self.launch(ATTEND, &[q, entries, &out, &out].map(Arg::Tensor), attend) }?;
+            return Ok(out);
+        }
+        let (sums, softmaxes) =
+            (self.tensor(spans, out.elem_count())?, self.tensor(spans, 2 * rows * heads)?);
+        let Attend { value_width: width, first_sees, causal, .. } = attend;
+        let merge = MergeSpans {
+            len: out.elem_count() as u32,
+            width,
+            heads: heads as u32,
+            first_sees,
+            causal,
+        };
+        // SAFETY: as above, and each span has its own sums and softmaxes.
+        unsafe {
+            self.launch(ATTEND, &[q, entries, &sums, &softmaxes].map(Arg::Tensor), attend)?;
+            self.launch(MERGE_SPANS, &[&sums, &softmaxes, &out].map(Arg::Tensor), merge)?;
+        }
+        Ok(out)
+    }
+
+    fn attend_by_matmuls(
+        &self,
+        q: &Tensor,
+        (cache, entries): (&KvCache, &Tensor),
+        scale: f32,
+        causal: bool,
+    ) -> Result<Tensor> {
         let (rows, heads) = (q.dim(0)?, q.dim(1)? / cache.key_width);
         let (value_width, bytes) = (cache.value_width, size_of::<f32>());
         let out = self.tensor(rows, heads * value_width)?;
@@ -140,40 +208,6 @@ impl Gpu {
                 }
             }
         }
-        Ok(out)
-    }
-
-    /// Replaces `state` and never writes to the old one, so a copy of a state costs nothing.
-    pub(crate) fn kda(
-        &self,
-        input: &KdaInput,
-        weights: &KdaWeights,
-        state: &mut Option<Tensor>,
-    ) -> Result<Tensor> {
-        let (KdaInput { qkv: [q, k, v], decay, beta }, &KdaWeights { heads, dim, .. }) =
-            (input, weights);
-        if dim > NARROW {
-            bail!("a GPU takes KDA heads of up to {NARROW} values, not {dim}; use the CPU");
-        }
-        let (rows, floats) = (q.dim(0)?, weights.state_bytes() / size_of::<f32>());
-        ensure!([q, k, v, decay].iter().all(|part| part.dims() == [rows, heads * dim]));
-        ensure!(beta.dims() == [rows, heads]);
-        ensure!(state.as_ref().is_none_or(|state| state.elem_count() == floats));
-        let (tokens, out) =
-            (self.tensor(rows * heads, 4 * dim + 1)?, self.tensor(rows, heads * dim)?);
-        let (before, after) = (state.as_ref().unwrap_or(q), self.lasting_tensor(1, floats)?);
-        let (rows, heads, dim, fresh) =
-            (rows as u32, heads as u32, dim as u32, state.is_none().into());
-        let (taps, lower_bound) = (weights.taps as u32, weights.lower_bound);
-        let prepare = KdaPrepare { rows, heads, dim, taps, fresh, lower_bound, eps: L2_EPS };
-        let args = [q, k, v, decay, beta, weights.on(self)?, before, &after, &tokens];
-        // SAFETY: the shapes agree, and a fresh state is not read.
-        unsafe {
-            self.launch(KDA_PREPARE, &args.map(Arg::Tensor), prepare)?;
-            let args = [&tokens, before, &after, &out].map(Arg::Tensor);
-            self.launch(KDA_SCAN, &args, KdaScan { rows, heads, dim, fresh })?;
-        }
-        *state = Some(after);
         Ok(out)
     }
 }

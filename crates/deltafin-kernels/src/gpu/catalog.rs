@@ -5,6 +5,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Arithmetic;
+
 /// Defines numbers that the kernels' source knows by the same names.
 macro_rules! constants {
     ($($(#[$doc:meta])* $name:ident = $value:expr;)*) => {
@@ -32,12 +34,23 @@ constants! {
     /// Padded, so that a column of a tile lies in different banks.
     TILE_PITCH = TILE_OUTPUTS + 4;
     ITEM_PITCH = TILE_ITEMS + 4;
-    SCAN_COLUMNS = NARROW / 32 * 4;
+    /// Rows of x that a group of the `dots` kernel takes, and matrix rows for one of `few`.
+    DOT_ITEMS = 8;
+    FEW_OUTPUTS = 32;
+    /// Rows of x that a group of `many` takes. Decoding MXFP4 leaves registers for fewer.
+    INT8_ITEMS = 64;
+    MXFP4_ITEMS = 48;
+    ATTENTION_SPAN = 256;
+    SCAN_COLUMNS = NARROW / 16 * 4;
     MOST_EXPERTS = 4096;
+    SHORT_RUN = 128;
 }
 
 /// Columns that are summed in one chain.
 pub(super) const SEGMENT: usize = 32;
+
+/// The longest MXFP4 rows that tensor cores take, since `many` keeps a factor for each block.
+pub(super) const MOST_TENSOR_COLUMNS: usize = 4096;
 
 /// What a kernel does with an argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,20 +76,23 @@ pub(super) struct Kernel {
     pub(super) params: &'static str,
     pub(super) params_bytes: usize,
     pub(super) threads: usize,
-    /// Declared inside the entry point, so a driver has nothing to set.
+    /// The groups that each processor must have registers for.
+    pub(super) resident_groups: usize,
+    /// Its threadgroup memory, which the entry point declares.
     pub(super) scratch_floats: usize,
+    /// The GPUs that have it.
+    pub(super) arithmetics: &'static [Arithmetic],
+}
+
+/// The kernels that a GPU has. Those of [`Arithmetic::Floats`] come first in [`KERNELS`].
+pub(super) fn kernels(arithmetic: Arithmetic) -> impl Iterator<Item = &'static Kernel> {
+    KERNELS.iter().copied().filter(move |kernel| kernel.arithmetics.contains(&arithmetic))
 }
 
 impl Kernel {
-    /// Whether it is a GEMV kernel, which has work to do before it awaits its predecessor.
-    pub(super) fn is_gemv(&self) -> bool {
-        self.body.starts_with("gemv")
-    }
-
-    /// The groups that each processor must have registers for. Decoding MXFP4 is short of
-    /// arithmetic and not of memory, and a third group hides more of its waits.
-    pub(super) fn resident_groups(&self) -> usize {
-        if self.index == GEMV_MXFP4.index { 3 } else { 2 }
+    /// The name of its function, without the arguments of a template.
+    pub(super) fn family(&self) -> &'static str {
+        self.body.split_once('<').map_or(self.body, |(family, _)| family)
     }
 
     /// The role of each buffer, in the order of their indices.
@@ -161,12 +177,29 @@ structs! {
         /// Each `span` terms are summed into an output of their own, `out_span` further on.
         span: u32,
         out_span: u32,
-        /// The GEMV kernel's threads in a team, teams in a group and matrix rows in a group.
-        lanes: u32,
-        teams: u32, share: u32,
+        /// Whether rows of weights are whole segments that can be read as words.
+        aligned: u32,
+        /// For `gemv` and `dots`: threads in a team, and matrix rows in a group.
+        lanes: u32, share: u32,
+        /// For `gemv`: teams in a group.
+        teams: u32,
+        /// See `pair_rows`.
+        zero: u32,
         all_groups: u32, jobs: [Job; JOBS],
     } groups |p| p.all_groups;
+    /// `pitch` is the words of a row of digits.
+    Digitise { rows: u32, width: u32, pitch: u32 } groups |p| p.rows;
+    Attend {
+        /// Those of each group of heads, and of those the ones that a group of threads takes.
+        queries: u32, tile: u32,
+        /// One if a group of threads takes them all.
+        spans: u32,
+        groups: u32, sharing: u32, key_width: u32, value_start: u32, value_width: u32, stride: u32,
+        first_sees: u32, causal: u32, scale: f32,
+    } groups |p| p.queries.div_ceil(p.tile) * p.groups * p.spans;
+    MergeSpans { len: u32, width: u32, heads: u32, first_sees: u32, causal: u32 } groups |p| p.len.div_ceil(EACH);
     RmsNorm { runs: u32, width: u32, eps: f32 } groups |p| p.runs;
+    ShortRmsNorm { runs: u32, width: u32, eps: f32 } groups |p| p.runs.div_ceil(EACH / 32);
     MixScores { rows: u32, inputs: u32, width: u32, eps: f32 } groups |p| p.rows * p.inputs;
     MixInputs { len: u32, inputs: u32, width: u32 } groups |p| p.len.div_ceil(EACH);
     Elementwise { len: u32 } groups |p| p.len.div_ceil(EACH);
@@ -187,10 +220,12 @@ structs! {
 }
 
 macro_rules! kernels {
-    ($($name:ident = $body:literal($roles:expr, $params:ident), $threads:expr, $scratch:expr;)*) => {
+    ($($arithmetics:ident {
+        $($name:ident = $body:literal($roles:expr, $params:ident), $threads:expr, $resident:expr, $scratch:expr;)*
+    })*) => {
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
-        enum Index { $($name),* }
-        $(pub(super) const $name: &Kernel = &Kernel {
+        enum Index { $($($name,)*)* }
+        $($(pub(super) const $name: &Kernel = &Kernel {
             index: Index::$name as usize,
             name: concat!("deltafin_", stringify!($name)),
             body: $body,
@@ -198,9 +233,11 @@ macro_rules! kernels {
             params: <$params as Params>::NAME,
             params_bytes: size_of::<$params>(),
             threads: $threads,
+            resident_groups: $resident,
             scratch_floats: $scratch,
-        };)*
-        pub(super) const KERNELS: &[&Kernel] = &[$($name),*];
+            arithmetics: $arithmetics,
+        };)*)*
+        pub(super) const KERNELS: &[&Kernel] = &[$($($name,)*)*];
     };
 }
 
@@ -212,32 +249,69 @@ const TILES: usize = SEGMENT * (TILE_PITCH + ITEM_PITCH) + TILE_OUTPUTS;
 /// Two sums over a group.
 const SUMS: usize = 2 * WIDE / 32;
 
-// Name = body(buffers, parameters), threads in a group, floats of threadgroup memory.
+/// A nibble for each block of each row.
+const FACTORS: usize = NARROW * MOST_TENSOR_COLUMNS / SEGMENT / 8;
+
+/// Each thread's eight sums, the windows and the rows' scales.
+const fn few(threads: usize) -> usize {
+    16 * threads + 16 + FEW_OUTPUTS
+}
+
+/// Stages with this many bytes of each matrix row, the windows, the rows' scales and the exponents.
+/// Two groups fit in the 100 KB of an RTX 3090's processor.
+const fn many(row_bytes: usize, items: usize, stages: usize) -> usize {
+    stages * (NARROW * row_bytes + items * 3 * 64) / 4 + 16 + NARROW + items
+}
+
+const ALL: &[Arithmetic] = &[Arithmetic::Floats, Arithmetic::Dp4a, Arithmetic::TensorCores];
+const FLOATS: &[Arithmetic] = &[Arithmetic::Floats];
+const INTEGERS: &[Arithmetic] = &[Arithmetic::Dp4a, Arithmetic::TensorCores];
+const TENSOR_CORES: &[Arithmetic] = &[Arithmetic::TensorCores];
+
+// Name = body(buffers, parameters), threads in a group, resident groups, floats of threadgroup memory.
 kernels! {
-    GEMV_BF16 = "gemv<BF16>"(MATMUL, Matmul), WIDE, ROUND;
-    GEMV_INT8 = "gemv<INT8>"(MATMUL, Matmul), WIDE, ROUND;
-    GEMV_MXFP4 = "gemv<MXFP4>"(MATMUL, Matmul), WIDE, ROUND;
-    GEMV_F32 = "gemv<F32>"(MATMUL, Matmul), WIDE, ROUND;
-    GEMM_BF16 = "gemm<BF16, false>"(MATMUL, Matmul), NARROW, TILES;
-    GEMM_INT8 = "gemm<INT8, false>"(MATMUL, Matmul), NARROW, TILES;
-    GEMM_MXFP4 = "gemm<MXFP4, false>"(MATMUL, Matmul), NARROW, TILES;
-    GEMM_F32 = "gemm<F32, false>"(MATMUL, Matmul), NARROW, TILES;
-    TRANSPOSED_BF16 = "gemm<BF16, true>"(MATMUL, Matmul), NARROW, TILES;
-    TRANSPOSED_INT8 = "gemm<INT8, true>"(MATMUL, Matmul), NARROW, TILES;
-    TRANSPOSED_F32 = "gemm<F32, true>"(MATMUL, Matmul), NARROW, TILES;
-    PLAIN = "plain"(MATMUL, Matmul), NARROW, 0;
-    RMS_NORM = "rms_norm"([In, In, Out], RmsNorm), WIDE, SUMS;
-    MIX_SCORES = "mix_scores"([Bank, In, Out], MixScores), WIDE, SUMS;
-    MIX_INPUTS = "mix_inputs"([Bank, In, Out], MixInputs), WIDE, 0;
-    ADD = "add"([In, In, Out], Elementwise), WIDE, 0;
-    SIGMOID_GATE = "sigmoid_gate"([In, In, Out], Elementwise), WIDE, 0;
-    JOIN = "join"([In, Out], Join), WIDE, 0;
-    TURN = "turn"([In, In, Out], Turn), WIDE, 0;
-    COPY_RUNS = "copy_runs"([In, Out], CopyRuns), WIDE, 0;
-    SOFTMAX = "softmax"([Out], Softmax), WIDE, SUMS;
-    ADD_SPANS = "add_spans"([In, Out], AddSpans), WIDE, 0;
-    ADD_EXPERTS = "add_experts"([In, Indices, Out], AddExperts), WIDE, 0;
-    ROUTE = "route"([In, In, Out], Route), WIDE, MOST_EXPERTS + 2 * WIDE;
-    KDA_PREPARE = "kda_prepare"([In, In, In, In, In, In, In, Out, Out], KdaPrepare), NARROW, SUMS;
-    KDA_SCAN = "kda_scan"([In, In, Out, Out], KdaScan), NARROW, 0;
+    ALL {
+        GEMV_BF16 = "gemv<BF16>"(MATMUL, Matmul), WIDE, 2, ROUND;
+        GEMV_F32 = "gemv<F32>"(MATMUL, Matmul), WIDE, 2, ROUND;
+        GEMM_BF16 = "gemm<BF16, false>"(MATMUL, Matmul), NARROW, 2, TILES;
+        GEMM_F32 = "gemm<F32, false>"(MATMUL, Matmul), NARROW, 2, TILES;
+        TRANSPOSED_BF16 = "gemm<BF16, true>"(MATMUL, Matmul), NARROW, 2, TILES;
+        TRANSPOSED_INT8 = "gemm<INT8, true>"(MATMUL, Matmul), NARROW, 2, TILES;
+        TRANSPOSED_F32 = "gemm<F32, true>"(MATMUL, Matmul), NARROW, 2, TILES;
+        PLAIN = "plain"(MATMUL, Matmul), NARROW, 2, 0;
+        RMS_NORM = "rms_norm"([In, In, Out], RmsNorm), WIDE, 2, SUMS;
+        SHORT_RMS_NORM = "short_rms_norm"([In, In, Out], ShortRmsNorm), WIDE, 2, 0;
+        MIX_SCORES = "mix_scores"([Bank, In, Out], MixScores), WIDE, 2, SUMS;
+        MIX_INPUTS = "mix_inputs"([Bank, In, Out], MixInputs), WIDE, 2, 0;
+        ADD = "add"([In, In, Out], Elementwise), WIDE, 2, 0;
+        SIGMOID_GATE = "sigmoid_gate"([In, In, Out], Elementwise), WIDE, 2, 0;
+        JOIN = "join"([In, Out], Join), WIDE, 2, 0;
+        TURN = "turn"([In, In, Out], Turn), WIDE, 2, 0;
+        COPY_RUNS = "copy_runs"([In, Out], CopyRuns), WIDE, 2, 0;
+        SOFTMAX = "softmax"([Out], Softmax), WIDE, 2, SUMS;
+        ADD_SPANS = "add_spans"([In, Out], AddSpans), WIDE, 2, 0;
+        ADD_EXPERTS = "add_experts"([In, Indices, Out], AddExperts), WIDE, 2, 0;
+        ROUTE = "route"([In, In, Out], Route), WIDE, 2, MOST_EXPERTS + 2 * WIDE;
+        KDA_PREPARE = "kda_prepare"([In, In, In, In, In, In, In, Out, Out], KdaPrepare), NARROW, 2, SUMS;
+        KDA_SCAN = "kda_scan"([In, In, Out, Out], KdaScan), NARROW, 3, 0;
+    }
+    FLOATS {
+        GEMV_INT8 = "gemv<INT8>"(MATMUL, Matmul), WIDE, 2, ROUND;
+        GEMV_MXFP4 = "gemv<MXFP4>"(MATMUL, Matmul), WIDE, 3, ROUND;
+        GEMM_INT8 = "gemm<INT8, false>"(MATMUL, Matmul), NARROW, 2, TILES;
+        GEMM_MXFP4 = "gemm<MXFP4, false>"(MATMUL, Matmul), NARROW, 2, TILES;
+    }
+    INTEGERS {
+        DIGITISE = "digitise"([In, Out], Digitise), WIDE, 2, SUMS;
+        DOTS_INT8 = "dots<INT8>"(MATMUL, Matmul), NARROW, 2, 0;
+        DOTS_MXFP4 = "dots<MXFP4>"(MATMUL, Matmul), NARROW, 2, 0;
+    }
+    TENSOR_CORES {
+        ATTEND = "attend"([In, In, Out, Out], Attend), WIDE, 1, 2 * 4096 + 64 * WIDE;
+        MERGE_SPANS = "merge_spans"([In, In, Out], MergeSpans), WIDE, 2, 0;
+        FEW_INT8 = "few<INT8, WIDE>"(MATMUL, Matmul), WIDE, 2, few(WIDE);
+        FEW_MXFP4 = "few<MXFP4, 64>"(MATMUL, Matmul), 64, 8, few(64);
+        MANY_INT8 = "many<INT8, INT8_ITEMS, 2>"(MATMUL, Matmul), NARROW, 2, many(64, INT8_ITEMS, 2);
+        MANY_MXFP4 = "many<MXFP4, MXFP4_ITEMS, 3>"(MATMUL, Matmul), NARROW, 2, many(32, MXFP4_ITEMS, 3) + FACTORS;
+    }
 }

@@ -5,14 +5,14 @@ use std::cell::Cell;
 
 use candle_core::{Result, Tensor, bail};
 
-use super::Gpu;
 use super::catalog::{BF16, INT8, MXFP4};
+use super::{Arithmetic, Gpu};
 use crate::{
     Activation, Backend, Isa, KdaInput, KdaState, KdaWeights, KvCache, Matrix, Mixture, Mlp,
     Scoring, Vector,
 };
 
-/// Of the largest value. The two sides differ only in the order of their sums.
+/// Of the largest value. Exact products must give the CPU's very bits, since a pass mixes the two.
 const TOLERANCE: f32 = 1e-4;
 
 /// Launches every kernel.
@@ -22,13 +22,21 @@ pub(super) fn all(gpu: &Gpu) -> Result<()> {
         check.linear(format, 140, 96, 14)?;
         check.mixture(format, (64, 32), (5, 3), 2)?;
     }
+    check.linear(BF16, 9, 50, 2)?;
     check.linear(INT8, 9, 50, 2)?;
+    if gpu.arithmetic() == Arithmetic::TensorCores {
+        check.linear(INT8, 40, 384, 26)?;
+        check.linear(MXFP4, 40, 384, 26)?;
+        // Widths that the fused kernel does not take.
+        check.attention(KvCache::latent(32, 8), 1, 520, 1)?;
+    }
     check.heads(BF16, 2, (32, 5, 4), 64, 2)?;
     check.heads(INT8, 2, (32, 5, 4), 64, 2)?;
     check.attention(KvCache::latent(32, 32), 4, 520, 4)?;
     check.attention(KvCache::grouped(2, 32), 4, 5, 2)?;
     check.kda(2, 40, 4, 3)?;
     check.rowwise(2, 300, 2)?;
+    check.rowwise(2, 40, 0)?;
     if gpu.shares_memory() {
         check.in_place(gpu)?;
         check.carriers()?;
@@ -91,7 +99,10 @@ impl Check {
         };
         // Row scales have the few digits of an `f16`.
         let row_scales = (0..rows).map(|_| (f32::from(self.byte()) + 1.0) / 65536.0).collect();
-        let exponents = (0..rows * cols / 32).map(|_| 120 + self.byte() % 4).collect();
+        // Now and then an exponent lies in another window or band.
+        let exponent =
+            |_| if self.byte() < 4 { 110 + self.byte() % 10 } else { 120 + self.byte() % 4 };
+        let exponents = (0..rows * cols / 32).map(exponent).collect();
         Sample { format, cols, bytes, row_scales, exponents }
     }
 
@@ -99,7 +110,7 @@ impl Check {
     /// the GPU one part and two must give the same bits.
     fn compare(
         &self,
-        name: &str,
+        (name, tolerance): (&str, f32),
         rows: usize,
         widths: &[usize],
         run: impl Fn(&Backend, &[Vec<Tensor>]) -> Result<Vec<Tensor>>,
@@ -118,7 +129,7 @@ impl Check {
             Ok(outs.collect::<Result<Vec<_>>>()?.concat())
         };
         let (expected, found) = (results(&self.cpu, &[0, rows])?, results(&self.gpu, &[0, rows])?);
-        let margin = TOLERANCE * expected.iter().fold(0.0, |most, x| x.abs().max(most));
+        let margin = tolerance * expected.iter().fold(0.0, |most, x| x.abs().max(most));
         let near = |(a, b): (&f32, &f32)| (a - b).abs() <= margin;
         if found.len() != expected.len() || !found.iter().zip(&expected).all(near) {
             bail!("its {name} kernels do not give the CPU's results");
@@ -140,7 +151,21 @@ impl Check {
         widths: &[usize],
         run: impl Fn(&Backend, &[Tensor]) -> Result<Tensor>,
     ) -> Result<()> {
-        self.compare(name, rows, widths, |ops, parts| parts.iter().map(|x| run(ops, x)).collect())
+        self.product((name, BF16), rows, widths, run)
+    }
+
+    /// The same for products with weights of a format.
+    fn product(
+        &self,
+        (name, format): (&str, usize),
+        rows: usize,
+        widths: &[usize],
+        run: impl Fn(&Backend, &[Tensor]) -> Result<Tensor>,
+    ) -> Result<()> {
+        let is_exact = self.gpu.gpu().is_some_and(|gpu| gpu.is_exact(format));
+        let each =
+            |ops: &Backend, parts: &[Vec<Tensor>]| parts.iter().map(|x| run(ops, x)).collect();
+        self.compare((name, if is_exact { 0.0 } else { TOLERANCE }), rows, widths, each)
     }
 
     pub(super) fn linear(
@@ -151,7 +176,7 @@ impl Check {
         rows: usize,
     ) -> Result<()> {
         let w = [3, outputs].map(|outputs| self.sample(format, outputs, cols));
-        self.each("matmul", rows, &[cols], |ops, x| {
+        self.product(("matmul", format), rows, &[cols], |ops, x| {
             let [_, second] = ops.linears(&x[0], [w[0].matrix()?, w[1].matrix()?])?;
             Ok(second)
         })
@@ -194,7 +219,7 @@ impl Check {
         rows: usize,
     ) -> Result<()> {
         let w = self.sample(format, heads * (keys + values), cols);
-        self.each("head matmul", rows, &[heads * cols], |ops, x| {
+        self.product(("head matmul", format), rows, &[heads * cols], |ops, x| {
             ops.head_linear(&x[0], w.matrix()?, heads, keys..keys + values)
         })?;
         self.each("transposed matmul", rows, &[heads * (keys + extra)], |ops, x| {
@@ -216,10 +241,13 @@ impl Check {
             let (gate, up, down) = (gate.matrix()?, up.matrix()?, down.matrix()?);
             mlps.push((id as u32, Mlp { gate, up, down }));
         }
-        self.each("MLP", rows, &[width], |ops, x| ops.mlp(&x[0], mlps[0].1, Activation::Silu))?;
+        self.product(("MLP", format), rows, &[width], |ops, x| {
+            ops.mlp(&x[0], mlps[0].1, Activation::Silu)
+        })?;
+        let activation = Activation::Situ { gate_cap: 4.0, up_cap: 25.0 };
+        self.product(("MLP", format), 1, &[width], |ops, x| ops.mlp(&x[0], mlps[0].1, activation))?;
         self.each("mixture", rows, &[width, experts], |ops, x| {
             let routes = ops.route(&x[1], Scoring::Softmax, top_k)?;
-            let activation = Activation::Situ { gate_cap: 4.0, up_cap: 25.0 };
             let mut mixture = Mixture::new(ops, x[0].clone(), &routes, activation)?;
             let (early, late) = mlps.split_at(x[0].dim(0)? % experts);
             mixture.add(late).and_then(|()| mixture.add(early))?;
@@ -243,7 +271,7 @@ impl Check {
             cache.append(ops, &a?, &b?).map(|()| cache)
         };
         let width = heads * empty.key_width;
-        self.compare("attention", rows, &[width, a, b], |ops, parts| {
+        self.compare(("attention", TOLERANCE), rows, &[width, a, b], |ops, parts| {
             let mut cache = filled(ops)?;
             let attend = |x: &Vec<Tensor>| {
                 let mut fork = cache.clone();
@@ -263,7 +291,7 @@ impl Check {
         let conv = [(); 3].map(|()| self.values(wide * taps));
         let conv = conv.each_ref().map(Vec::as_slice);
         let weights = KdaWeights::new(conv, self.values(wide), &self.values(heads), -5.0)?;
-        self.compare("KDA", rows, &[wide, wide, wide, wide, heads], |ops, parts| {
+        self.compare(("KDA", TOLERANCE), rows, &[wide, wide, wide, wide, heads], |ops, parts| {
             let mut state = KdaState::default();
             let advance = |x: &Vec<Tensor>| {
                 let [q, k, v, decay, beta] = std::array::from_fn(|index| x[index].clone());

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor};
 
+use super::Arithmetic;
 use super::catalog::Kernel;
 
 /// What does not change about a GPU.
@@ -13,9 +14,10 @@ pub(super) struct DeviceProperties {
     pub(super) name: String,
     /// Whether kernels read [wrapped](Driver::wrap) host memory where it lies.
     pub(super) shares_memory: bool,
+    pub(super) arithmetic: Arithmetic,
     /// What the fast kernels need of the address of weights, in bytes. See `load_words`.
     pub(super) alignment: usize,
-    /// The GEMV kernel is cut into this many times its [`Kernel::resident_groups`].
+    /// Each runs a kernel's [`Kernel::resident_groups`] at once.
     pub(super) processors: usize,
     /// See [`Gpu::granule`](super::Gpu::granule).
     pub(super) granule: u64,
@@ -106,6 +108,11 @@ pub(super) trait Driver: Send + Sync {
     /// A buffer of `words`, made without waiting for the work that is queued.
     fn table(&self, words: &[u32]) -> Result<Buffer> {
         upload_now(self, bytemuck::cast_slice(words))
+    }
+
+    /// A tensor of `values`, made without waiting for the uploads that are queued.
+    fn send(&self, values: &[f32], rows: usize) -> Result<Tensor> {
+        self.adopt(Tensor::from_slice(values, (rows, ()), self.device())?)
     }
 
     /// The values of one of its [tensors](Self::tensor) whose work has finished. A GPU does not

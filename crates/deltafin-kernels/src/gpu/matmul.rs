@@ -6,16 +6,21 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 
 use super::catalog::{
-    self, BANK_SIZE, BF16, INT8, JOBS, Job, Kernel, MXFP4, Matmul, NARROW, ROUND_ROWS, SEGMENT,
-    TILE_ITEMS, TILE_OUTPUTS, WIDE,
+    self, BANK_SIZE, BF16, DIGITISE, DOT_ITEMS, Digitise, FEW_OUTPUTS, INT8, INT8_ITEMS, JOBS, Job,
+    Kernel, MXFP4, MXFP4_ITEMS, Matmul, NARROW, ROUND_ROWS, SEGMENT, TILE_ITEMS, TILE_OUTPUTS,
+    WIDE,
 };
 use super::driver::{Arg, Buffer};
-use super::{Gpu, Place, with_bank};
+use super::{Arithmetic, Gpu, Place, with_bank};
 use crate::Matrix;
 use crate::op::ensure;
 
 /// The GEMV kernel's time grows with each row of x, and a tile's does not. They meet about here.
 const MOST_GEMV_ROWS: usize = 12;
+/// The same for the two kernels on tensor cores, with row-int8 and with MXFP4 weights.
+const MOST_FEW_ROWS: [usize; 2] = [24, 8];
+/// No 32-bit sum of a band of MXFP4 weights overflows in this many columns.
+const MOST_BAND_COLUMNS: usize = 8192;
 
 /// One matrix times `count` rows of x from `first_x` on.
 #[derive(Clone, Copy)]
@@ -30,11 +35,11 @@ pub(super) struct Task<'a> {
 }
 
 impl Place {
-    /// What a launch must know of this matrix, applied to rows of x that lie back to back.
-    pub(super) fn matmul(&self) -> Matmul {
-        let depth = self.cols as u32;
+    /// What a launch must know of this matrix, applied to the rows of an [operand](Gpu::operand).
+    pub(super) fn matmul(&self, operand: &Tensor) -> Matmul {
+        let (depth, x_stride) = (self.cols as u32, operand.dims()[1] as u32);
         let (format, row_bytes) = (self.format as u32, self.row_bytes as u32);
-        Matmul { format, depth, row_bytes, x_stride: depth, span: depth, ..Matmul::single() }
+        Matmul { format, depth, row_bytes, x_stride, span: depth, ..Matmul::single() }
     }
 
     /// All of this matrix, with outputs that lie back to back from `out_at` on.
@@ -51,16 +56,16 @@ impl Place {
     }
 
     /// The same for the first head's share, and a launch that steps through the heads.
-    fn by_head(&self, heads: usize, rows_of_x: usize) -> Result<(Matmul, Task<'_>)> {
+    fn by_head(&self, heads: usize, x: &Tensor) -> Result<(Matmul, Task<'_>)> {
         ensure!(heads > 0 && self.rows.is_multiple_of(heads));
         let share = self.rows / heads;
         let matmul = Matmul {
             batches: heads as u32,
             weights_batch: (share * self.row_bytes) as u32,
             scales_batch: (share * self.scale_bytes()) as u32,
-            ..self.matmul()
+            ..self.matmul(x)
         };
-        Ok((matmul, self.task(0..rows_of_x, 0)))
+        Ok((matmul, self.task(0..x.dim(0)?, 0)))
     }
 
     /// For each row.
@@ -80,6 +85,27 @@ impl Matmul {
 }
 
 impl Gpu {
+    /// Whether its products with weights of this format are exact integer sums.
+    pub(super) fn is_exact(&self, format: usize) -> bool {
+        self.arithmetic() != Arithmetic::Floats && [INT8, MXFP4].contains(&format)
+    }
+
+    /// The rows of x as weights of this format multiply them: as digits, or else as they are.
+    pub(super) fn operand(&self, x: &Tensor, format: usize) -> Result<Tensor> {
+        if !self.is_exact(format) {
+            return Ok(x.clone());
+        }
+        let (rows, width) = x.dims2()?;
+        // Long rows start on a cache line.
+        let words = 3 * width.next_multiple_of(SEGMENT) / 4 + 1;
+        let pitch = words.next_multiple_of(if width >= 512 { 32 } else { 4 });
+        let digits = self.tensor(rows, pitch)?;
+        let params = Digitise { rows: rows as u32, width: width as u32, pitch: pitch as u32 };
+        // SAFETY: `digits` has a row for each of x.
+        unsafe { self.launch(DIGITISE, &[x, &digits].map(Arg::Tensor), params) }?;
+        Ok(digits)
+    }
+
     pub(crate) fn linears(&self, x: &Tensor, matrices: &[Matrix<'_>]) -> Result<Vec<Tensor>> {
         let (rows, cols) = x.dims2()?;
         let places = matrices.iter().map(|&matrix| self.locate(matrix));
@@ -91,9 +117,9 @@ impl Gpu {
             // Each result may be the next matmul's x, which is read four floats at a time.
             len = (len + rows * place.rows).next_multiple_of(4);
         }
-        let out = self.tensor(1, len)?;
+        let (out, x) = (self.tensor(1, len)?, self.operand(x, places[0].format)?);
         // SAFETY: x has the matrices' width, and each task has its own part of `out`.
-        unsafe { self.multiply(places[0].matmul(), &tasks, x, None, &out) }?;
+        unsafe { self.multiply(places[0].matmul(&x), &tasks, &x, None, &out) }?;
         let part = |task: &Task<'_>| out.narrow(1, task.out_at, rows * task.outputs);
         tasks.iter().map(|task| part(task)?.reshape((rows, task.outputs))).collect()
     }
@@ -106,16 +132,19 @@ impl Gpu {
         within: Range<usize>,
     ) -> Result<Tensor> {
         let (place, (rows, width)) = (self.locate(matrix)?, x.dims2()?);
-        let (mut matmul, mut task) = place.by_head(heads, rows)?;
-        ensure!(width == heads * place.cols && within.end <= place.rows / heads);
+        ensure!(width == heads * place.cols && within.end * heads <= place.rows);
+        let x = self
+            .operand(&x.reshape((rows * heads, place.cols))?, place.format)?
+            .reshape((rows, ()))?;
+        let (mut matmul, mut task) = place.by_head(heads, &x)?;
         let out = self.tensor(rows, heads * within.len())?;
-        (matmul.x_stride, matmul.x_batch) = (width as u32, place.cols as u32);
+        matmul.x_batch = matmul.x_stride / heads as u32;
         matmul.out_batch = within.len() as u32;
         task.weights.1 += within.start * place.row_bytes;
         task.scales.1 += within.start * place.scale_bytes();
         (task.outputs, task.out_stride) = (within.len(), heads * within.len());
         // SAFETY: each head has its rows of the matrix, and its columns of x and of `out`.
-        unsafe { self.multiply(matmul, &[task], x, None, &out) }?;
+        unsafe { self.multiply(matmul, &[task], &x, None, &out) }?;
         Ok(out)
     }
 
@@ -127,13 +156,13 @@ impl Gpu {
         taken: usize,
     ) -> Result<Tensor> {
         let (place, (rows, width)) = (self.locate(matrix)?, x.dims2()?);
-        let (mut matmul, mut task) = place.by_head(heads, rows)?;
+        let (mut matmul, mut task) = place.by_head(heads, x)?;
         ensure!(place.format != MXFP4 && width.is_multiple_of(heads));
         ensure!((1..=place.rows.min(width) / heads).contains(&taken));
         let (share, kept) = (width / heads, width / heads - taken);
         let out = self.tensor(rows, heads * (place.cols + kept))?;
         (matmul.transposed, matmul.depth, matmul.span) = (1, taken as u32, taken as u32);
-        (matmul.x_stride, matmul.x_batch) = (width as u32, share as u32);
+        matmul.x_batch = share as u32;
         matmul.out_batch = (place.cols + kept) as u32;
         (task.outputs, task.out_stride) = (place.cols, heads * (place.cols + kept));
         // SAFETY: as in `head_linear`. The copy fills the rest of each head.
@@ -149,7 +178,8 @@ impl Gpu {
     ///
     /// # Safety
     /// All that `matmul` and `tasks` address must exist, and no two outputs may coincide. In a
-    /// transposed matmul of `f32` weights, x must be padded with zeros to whole segments.
+    /// transposed matmul of `f32` weights, x must be padded with zeros to whole segments. In any
+    /// that is not transposed, x must be an [operand](Self::operand) for its format.
     pub(super) unsafe fn multiply(
         &self,
         matmul: Matmul,
@@ -158,7 +188,13 @@ impl Gpu {
         gather: Option<&Buffer>,
         out: &Tensor,
     ) -> Result<()> {
-        let matmul = Matmul { gathers: gather.is_some().into(), ..matmul };
+        let is_aligned = |bytes: usize| bytes.is_multiple_of(self.driver.properties().alignment);
+        let aligned = tasks.iter().all(|task| is_aligned(task.weights.1))
+            && [matmul.row_bytes, matmul.weights_batch]
+                .iter()
+                .all(|&bytes| is_aligned(bytes as usize))
+            && (matmul.transposed == 1 || (matmul.depth as usize).is_multiple_of(SEGMENT));
+        let matmul = Matmul { gathers: gather.is_some().into(), aligned: aligned.into(), ..matmul };
         let mut left: Vec<_> =
             tasks.iter().map(|task| (self.kernel_for(&matmul, task, x), *task)).collect();
         while let Some(&(kernel, _)) = left.first() {
@@ -179,16 +215,25 @@ impl Gpu {
     fn kernel_for(&self, p: &Matmul, task: &Task<'_>, x: &Tensor) -> &'static Kernel {
         use catalog::*;
         let format = p.format as usize;
+        if p.transposed == 0 && self.is_exact(format) {
+            let fits = self.arithmetic() == Arithmetic::TensorCores
+                && p.aligned == 1
+                && p.depth.is_multiple_of(128)
+                && task.scales.1.is_multiple_of(4)
+                && (format == INT8 || p.depth as usize <= MOST_TENSOR_COLUMNS);
+            let which = usize::from(format == MXFP4);
+            return match fits {
+                false => [DOTS_INT8, DOTS_MXFP4][which],
+                true if task.count <= MOST_FEW_ROWS[which] => [FEW_INT8, FEW_MXFP4][which],
+                true => [MANY_INT8, MANY_MXFP4][which],
+            };
+        }
         let whole = |len: usize| len.is_multiple_of(SEGMENT);
-        let weights = [task.weights.1, p.row_bytes as usize, p.weights_batch as usize];
         let floats = [x.layout().start_offset(), p.x_stride as usize, p.x_batch as usize];
-        let fast =
-            weights.iter().all(|bytes| bytes.is_multiple_of(self.driver.properties().alignment))
-                && floats.iter().all(|floats| floats.is_multiple_of(4))
-                && match p.transposed {
-                    0 => whole(p.depth as usize),
-                    _ => whole(task.outputs) && (format == F32 || whole(p.depth as usize)),
-                };
+        let fast = p.aligned == 1
+            && floats.iter().all(|floats| floats.is_multiple_of(4))
+            && (p.transposed == 0
+                || whole(task.outputs) && (format == F32 || whole(p.depth as usize)));
         match (fast, p.transposed, format) {
             (false, ..) => PLAIN,
             (_, 0, _) if task.count <= MOST_GEMV_ROWS => {
@@ -204,8 +249,15 @@ impl Gpu {
     /// Shares `jobs` out between groups.
     fn cut(&self, kernel: &Kernel, mut p: Matmul, jobs: &[Job]) -> Matmul {
         let (batches, spans) = (p.batches as usize, p.depth.div_ceil(p.span) as usize);
-        let gemv = kernel.is_gemv();
-        if gemv {
+        if kernel.family() == "dots" {
+            // A few rows of x need more threads to each matrix row, to keep memory busy.
+            let is_few = jobs.iter().all(|job| job.count as usize <= DOT_ITEMS);
+            let lanes = (p.depth as usize / (4 * SEGMENT)).clamp(1, if is_few { 32 } else { 4 });
+            let lanes =
+                lanes.max((p.depth as usize).div_ceil(MOST_BAND_COLUMNS)).next_power_of_two();
+            (p.lanes, p.share) = (lanes as u32, (4 * NARROW / lanes) as u32);
+        }
+        if kernel.family() == "gemv" {
             let segments = p.depth as usize / SEGMENT;
             let lanes = segments.div_ceil(segments.div_ceil(WIDE));
             let teams = (WIDE / lanes).min(WIDE / ROUND_ROWS);
@@ -220,7 +272,7 @@ impl Gpu {
                 || jobs.iter().map(|job| (job.count as usize * batches, job.outputs as usize));
             let groups = |share| sizes().map(|(n, rows)| n * rows.div_ceil(share)).sum::<usize>();
             let (room, all) =
-                (self.driver.properties().processors * kernel.resident_groups(), groups(1));
+                (self.driver.properties().processors * kernel.resident_groups, groups(1));
             let least = all.div_ceil(room).next_multiple_of(step);
             let share = (least..=least + least / 4).step_by(step).find(|&n| groups(n) <= room);
             let most = sizes().map(|(_, rows)| rows).max().unwrap_or(1);
@@ -231,10 +283,15 @@ impl Gpu {
         for (to, job) in p.jobs.iter_mut().zip(jobs) {
             *to = Job { first_group: p.all_groups, ..*job };
             let (count, outputs) = (job.count as usize, job.outputs as usize);
-            let groups = match kernel.scratch_floats {
-                _ if gemv => count * outputs.div_ceil(p.share as usize),
-                0 => (count * outputs).div_ceil(NARROW),
-                _ => count.div_ceil(TILE_ITEMS) * outputs.div_ceil(TILE_OUTPUTS),
+            let tiles = |items: usize, rows: usize| count.div_ceil(items) * outputs.div_ceil(rows);
+            let groups = match kernel.family() {
+                "gemv" => tiles(1, p.share as usize),
+                "gemm" => tiles(TILE_ITEMS, TILE_OUTPUTS),
+                "dots" => tiles(DOT_ITEMS, p.share as usize),
+                "few" => tiles(8, FEW_OUTPUTS),
+                "many" if p.format as usize == INT8 => tiles(INT8_ITEMS, NARROW),
+                "many" => tiles(MXFP4_ITEMS, NARROW),
+                _ => (count * outputs).div_ceil(NARROW),
             };
             p.all_groups += (groups * batches * spans) as u32;
         }

@@ -4,8 +4,9 @@ use std::sync::Weak;
 
 use candle_core::{Error, Result, Tensor, bail};
 
-use super::Gpu;
 use super::driver::{Buffer, OUT_OF_MEMORY};
+use super::{Fence, Gpu};
+use crate::op::ensure;
 
 /// Holds memory of a GPU that it could do without.
 pub trait Reclaim: Send + Sync {
@@ -95,6 +96,17 @@ impl Gpu {
         // SAFETY: both have this shape, and `lasting` is new.
         unsafe { self.copy_runs(rows, width, (&uploaded, 0, width), (&lasting, 0, width)) }?;
         Ok(lasting)
+    }
+
+    /// The values of `tensor`, which is finished at `fence`. It does not wait for later work.
+    pub(crate) fn fetch(&self, tensor: &Tensor, fence: &Fence) -> Result<Vec<f32>> {
+        ensure!(tensor.is_contiguous());
+        fence.wait().and_then(|()| self.driver.download(tensor))
+    }
+
+    /// A tensor of what the CPU has computed.
+    pub(crate) fn send(&self, values: &[f32], rows: usize) -> Result<Tensor> {
+        self.with_room(size_of_val(values), || self.driver.send(values, rows))
     }
 
     pub(super) fn reserve(&self, len: usize) -> Result<Buffer> {

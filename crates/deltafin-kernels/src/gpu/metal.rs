@@ -18,7 +18,8 @@ use objc2_metal::{
 };
 use parking_lot::{Mutex, ReentrantMutex};
 
-use super::catalog::{KERNELS, Kernel, Role};
+use super::Arithmetic;
+use super::catalog::{Kernel, Role, kernels};
 use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, Memory, OUT_OF_MEMORY};
 use super::recycler::Recycler;
 use super::source;
@@ -75,6 +76,7 @@ impl Metal {
         let properties = DeviceProperties {
             name,
             shares_memory: true,
+            arithmetic: Arithmetic::Floats,
             alignment: 4,
             processors,
             granule: 1,
@@ -106,7 +108,7 @@ fn compile(device: &mtl::Device) -> Result<Vec<mtl::ComputePipeline>> {
     options.setLanguageVersion(MTLLanguageVersion::Version3_2);
     let library = device.new_library_with_source(&source::metal(), Some(&options));
     let library = library.map_err(Error::wrap)?;
-    let pipeline = |&&Kernel { name, threads, .. }: &&Kernel| {
+    let pipeline = |&Kernel { name, threads, .. }: &Kernel| {
         let function = library.get_function(name, None).map_err(Error::wrap)?;
         // This error's `Display` leaves out the reason.
         let pipeline = device
@@ -119,7 +121,7 @@ fn compile(device: &mtl::Device) -> Result<Vec<mtl::ComputePipeline>> {
         }
         Ok(pipeline)
     };
-    KERNELS.iter().map(pipeline).collect()
+    kernels(Arithmetic::Floats).map(pipeline).collect()
 }
 
 impl Queue {

@@ -1,4 +1,4 @@
-//! Gated MLPs, and a layer's routed ones in three launches for every sixteen.
+//! Gated MLPs, and a layer's routed ones in four launches for every sixteen.
 
 use std::ops::Range;
 
@@ -18,17 +18,38 @@ const BATCH: usize = 4096;
 pub(crate) struct Pairs {
     /// Each pair's row. Then, row by row in ascending id, the place and the weight of its pairs.
     table: Buffer,
-    experts: Vec<u32>,
+    /// Each pair's expert and row.
+    chosen: Vec<(u32, usize)>,
     computed: Vec<bool>,
     outputs: Tensor,
     top_k: usize,
+    operand: Operand,
+}
+
+/// The rows as [an operand](Gpu::operand), made when the first MLP needs it, and the format that it is for.
+type Operand = Option<(Tensor, usize)>;
+
+impl Pairs {
+    /// The pairs of an expert that is about to be computed.
+    pub(crate) fn claim(&mut self, id: u32) -> Result<Range<usize>> {
+        let start = self.chosen.partition_point(|&(other, _)| other < id);
+        let pairs = start..self.chosen.partition_point(|&(other, _)| other <= id);
+        if pairs.clone().any(|pair| std::mem::replace(&mut self.computed[pair], true)) {
+            bail!("expert {id} was added twice");
+        }
+        Ok(pairs)
+    }
+
+    pub(crate) fn row(&self, pair: usize) -> usize {
+        self.chosen[pair].1
+    }
 }
 
 impl Gpu {
     pub(crate) fn mlp(&self, x: &Tensor, mlp: Mlp<'_>, activation: Activation) -> Result<Tensor> {
         let out = self.tensor(x.dim(0)?, mlp.down.rows)?;
         // SAFETY: x and `out` have these rows.
-        unsafe { self.mlps(x, None, &[(mlp, 0..x.dim(0)?)], activation, &out) }?;
+        unsafe { self.mlps((x, &mut None), None, &[(mlp, 0..x.dim(0)?)], activation, &out) }?;
         Ok(out)
     }
 
@@ -48,10 +69,11 @@ impl Gpu {
         }
         Ok(Pairs {
             table: self.with_room(0, || self.driver.table(&table))?,
-            experts: order.iter().map(|&entry| routes.ids[entry]).collect(),
+            chosen: order.iter().map(|&entry| (routes.ids[entry], entry / top_k)).collect(),
             computed: vec![false; len],
             outputs,
             top_k,
+            operand: None,
         })
     }
 
@@ -64,20 +86,41 @@ impl Gpu {
     ) -> Result<()> {
         let mut jobs = Vec::new();
         for &(id, mlp) in experts {
-            let start = pairs.experts.partition_point(|&other| other < id);
-            let chose = start..pairs.experts.partition_point(|&other| other <= id);
-            if chose.clone().any(|pair| std::mem::replace(&mut pairs.computed[pair], true)) {
-                bail!("expert {id} was added twice");
-            }
-            jobs.push((mlp, chose));
+            jobs.push((mlp, pairs.claim(id)?));
         }
         // SAFETY: the table has a row of x for each pair, and `outputs` a row. No pair is repeated.
-        unsafe { self.mlps(x, Some(&pairs.table), &jobs, activation, &pairs.outputs) }
+        unsafe {
+            self.mlps(
+                (x, &mut pairs.operand),
+                Some(&pairs.table),
+                &jobs,
+                activation,
+                &pairs.outputs,
+            )
+        }
+    }
+
+    /// Takes the outputs of these runs of pairs, which the CPU has computed one after another.
+    pub(crate) fn set_outputs(
+        &self,
+        pairs: &mut Pairs,
+        runs: impl Iterator<Item = Range<usize>>,
+        values: &[f32],
+    ) -> Result<()> {
+        let ((count, width), sent, mut from) = (pairs.outputs.dims2()?, self.send(values, 1)?, 0);
+        for run in runs {
+            ensure!(run.end <= count && from + run.len() * width <= values.len());
+            let to = (&pairs.outputs, run.start * width, width);
+            // SAFETY: the runs exist on both sides, and no kernel has these pairs.
+            unsafe { self.copy_runs(run.len(), width, (&sent, from, width), to) }?;
+            from += run.len() * width;
+        }
+        Ok(())
     }
 
     pub(crate) fn sum_experts(&self, pairs: Pairs) -> Result<Tensor> {
         if let Some(pair) = pairs.computed.iter().position(|computed| !computed) {
-            bail!("expert {} was chosen and never added", pairs.experts[pair]);
+            bail!("expert {} was chosen and never added", pairs.chosen[pair].0);
         }
         let (count, width) = pairs.outputs.dims2()?;
         let out = self.tensor(count / pairs.top_k, width)?;
@@ -99,7 +142,7 @@ impl Gpu {
     /// Those rows must exist, and none may be in two jobs.
     unsafe fn mlps(
         &self,
-        x: &Tensor,
+        (x, operand): (&Tensor, &mut Operand),
         gather: Option<&Buffer>,
         jobs: &[(Mlp<'_>, Range<usize>)],
         activation: Activation,
@@ -119,9 +162,9 @@ impl Gpu {
         ensure!(placed.iter().all(|(mlp, _)| {
             mlp.each_ref().map(|place| (place.rows, place.cols, place.format)) == expected
         }));
-        let (gate_cap, up_cap) = match activation {
-            Activation::Silu => (0.0, 0.0),
-            Activation::Situ { gate_cap, up_cap } => (gate_cap, up_cap),
+        let (x, _) = match operand {
+            Some(made) if made.1 == first.format => made,
+            _ => operand.insert((self.operand(x, first.format)?, first.format)),
         };
 
         // A wide MLP takes fewer rows, so that its scratch memory is no larger than an expert's.
@@ -139,22 +182,36 @@ impl Gpu {
                 batch.push((mlp, total, rows.clone()));
                 total += rows.len();
             }
-            let (branches, joined) = (self.tensor(2 * total, inner)?, self.tensor(total, inner)?);
+            let branches = self.tensor(2 * total, inner)?;
             let (mut ups, mut downs) = (Vec::new(), Vec::new());
             for ([gate, up, down], at, rows) in batch {
                 ups.push(gate.task(rows.clone(), at * inner));
                 ups.push(up.task(rows.clone(), (total + at) * inner));
                 downs.push(down.task(at..at + rows.len(), rows.start * out_width));
             }
-            let join = Join { len: (total * inner) as u32, gate_cap, up_cap };
             // SAFETY: the shapes agree, each piece has its own rows of the two scratch tensors,
             // and the caller vouches for those of x and `out`.
             unsafe {
-                self.multiply(first.matmul(), &ups, x, gather, &branches)?;
-                self.launch(JOIN, &[&branches, &joined].map(Arg::Tensor), join)?;
-                self.multiply(last.matmul(), &downs, &joined, None, out)?;
+                self.multiply(first.matmul(x), &ups, x, gather, &branches)?;
+                let joined = self.join(&branches, activation)?;
+                drop(branches);
+                let joined = self.operand(&joined, last.format)?;
+                self.multiply(last.matmul(&joined), &downs, &joined, None, out)?;
             }
         }
         Ok(())
+    }
+
+    /// Joins the gate's rows with the up rows that follow them.
+    pub(crate) fn join(&self, branches: &Tensor, activation: Activation) -> Result<Tensor> {
+        let (gate_cap, up_cap) = match activation {
+            Activation::Silu => (0.0, 0.0),
+            Activation::Situ { gate_cap, up_cap } => (gate_cap, up_cap),
+        };
+        let joined = self.tensor(branches.dim(0)? / 2, branches.dim(1)?)?;
+        let params = Join { len: joined.elem_count() as u32, gate_cap, up_cap };
+        // SAFETY: `joined` has a value for each two of `branches`.
+        unsafe { self.launch(JOIN, &[branches, &joined].map(Arg::Tensor), params) }?;
+        Ok(joined)
     }
 }

@@ -1,6 +1,6 @@
 //! The operations on a GPU. One source in `kernels/` serves CUDA and Metal.
 //!
-//! The order of every sum is fixed here too, though it is not the CPU's: see `kernels/matmul.h`.
+//! NVIDIA's exact products give the CPU's bits. Every other sum has a fixed order, though not the CPU's.
 
 mod attention;
 #[cfg_attr(not(feature = "host-run"), allow(dead_code, reason = "each driver uses a part"))]
@@ -12,6 +12,7 @@ mod cuda;
 mod driver;
 #[cfg(feature = "host-run")]
 mod host;
+mod kda;
 mod matmul;
 mod memory;
 #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
@@ -34,6 +35,8 @@ use parking_lot::Mutex;
 
 pub(crate) use self::attention::Entries;
 use self::catalog::{Kernel, Params};
+#[cfg(all(feature = "cuda", feature = "emulation"))]
+pub use self::cuda::pacing::pace_uploads;
 use self::driver::{Arg, Driver};
 pub use self::memory::Reclaim;
 pub(crate) use self::mixture::Pairs;
@@ -43,20 +46,38 @@ pub(crate) use self::weights::Place;
 pub use self::weights::{DeviceWeights, RegisteredMemory};
 use crate::op::ensure;
 
+/// How a GPU multiplies by row-int8 and MXFP4 weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Arithmetic {
+    /// In `f32`, as Apple's GPU does.
+    Floats,
+    /// With exact integer sums, which give the CPU's bits.
+    Dp4a,
+    /// The same on tensor cores, which then take attention too.
+    TensorCores,
+}
+
 /// A GPU to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Target {
     /// An NVIDIA GPU, by its number.
     Cuda(usize),
-    /// For tests: the same, reading host memory in place as an integrated one does.
-    CudaInPlace(usize),
+    /// For tests: the first NVIDIA GPU, standing in for another kind.
+    CudaLike {
+        /// Whether it reads host memory in place, as an integrated one does.
+        shares_memory: bool,
+        /// The most that it uses.
+        arithmetic: Arithmetic,
+    },
     /// Apple's GPU.
     Metal,
-    /// For tests: the Metal kernels, run slowly on the processor.
+    /// For tests: the kernels, run slowly on the processor.
     Host {
         /// Whether it reads host memory in place, as Apple's GPU does, or has memory of its own.
         shares_memory: bool,
+        /// Which kernels it runs.
+        arithmetic: Arithmetic,
         /// The size of its simulated memory. Each size is a GPU of its own.
         bytes: u64,
     },
@@ -74,13 +95,20 @@ impl Target {
     /// # Panics
     /// If this build has neither, since tests would then pass without having run.
     pub fn tested() -> Vec<Self> {
+        use Arithmetic::{Dp4a, Floats, TensorCores};
+
         let mut targets = Self::built();
         if cfg!(feature = "cuda") {
-            targets.push(Self::CudaInPlace(0));
+            let like = |(shares_memory, arithmetic)| Self::CudaLike { shares_memory, arithmetic };
+            targets.extend([(true, TensorCores), (false, Dp4a), (true, Floats)].map(like));
         }
         if targets.is_empty() && cfg!(feature = "host-run") {
-            let host = |shares_memory| Self::Host { shares_memory, bytes: 1 << 30 };
-            targets.extend([false, true].map(host));
+            let host = |(shares_memory, arithmetic)| Self::Host {
+                shares_memory,
+                arithmetic,
+                bytes: 1 << 30,
+            };
+            targets.extend([(false, Dp4a), (true, Floats)].map(host));
         }
         assert!(!targets.is_empty(), "this build has no GPU to test");
         targets
@@ -89,18 +117,22 @@ impl Target {
     fn driver(self) -> Result<Arc<dyn Driver>> {
         match self {
             #[cfg(feature = "cuda")]
-            Self::Cuda(ordinal) => Ok(Arc::new(cuda::Cuda::open(ordinal, false)?)),
+            Self::Cuda(ordinal) => {
+                Ok(Arc::new(cuda::Cuda::open(ordinal, false, Arithmetic::TensorCores)?))
+            }
             #[cfg(feature = "cuda")]
-            Self::CudaInPlace(ordinal) => Ok(Arc::new(cuda::Cuda::open(ordinal, true)?)),
+            Self::CudaLike { shares_memory, arithmetic } => {
+                Ok(Arc::new(cuda::Cuda::open(0, shares_memory, arithmetic)?))
+            }
             #[cfg(not(feature = "cuda"))]
-            Self::Cuda(_) | Self::CudaInPlace(_) => bail!("this build lacks the `cuda` feature"),
+            Self::Cuda(_) | Self::CudaLike { .. } => bail!("this build lacks the `cuda` feature"),
             #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
             Self::Metal => Ok(Arc::new(metal::Metal::open()?)),
             #[cfg(not(all(target_os = "macos", target_arch = "aarch64")))]
             Self::Metal => bail!("it needs a Mac with Apple Silicon, and a build for that"),
             #[cfg(feature = "host-run")]
-            Self::Host { shares_memory, bytes } => {
-                Ok(Arc::new(host::Host::open(shares_memory, bytes)?))
+            Self::Host { shares_memory, arithmetic, bytes } => {
+                Ok(Arc::new(host::Host::open(shares_memory, arithmetic, bytes)?))
             }
             #[cfg(not(feature = "host-run"))]
             Self::Host { .. } => bail!("this build lacks the `host-run` feature"),
@@ -161,6 +193,11 @@ impl Gpu {
         self.driver.properties().shares_memory
     }
 
+    /// How it multiplies by quantised weights.
+    pub fn arithmetic(&self) -> Arithmetic {
+        self.driver.properties().arithmetic
+    }
+
     /// Marks the work that is queued so far.
     pub fn fence(&self) -> Result<Fence> {
         self.driver.fence().map(Fence)
@@ -188,6 +225,7 @@ impl Gpu {
     /// As for [`Driver::launch`].
     unsafe fn launch<P: Params>(&self, kernel: &Kernel, args: &[Arg<'_>], params: P) -> Result<()> {
         ensure!(kernel.params == P::NAME && kernel.buffers().count() == args.len());
+        ensure!(kernel.arithmetics.contains(&self.arithmetic()));
         for arg in args {
             if let Arg::Tensor(tensor) = arg {
                 ensure!(tensor.is_contiguous() && tensor.device().same_device(self.device()));

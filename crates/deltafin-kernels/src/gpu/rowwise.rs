@@ -4,7 +4,8 @@ use candle_core::{Result, Tensor, bail};
 
 use super::catalog::{
     ADD, BANK_SIZE, COPY_RUNS, CopyRuns, Elementwise, Kernel, MIX_INPUTS, MIX_SCORES, MOST_EXPERTS,
-    MixInputs, MixScores, RMS_NORM, ROUTE, RmsNorm, Route, SIGMOID_GATE, TURN, Turn, WIDE,
+    MixInputs, MixScores, RMS_NORM, ROUTE, RmsNorm, Route, SHORT_RMS_NORM, SHORT_RUN, SIGMOID_GATE,
+    ShortRmsNorm, TURN, Turn, WIDE,
 };
 use super::driver::Arg;
 use super::{Fence, Gpu, with_bank};
@@ -45,9 +46,14 @@ impl Gpu {
     pub(crate) fn rms_norm(&self, x: &Tensor, weight: &Vector, eps: f32) -> Result<Tensor> {
         ensure!(!weight.is_empty() && x.dim(1)?.is_multiple_of(weight.len()));
         let (out, runs) = (self.like(x)?, (x.elem_count() / weight.len()) as u32);
-        let params = RmsNorm { runs, width: weight.len() as u32, eps };
+        let (width, args) = (weight.len() as u32, [x, weight.on(self)?, &out].map(Arg::Tensor));
         // SAFETY: x and `out` are `runs` times as long as the weight.
-        unsafe { self.launch(RMS_NORM, &[x, weight.on(self)?, &out].map(Arg::Tensor), params) }?;
+        unsafe {
+            match weight.len() <= SHORT_RUN {
+                true => self.launch(SHORT_RMS_NORM, &args, ShortRmsNorm { runs, width, eps })?,
+                false => self.launch(RMS_NORM, &args, RmsNorm { runs, width, eps })?,
+            }
+        }
         Ok(out)
     }
 

@@ -1,6 +1,7 @@
 //! The kernels' source, with entry points written from the [catalog](super::catalog).
 
-use super::catalog::{CONSTANTS, KERNELS, Kernel, Role, STRUCTS};
+use super::Arithmetic;
+use super::catalog::{CONSTANTS, Kernel, Role, STRUCTS, kernels};
 
 const PORTABLE: &str = include_str!("kernels/portable.h");
 const BODIES: [&str; 4] = [
@@ -9,35 +10,61 @@ const BODIES: [&str; 4] = [
     include_str!("kernels/rowwise.h"),
     include_str!("kernels/kda.h"),
 ];
+const INSTRUCTIONS: &str = include_str!("kernels/instructions.h");
 
-/// CUDA C++, to be compiled without fused contractions.
-pub(super) fn cuda() -> String {
-    whole(|kernel| {
-        let Kernel { name, params, threads, .. } = kernel;
-        let resident = kernel.resident_groups();
-        let wait = if kernel.is_gemv() { "" } else { "    await_predecessor();\n" };
+/// What needs NVIDIA's instructions. The first needs no tensor cores.
+const NVIDIA_BODIES: [&str; 3] = [
+    include_str!("kernels/exact.h"),
+    include_str!("kernels/tensor_matmul.h"),
+    include_str!("kernels/tensor_attention.h"),
+];
+
+/// CUDA C++, to be compiled without fused contractions. A launch says how large `scratch` is.
+pub(super) fn cuda(arithmetic: Arithmetic) -> String {
+    let bodies = match arithmetic {
+        Arithmetic::Floats => 0,
+        Arithmetic::Dp4a => 1,
+        Arithmetic::TensorCores => NVIDIA_BODIES.len(),
+    };
+    whole(&[INSTRUCTIONS, &NVIDIA_BODIES[..bodies].concat()], kernels(arithmetic), |kernel| {
+        let Kernel { name, params, threads, resident_groups, .. } = kernel;
+        // These have work to do before they await their predecessor.
+        let is_early = ["gemv", "few"].contains(&kernel.family());
         format!(
-            "extern \"C\" __global__ void __launch_bounds__({threads}, {resident}) {name}(\
-             {}const __grid_constant__ {params} p) {{\n{wait}{}}}\n",
+            "extern \"C\" __global__ void __launch_bounds__({threads}, {resident_groups}) {name}(\
+             {}const __grid_constant__ {params} p) {{\n    extern __shared__ float4 scratch[];\n{}{}}}\n",
             each_buffer(kernel, |index, kind| format!("{kind} a{index}, ")),
-            call(kernel, "__shared__", "blockIdx.x, threadIdx.x"),
+            if is_early { "" } else { "    await_predecessor();\n" },
+            call(kernel, "blockIdx.x, threadIdx.x"),
         )
     })
 }
 
 /// The Metal Shading Language, to be compiled with safe maths.
 pub(super) fn metal() -> String {
-    whole(|kernel| {
-        let Kernel { name, params, .. } = kernel;
-        format!(
-            "kernel void {name}({}constant {params}& p [[buffer({})]], \
-             uint group [[threadgroup_position_in_grid]], \
-             uint tid [[thread_index_in_threadgroup]]) {{\n{}}}\n",
-            each_buffer(kernel, |index, kind| format!("{kind} a{index} [[buffer({index})]], ")),
-            kernel.buffers().count(),
-            call(kernel, "threadgroup", "group, tid"),
-        )
-    })
+    whole(&[], kernels(Arithmetic::Floats), metal_entry)
+}
+
+/// The same with every kernel, for the host run, which has `instructions` in place of NVIDIA's.
+pub(super) fn emulated(instructions: &str) -> String {
+    whole(
+        &[instructions, &NVIDIA_BODIES.concat()],
+        super::catalog::KERNELS.iter().copied(),
+        metal_entry,
+    )
+}
+
+fn metal_entry(kernel: &Kernel) -> String {
+    let Kernel { name, params, .. } = kernel;
+    format!(
+        "kernel void {name}({}constant {params}& p [[buffer({})]], \
+         uint group [[threadgroup_position_in_grid]], \
+         uint tid [[thread_index_in_threadgroup]]) {{\n    threadgroup float4 scratch[{}];\n{}}}\n",
+        each_buffer(kernel, |index, kind| format!("{kind} a{index} [[buffer({index})]], ")),
+        kernel.buffers().count(),
+        kernel.scratch_floats.div_ceil(4).max(1),
+        call(kernel, "group, tid"),
+    )
 }
 
 /// Joins what `write` makes of each buffer's index and pointer type.
@@ -51,24 +78,24 @@ pub(super) fn each_buffer(kernel: &Kernel, write: impl Fn(usize, &str) -> String
     kernel.buffers().enumerate().map(|(index, role)| write(index, kind(role))).collect()
 }
 
-fn call(kernel: &Kernel, space: &str, position: &str) -> String {
-    format!(
-        "    {space} float4 scratch[{}];\n    {}({}p, (SHARED float*)scratch, {position});\n",
-        kernel.scratch_floats.div_ceil(4).max(1),
-        kernel.body,
-        each_buffer(kernel, |index, _| format!("a{index}, ")),
-    )
+fn call(kernel: &Kernel, position: &str) -> String {
+    let buffers = each_buffer(kernel, |index, _| format!("a{index}, "));
+    format!("    {}({buffers}p, (SHARED float*)scratch, {position});\n", kernel.body)
 }
 
-fn whole(entry: impl Fn(&Kernel) -> String) -> String {
+fn whole(
+    further_bodies: &[&str],
+    kernels: impl Iterator<Item = &'static Kernel>,
+    entry: impl Fn(&Kernel) -> String,
+) -> String {
     let mut source = PORTABLE.to_owned();
     source.extend(CONSTANTS.iter().map(|(name, value)| format!("#define {name} {value}u\n")));
     for (name, fields) in STRUCTS {
         let fields = fields.iter().map(|(kind, field)| kind.replace("{}", field) + "; ");
         source += &format!("struct {name} {{ {}}};\n", fields.collect::<String>());
     }
-    source.extend(BODIES);
-    for kernel in KERNELS {
+    source.extend(BODIES.iter().chain(further_bodies).copied());
+    for kernel in kernels {
         let Kernel { params, params_bytes, .. } = kernel;
         source += &format!("static_assert(sizeof({params}) == {params_bytes}, \"layout\");\n");
         source += &entry(kernel);
@@ -88,8 +115,8 @@ mod tests {
 
     #[test]
     fn both_languages_take_the_buffers_at_the_indices_that_drivers_bind() {
-        let (metal, cuda) = (metal(), cuda());
-        for (place, kernel) in KERNELS.iter().enumerate() {
+        let (metal, cuda) = (metal(), cuda(Arithmetic::Floats));
+        for (place, kernel) in kernels(Arithmetic::Floats).enumerate() {
             assert_eq!(kernel.index, place);
             let (metal, cuda) = (arguments(&metal, kernel), arguments(&cuda, kernel));
             let count = kernel.buffers().count();
@@ -103,8 +130,16 @@ mod tests {
     }
 
     #[test]
-    fn every_kernel_is_within_apples_limits() {
-        for kernel in KERNELS {
+    fn every_kernel_fits_the_shared_memory_of_an_rtx_3090() {
+        assert!(
+            kernels(Arithmetic::TensorCores).all(|kernel| kernel.scratch_floats * 4 <= 99 << 10)
+        );
+        assert!(kernels(Arithmetic::Dp4a).all(|kernel| kernel.scratch_floats * 4 <= 48 << 10));
+    }
+
+    #[test]
+    fn every_kernel_of_metal_is_within_apples_limits() {
+        for kernel in kernels(Arithmetic::Floats) {
             assert!(kernel.buffers().count() < 31, "{}: 31 buffers in all", kernel.name);
             assert!(kernel.params_bytes <= 4096, "{}: setBytes takes 4 KiB", kernel.name);
             assert!(kernel.scratch_floats * 4 <= 32 << 10, "{}: 32 KiB", kernel.name);

@@ -10,27 +10,58 @@ use proptest::prelude::*;
 
 use super::catalog::{BF16, INT8, MXFP4, SEGMENT};
 use super::check::Check;
-use super::{Gpu, Target, VramSlots};
-use crate::reference::matmul::{Kind, Weights, kinds};
-use crate::reference::{Draw, cases};
+use super::{Arithmetic, Gpu, Target, VramSlots};
+use crate::matrix::Format;
+use crate::reference::matmul::{Kind, Weights, exact_kinds, extreme_rows, kinds};
+use crate::reference::{Draw, bits, cases};
 use crate::{KvCache, Matrix};
 
 fn gpus() -> impl Iterator<Item = Gpu> {
     Target::tested().into_iter().map(|target| Gpu::open(target).unwrap())
 }
 
-/// The kernels are the same whichever way memory is reached, so one GPU is enough.
+/// The kernels are the same whichever way memory is reached, so one GPU of each arithmetic is enough.
 fn check(seed: u64, run: impl Fn(&Check) -> candle_core::Result<()>) {
-    gpus().take(1).for_each(|gpu| gpu.take_turn(|| run(&Check::new(&gpu, seed).unwrap())).unwrap());
+    let mut gpus: Vec<_> = gpus().collect();
+    if let Target::Host { shares_memory, bytes, .. } = Target::tested()[0] {
+        // Whole models would take too long on emulated tensor cores.
+        gpus.push(
+            Gpu::open(Target::Host { shares_memory, arithmetic: Arithmetic::TensorCores, bytes })
+                .unwrap(),
+        );
+    }
+    gpus.sort_by_key(Gpu::arithmetic);
+    gpus.dedup_by_key(|gpu| gpu.arithmetic());
+    for gpu in gpus {
+        let result = gpu.take_turn(|| run(&Check::new(&gpu, seed).unwrap()));
+        result.unwrap_or_else(|error| panic!("{:?}: {error}", gpu.arithmetic()));
+    }
+}
+
+/// The same for those whose products are exact, which must equal the CPU's reference.
+fn assert_exact(w: &Weights, x: &[Vec<f32>]) {
+    let expected = bits(&x.iter().map(|x| w.times(x)).collect::<Vec<_>>());
+    check(0, |check| {
+        if let Some(gpu) = check.gpu.gpu().filter(|gpu| gpu.is_exact(INT8)) {
+            let x = Tensor::from_vec(x.concat(), (x.len(), ()), check.gpu.device())?;
+            assert!(
+                bits(&check.gpu.linear(&x, w.matrix())?.to_vec2()?) == expected,
+                "{:?}",
+                gpu.arithmetic()
+            );
+        }
+        Ok(())
+    });
 }
 
 fn formats() -> impl Strategy<Value = usize> {
     prop_oneof![Just(BF16), Just(INT8), Just(MXFP4)]
 }
 
-/// Whole segments, which the fast kernels take, or any length.
+/// Lengths that tensor cores take, whole segments, which the other fast kernels take, or any length.
 fn lengths(most: usize) -> impl Strategy<Value = usize> {
-    prop_oneof![2 => (1..=most / SEGMENT).prop_map(|n| n * SEGMENT), 1 => 1..most]
+    let whole = move |each: usize| (1..=most.div_ceil(each)).prop_map(move |n| n * each);
+    prop_oneof![whole(4 * SEGMENT), whole(SEGMENT), 1..most]
 }
 
 fn assert_reference(w: &Weights, x: &[Vec<f32>]) {
@@ -45,7 +76,14 @@ fn assert_reference(w: &Weights, x: &[Vec<f32>]) {
     let rows = w.matrix().rows();
     let expected = x.iter().flat_map(|x| (0..rows).map(|row| output(x, row).to_bits()));
     let expected: Vec<_> = expected.collect();
+    let is_quantised = w.matrix().format() != Format::Bf16;
+    if is_quantised {
+        assert_exact(w, x);
+    }
     check(0, |check| {
+        if is_quantised && check.gpu.gpu().unwrap().is_exact(INT8) {
+            return Ok(());
+        }
         let x = Tensor::from_vec(x.concat(), (x.len(), ()), check.gpu.device())?;
         let found = check.gpu.linear(&x, w.matrix())?.flatten_all()?.to_vec1::<f32>()?;
         // Metal may turn a subnormal result into zero.
@@ -70,6 +108,14 @@ proptest! {
     }
 
     #[test]
+    fn exact_products_of_extreme_values_equal_the_reference(
+        seed: u64, kind in exact_kinds(), rows in 1..70usize, cols in lengths(400), count in prop_oneof![1..25usize, 25..70usize],
+    ) {
+        let (mut draw, cols) = (Draw::new(seed), if kind == Kind::Mxfp4 { cols.next_multiple_of(32) } else { cols });
+        assert_exact(&Weights::extreme(&mut draw, kind, rows, cols), &extreme_rows(&mut draw, count, cols));
+    }
+
+    #[test]
     fn matmuls_by_head_match_the_cpu(
         seed: u64, int8: bool, heads in 1..4usize, shape in (lengths(96), 1..40usize, prop_oneof![Just(8), 0..9usize]),
         cols in lengths(200), rows in 1..20usize,
@@ -79,7 +125,7 @@ proptest! {
 
     #[test]
     fn mixtures_match_the_cpu_in_any_order_of_arrival(
-        seed: u64, format in formats(), width in 1..4usize, inner in 1..3usize, experts in 3..40usize, rows in 1..24usize,
+        seed: u64, format in formats(), width in 1..5usize, inner in prop_oneof![1..3usize, Just(4)], experts in 3..40usize, rows in 1..24usize,
     ) {
         check(seed, |check| check.mixture(format, (32 * width, 32 * inner), (experts, experts / 3 + 1), rows));
     }
@@ -118,6 +164,76 @@ fn matmuls_at_k3s_widths_equal_their_reference() {
         let w = Weights::new(&mut draw, kind, 150, cols);
         [1, 13].into_iter().for_each(|count| assert_reference(&w, &draw.rows(count, cols)));
     }
+}
+
+#[test]
+fn the_longest_sums_of_the_largest_digits_do_not_overflow() {
+    let mut draw = Draw::new(1);
+    for (kind, cols) in
+        [(Kind::Int8, Matrix::MOST_COLUMNS - 128), (Kind::Mxfp4, 4096), (Kind::Mxfp4, 70_016)]
+    {
+        let (w, x) = (Weights::largest(&mut draw, kind, cols), vec![vec![-4_161_664.0; cols]; 25]);
+        [1, 25].into_iter().for_each(|count| assert_exact(&w, &x[..count]));
+    }
+}
+
+#[test]
+fn exact_products_of_more_rows_than_run_together_equal_the_reference() {
+    let mut draw = Draw::new(1);
+    for kind in [Kind::Int8, Kind::Mxfp4] {
+        assert_exact(&Weights::new(&mut draw, kind, 270, 128).narrowed(), &draw.rows(1100, 128));
+    }
+}
+
+#[test]
+fn attention_is_as_accurate_as_f32_for_small_and_large_entries() {
+    const LATENT: usize = 512;
+    let mut draw = Draw::new(1);
+    let (q, entries) = (draw.rows(4, LATENT + 64), draw.rows(700, LATENT + 64));
+    for size in [1e-3, 1.0, 1e3] {
+        let scale = 0.07 / size;
+        let entries: Vec<Vec<f32>> =
+            entries.iter().map(|entry| entry.iter().map(|x| x * size).collect()).collect();
+        let attend = |q: &Vec<f32>| {
+            let score = |entry: &Vec<f32>| {
+                q.iter().zip(entry).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
+            };
+            let weights: Vec<_> =
+                entries.iter().map(|entry| (score(entry) * f64::from(scale)).exp()).collect();
+            let sum = |col: usize| {
+                weights
+                    .iter()
+                    .zip(&entries)
+                    .map(|(w, entry)| w * f64::from(entry[col]))
+                    .sum::<f64>()
+            };
+            (0..LATENT).map(|col| sum(col) / weights.iter().sum::<f64>()).collect::<Vec<_>>()
+        };
+        let expected: Vec<_> = q.iter().flat_map(attend).collect();
+        check(0, |check| {
+            let (ops, mut cache) = (&check.gpu, KvCache::latent(LATENT, 64));
+            let all = ops.upload(entries.concat(), LATENT + 64)?;
+            cache.append(ops, &ops.columns(&all, 0, LATENT)?, &ops.columns(&all, LATENT, 64)?)?;
+            let found = ops
+                .attention(&ops.upload(q.concat(), 4 * (LATENT + 64))?, &cache, scale)?
+                .to_vec2::<f32>()?;
+            let error: f64 =
+                found[0].iter().zip(&expected).map(|(&a, b)| (f64::from(a) - b).powi(2)).sum();
+            let error = (error / expected.iter().map(|x| x * x).sum::<f64>()).sqrt();
+            println!("{:?}, entries of {size}: {error:.1e}", ops.gpu().unwrap().arithmetic());
+            assert!(error < 2e-6, "{error}");
+            Ok(())
+        });
+    }
+}
+
+/// Many queries merge their spans as they go, and the last row alone does not.
+#[test]
+fn attention_of_many_rows_gives_the_bits_of_one() {
+    check(1, |check| {
+        let processors = check.gpu.gpu().unwrap().driver.properties().processors;
+        check.attention(KvCache::latent(88, 8), 96, 500, 3 * processors + 6)
+    });
 }
 
 #[test]
@@ -198,10 +314,8 @@ mod faults {
     #[test]
     fn the_start_up_check_notices_any_one_kernel_that_does_nothing() {
         for kernel in KERNELS {
-            let gpu = Gpu::new(Arc::new(Host {
-                skipped: Some(kernel.index),
-                ..Host::open(true, 1 << 30).unwrap()
-            }));
+            let host = Host::open(true, kernel.arithmetics[0], 1 << 30).unwrap();
+            let gpu = Gpu::new(Arc::new(Host { skipped: Some(kernel.index), ..host }));
             let error = check::all(&gpu).expect_err(kernel.name).to_string();
             assert!(error.contains("kernel"), "{error}");
         }

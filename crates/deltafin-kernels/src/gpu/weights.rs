@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use candle_core::{Result, bail};
 
@@ -161,6 +162,23 @@ impl Gpu {
             reader: registered.map(|_| self.clone()),
             slot: None,
         })
+    }
+
+    /// The seconds that a byte of weights takes from registered memory to this GPU.
+    pub(crate) fn time_uploads(&self) -> Result<f64> {
+        let len = (self.free_memory()? as usize / 4).clamp(64, 32 << 20) / 64 * 64;
+        let mut bytes = memmap2::MmapMut::map_anon(len)?;
+        bytes.fill(0);
+        // SAFETY: the mapping is dropped last. Memory that cannot be registered is uploaded as it is.
+        let (_registered, buffer) = (unsafe { self.register(&bytes) }, self.reserve(len)?);
+        let mut least = Duration::MAX;
+        for _ in 0..4 {
+            let start = Instant::now();
+            // SAFETY: nothing reads the buffer, and the bytes outlast the wait.
+            unsafe { self.driver.fill(&buffer, &[(0, &bytes)]) }?.wait()?;
+            least = least.min(start.elapsed());
+        }
+        Ok(least.as_secs_f64().max(1e-9) / len as f64)
     }
 
     /// Where `matrix` lies. One in host memory is copied for this use alone.

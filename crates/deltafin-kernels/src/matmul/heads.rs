@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
 
-use super::{Matmul, Order, Packed};
+use super::Matmul;
 use crate::Backend;
 use crate::buffer::{Aligned, Scattered};
 use crate::matrix::{Encoding, Matrix};
@@ -40,12 +40,12 @@ impl Backend {
         let stride = heads * within.len();
         op::apply("head_linear", x, stride, |x, out| {
             ensure!(x.width == heads * matrix.cols);
-            let pack = |head: usize| {
-                let of_head = |row| &x.row(row)[head * matrix.cols..][..matrix.cols];
-                let rows: Vec<_> = (0..x.count).map(of_head).collect();
-                Packed::new(self.isa, &self.pool, &rows, Order::of(&matrix))
+            let of_head = |head: usize| -> Vec<_> {
+                (0..x.count).map(|row| &x.row(row)[head * matrix.cols..][..matrix.cols]).collect()
             };
-            let (packed, out) = ((0..heads).map(pack).collect::<Vec<_>>(), Scattered::new(out));
+            let sets: Vec<_> = (0..heads).map(of_head).collect();
+            let packed = self.pack(&sets.iter().map(Vec::as_slice).collect::<Vec<_>>(), &matrix);
+            let out = Scattered::new(out);
             let matmuls = matrices.iter().zip(&packed).enumerate().map(|(head, (&matrix, x))| {
                 Matmul { matrix, x, out, stride, offset: head * within.len() }
             });

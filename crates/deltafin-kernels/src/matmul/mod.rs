@@ -1,30 +1,37 @@
 //! `W·x` for BF16, row-int8 and MXFP4 weights. No matrix is ever expanded whole.
 //!
-//! [`gemv`] serves a few rows and [`gemm`] many. Both feed each output's 16 lanes in the same
-//! order, so a row's result does not depend on which of them ran.
+//! [`exact`] sums integers, for row-int8 and MXFP4, and [`bf16`] sums floats.
 
-mod format;
-mod gemm;
-mod gemv;
+mod bf16;
+mod exact;
 mod heads;
-mod pack;
 
-use std::marker::PhantomData;
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-pub(crate) use self::format::Order;
-use self::format::{Bf16, Format, Int8, Mxfp4};
-pub(crate) use self::pack::Packed;
+use self::bf16::Floats;
+use self::exact::Digits;
 use crate::Backend;
 use crate::buffer::Scattered;
-use crate::matrix::{Encoding, Matrix};
+use crate::matrix::{Format, Matrix};
 use crate::op::{self, Rows, ensure};
-use crate::simd::{Kernel, Simd};
 
 /// The smallest task, in bytes of weights.
-const MIN_TASK_BYTES: usize = 32 << 10;
+const MIN_TASK_BYTES: usize = 64 << 10;
+
+/// Rows of activations, in the form that matrices of one encoding multiply.
+pub(crate) struct Packed {
+    rows: usize,
+    cols: usize,
+    format: Format,
+    values: Values,
+}
+
+enum Values {
+    Floats(Floats),
+    Digits(Digits),
+}
 
 /// One matrix times some rows. Output `(row of x, row of W)` is `out[row of x · stride + offset + row of W]`.
 pub(crate) struct Matmul<'a> {
@@ -41,19 +48,23 @@ impl<'a> Matmul<'a> {
         Self { matrix, x, out: Scattered::new(out), stride: matrix.rows, offset: 0 }
     }
 
-    /// Scales and stores the sums of the weight rows from `first` on.
+    /// The outputs of these weight rows for one row of x.
     ///
     /// # Safety
     /// The calling task must be the only one with these weight rows.
     #[inline(always)]
-    unsafe fn write(&self, x_row: usize, first: usize, sums: &[f32]) {
+    unsafe fn outputs(&self, x_row: usize, rows: Range<usize>) -> &'a mut [f32] {
         // SAFETY: the caller's promise.
-        let out = unsafe { self.out.part(x_row * self.stride + self.offset + first, sums.len()) };
-        out.copy_from_slice(sums);
-        if let Encoding::Int8(scales) = self.matrix.encoding {
-            out.iter_mut()
-                .zip(&scales[first..][..sums.len()])
-                .for_each(|(sum, scale)| *sum *= scale);
+        unsafe { self.out.part(x_row * self.stride + self.offset + rows.start, rows.len()) }
+    }
+
+    /// Tasks are made of multiples of this many weight rows. With many rows of x, more must share
+    /// each reading of them.
+    fn task_rows(&self) -> usize {
+        match &self.x.values {
+            Values::Floats(x) if x.is_tiled() => 48,
+            Values::Digits(x) if x.is_tiled() => 32 * self.x.rows.div_ceil(64).min(3),
+            _ => 4,
         }
     }
 }
@@ -61,12 +72,7 @@ impl<'a> Matmul<'a> {
 impl Backend {
     /// `W·x` for each row of `x`.
     pub fn linear(&self, x: &Tensor, matrix: Matrix<'_>) -> Result<Tensor> {
-        if let Some(gpu) = &self.gpu {
-            return Ok(gpu.linears(x, &[matrix])?.remove(0));
-        }
-        op::apply("linear", x, matrix.rows, |x, out| {
-            self.multiply(&[Matmul::new(matrix, &self.pack(x, &matrix), out)])
-        })
+        self.linears(x, [matrix]).map(|[out]| out)
     }
 
     /// Several matmuls of the same `x`, which share one packing and one parallel job. The matrices
@@ -76,26 +82,52 @@ impl Backend {
         x: &Tensor,
         matrices: [Matrix<'_>; N],
     ) -> Result<[Tensor; N]> {
-        if let Some(gpu) = &self.gpu {
-            let outs = gpu.linears(x, &matrices)?;
-            return Ok(std::array::from_fn(|index| outs[index].clone()));
-        }
-        let packed = op::borrow(&[x], |x| Ok(self.pack(x[0], &matrices[0])))?;
-        let mut outs = matrices.map(|matrix| vec![0.0; packed.rows * matrix.rows]);
-        let pairs = matrices.iter().zip(&mut outs);
-        self.multiply(
-            &pairs.map(|(&matrix, out)| Matmul::new(matrix, &packed, out)).collect::<Vec<_>>(),
-        )?;
-        let mut tensors = std::array::from_fn(|_| x.clone());
-        for (tensor, out) in tensors.iter_mut().zip(outs) {
-            *tensor = Tensor::from_vec(out, (packed.rows, ()), self.device())?;
-        }
-        Ok(tensors)
+        let outs = match &self.gpu {
+            Some(gpu) => self.linears_beside(gpu, x, &matrices)?,
+            None => {
+                let outs = op::borrow(&[x], |x| self.linears_on_cpu(x[0], &matrices))?;
+                let tensor = |out| Tensor::from_vec(out, (x.dim(0)?, ()), self.device());
+                outs.into_iter().map(tensor).collect::<Result<_>>()?
+            }
+        };
+        Ok(std::array::from_fn(|index| outs[index].clone()))
     }
 
-    fn pack(&self, x: Rows<'_>, matrix: &Matrix<'_>) -> Packed {
+    pub(crate) fn linears_on_cpu(
+        &self,
+        x: Rows<'_>,
+        matrices: &[Matrix<'_>],
+    ) -> Result<Vec<Vec<f32>>> {
         let rows: Vec<_> = x.values.chunks(x.width).collect();
-        Packed::new(self.isa, &self.pool, &rows, Order::of(matrix))
+        let packed = self.pack(&[&rows], &matrices[0]);
+        let mut outs: Vec<_> =
+            matrices.iter().map(|matrix| vec![0.0; x.count * matrix.rows]).collect();
+        let pairs = matrices.iter().zip(&mut outs);
+        self.multiply(
+            &pairs.map(|(&matrix, out)| Matmul::new(matrix, &packed[0], out)).collect::<Vec<_>>(),
+        )?;
+        Ok(outs)
+    }
+
+    /// Packs each set of rows for matrices like `matrix`.
+    pub(crate) fn pack(&self, sets: &[&[&[f32]]], matrix: &Matrix<'_>) -> Vec<Packed> {
+        let (isa, pool) = (self.isa, &self.pool);
+        let digits =
+            |mxfp4| Digits::of_each(isa, pool, sets, mxfp4).into_iter().map(Values::Digits);
+        let values: Vec<_> = match matrix.format() {
+            Format::Bf16 => {
+                sets.iter().map(|rows| Values::Floats(Floats::new(isa, pool, rows))).collect()
+            }
+            Format::Int8 => digits(false).collect(),
+            Format::Mxfp4 => digits(true).collect(),
+        };
+        let packed = |(rows, values): (&&[&[f32]], _)| Packed {
+            rows: rows.len(),
+            cols: rows[0].len(),
+            format: matrix.format(),
+            values,
+        };
+        sets.iter().zip(values).map(packed).collect()
     }
 
     /// Runs the matmuls as one parallel job.
@@ -105,13 +137,12 @@ impl Backend {
         for matmul in matmuls {
             let matrix = &matmul.matrix;
             ensure!(matrix.place.is_none());
-            ensure!(matmul.x.cols == matrix.cols && matmul.x.order == Order::of(matrix));
+            ensure!(matmul.x.cols == matrix.cols && matmul.x.format == matrix.format());
             let mut start = 0;
             while start < matrix.rows {
                 // Long tasks stream best, and short ones at the end let the threads finish together.
                 let bytes = (left / (3 * self.pool.threads())).max(MIN_TASK_BYTES);
-                let unit = if matmul.is_gemm() { gemm::TASK_ROWS } else { 4 };
-                let rows = bytes.div_ceil(matrix.row_bytes()).next_multiple_of(unit);
+                let rows = bytes.div_ceil(matrix.row_bytes()).next_multiple_of(matmul.task_rows());
                 let end = matrix.rows.min(start + rows);
                 tasks.push((matmul, start..end));
                 left -= (end - start) * matrix.row_bytes();
@@ -119,32 +150,17 @@ impl Backend {
             }
         }
         self.pool.run(tasks.len(), &|index| {
-            let (matmul, range) = tasks[index].clone();
-            match matmul.matrix.encoding {
-                Encoding::Bf16 => self.isa.run(Task::<Bf16>(matmul, range, PhantomData)),
-                Encoding::Int8(_) => self.isa.run(Task::<Int8>(matmul, range, PhantomData)),
-                Encoding::Mxfp4(_) => self.isa.run(Task::<Mxfp4>(matmul, range, PhantomData)),
+            let (matmul, rows) = tasks[index].clone();
+            match (&matmul.x.values, matmul.x.format) {
+                (Values::Floats(x), _) => self.isa.run(bf16::Task { matmul, x, rows }),
+                (Values::Digits(x), Format::Mxfp4) => {
+                    self.isa.run_integers(exact::Task::<true> { matmul, x, rows })
+                }
+                (Values::Digits(x), _) => {
+                    self.isa.run_integers(exact::Task::<false> { matmul, x, rows })
+                }
             }
         });
         Ok(())
-    }
-}
-
-struct Task<'a, F>(&'a Matmul<'a>, Range<usize>, PhantomData<F>);
-
-impl<F: Format> Kernel for Task<'_, F> {
-    type Output = ();
-
-    #[inline(always)]
-    unsafe fn run<S: Simd>(self) {
-        // SAFETY: `multiply` checked the shapes, chose `F` by the encoding and gave each task rows
-        // of its own. One backend both packs and multiplies.
-        unsafe {
-            if self.0.is_gemm() {
-                gemm::run::<S, F>(self.0, self.1);
-            } else {
-                gemv::run::<S, F>(self.0, self.1);
-            }
-        }
     }
 }

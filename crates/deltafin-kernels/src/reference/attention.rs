@@ -2,6 +2,7 @@ use candle_core::Tensor;
 use proptest::prelude::*;
 
 use super::{Draw, assert_same_bits, cases, dot, tensor};
+use crate::attention::SPAN;
 use crate::kv_cache::PAGE;
 use crate::math::exp;
 use crate::{Backend, KvCache};
@@ -9,6 +10,20 @@ use crate::{Backend, KvCache};
 const SCALE: f32 = 0.3;
 
 fn attend(q: &[f32], keys: &[&[f32]], values: &[&[f32]]) -> Vec<f32> {
+    let spans =
+        keys.chunks(SPAN).zip(values.chunks(SPAN)).map(|(keys, values)| span(q, keys, values));
+    let merged = spans.reduce(|(top, total, sums), (next_top, next_total, more)| {
+        let new_top = top.max(next_top);
+        let (fade, gain) = (exp(top - new_top), exp(next_top - new_top));
+        let sums = sums.iter().zip(more).map(|(sum, more)| more.mul_add(gain, sum * fade));
+        (new_top, next_total.mul_add(gain, total * fade), sums.collect())
+    });
+    let (_, total, sums) = merged.unwrap();
+    sums.iter().map(|sum| sum / total + 0.0).collect()
+}
+
+/// The highest score, the total of the weights and the weighted values.
+fn span(q: &[f32], keys: &[&[f32]], values: &[&[f32]]) -> (f32, f32, Vec<f32>) {
     let (mut top, mut total, mut sums) = (f32::NEG_INFINITY, 0.0f32, vec![0.0f32; values[0].len()]);
     for (keys, values) in keys.chunks(PAGE).zip(values.chunks(PAGE)) {
         let scores: Vec<_> = keys.iter().map(|key| dot(q, key) * SCALE).collect();
@@ -22,7 +37,7 @@ fn attend(q: &[f32], keys: &[&[f32]], values: &[&[f32]]) -> Vec<f32> {
                 terms.fold(*sum * fade, |sum, (weight, value)| weight.mul_add(value[column], sum));
         }
     }
-    sums.iter().map(|sum| sum / total + 0.0).collect()
+    (top, total, sums)
 }
 
 /// Attends from the last `q.len()` positions in two steps, with rejected positions between them.
@@ -45,12 +60,16 @@ fn in_two_steps(
     Tensor::cat(&outs, 0)
 }
 
+fn pasts() -> impl Strategy<Value = usize> {
+    prop_oneof![4 => 0..150usize, 1 => SPAN - 12..SPAN + 3, 1 => 2 * SPAN - 12..2 * SPAN + 70]
+}
+
 proptest! {
     #![proptest_config(cases(24))]
 
     #[test]
     fn latent_attention_equals_the_reference(
-        seed: u64, heads in 1..8usize, latent in 1..90usize, extra in 1..20usize, past in 0..150usize, rows in 1..20usize,
+        seed: u64, heads in 1..8usize, latent in 1..90usize, extra in 1..20usize, past in pasts(), rows in 1..20usize,
     ) {
         let mut draw = Draw::new(seed);
         let keys = draw.rows(past + rows, latent + extra);
@@ -65,7 +84,7 @@ proptest! {
 
     #[test]
     fn unmasked_attention_equals_the_reference(
-        seed: u64, heads in 1..8usize, latent in 1..90usize, extra in 1..20usize, past in 0..150usize, rows in 1..9usize,
+        seed: u64, heads in 1..8usize, latent in 1..90usize, extra in 1..20usize, past in pasts(), rows in 1..9usize,
     ) {
         let mut draw = Draw::new(seed);
         let entries = draw.rows(past + rows, latent + extra);
@@ -80,7 +99,7 @@ proptest! {
 
     #[test]
     fn grouped_attention_equals_the_reference(
-        seed: u64, groups in 1..4usize, sharing in 1..4usize, dim in 1..80usize, past in 0..150usize, rows in 1..40usize,
+        seed: u64, groups in 1..4usize, sharing in 1..4usize, dim in 1..80usize, past in pasts(), rows in 1..40usize,
     ) {
         let mut draw = Draw::new(seed);
         let [keys, values] = [(); 2].map(|()| draw.rows(past + rows, groups * dim));
@@ -95,4 +114,17 @@ proptest! {
         }).collect();
         assert_same_bits(&expected, |backend| in_two_steps(backend, KvCache::grouped(groups, dim), &q, [&keys, &values]));
     }
+}
+
+#[test]
+fn one_row_over_many_rounds_of_spans_equals_the_reference() {
+    let mut draw = Draw::new(1);
+    let (entries, q) = (draw.rows(14 * SPAN + 5, 12), draw.rows(1, 3 * 12));
+    let (keys, values): (Vec<_>, Vec<_>) = entries.iter().map(|key| (&key[..], &key[..8])).unzip();
+    let expected = [q[0].chunks(12).flat_map(|q| attend(q, &keys, &values)).collect()];
+    let (a, b): (Vec<_>, Vec<_>) =
+        keys.iter().map(|key| (key[..8].to_vec(), key[8..].to_vec())).unzip();
+    assert_same_bits(&expected, |backend| {
+        in_two_steps(backend, KvCache::latent(8, 4), &q, [&a, &b])
+    });
 }

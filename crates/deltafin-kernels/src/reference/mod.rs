@@ -63,9 +63,13 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     lane_sum(a.iter().copied().zip(b.iter().copied()))
 }
 
+/// Processors differ in which NaN they give, so all count as one.
+pub(crate) fn bits(rows: &[Vec<f32>]) -> Vec<Option<u32>> {
+    rows.concat().into_iter().map(|value| (!value.is_nan()).then_some(value.to_bits())).collect()
+}
+
 #[track_caller]
 fn assert_same_bits(expected: &[Vec<f32>], run: impl Fn(&Backend) -> candle_core::Result<Tensor>) {
-    let bits = |rows: &[Vec<f32>]| rows.concat().into_iter().map(f32::to_bits).collect::<Vec<_>>();
     for backend in BACKENDS.iter() {
         let found = run(backend).unwrap().to_vec2::<f32>().unwrap();
         let (isa, threads) = (backend.isa.name(), backend.pool.threads());
@@ -86,10 +90,18 @@ fn the_best_instruction_set_of_this_processor_is_tested() {
     {
         use std::arch::is_x86_feature_detected as has;
         wanted.extend((has!("avx2") && has!("fma")).then_some("AVX2"));
-        wanted
-            .extend((has!("avx512f") && has!("avx512dq") && has!("avx512vl")).then_some("AVX-512"));
+        let avx512 = has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
+        wanted.extend(has!("avxvnni").then_some("AVX-VNNI"));
+        wanted.extend(avx512.then_some("AVX-512"));
+        wanted.extend((avx512 && has!("avx512vnni")).then_some("AVX-512 VNNI"));
     }
-    wanted.extend(cfg!(target_arch = "aarch64").then_some("NEON"));
+    #[cfg(target_arch = "aarch64")]
+    {
+        use std::arch::is_aarch64_feature_detected as has;
+        wanted.push("NEON");
+        wanted.extend(has!("dotprod").then_some("NEON with sdot"));
+        wanted.extend(has!("i8mm").then_some("NEON with smmla"));
+    }
     // CI names one, so that a machine or an emulator of another kind cannot pass in its place.
     let named = std::env::var("DELTAFIN_TEST_ISA").ok();
     for wanted in wanted.into_iter().chain(named.as_deref()) {

@@ -3,13 +3,14 @@
 use std::arch::x86_64::*;
 
 use super::avx2::{self, Avx2};
-use super::{Kernel, Simd, Vector, e2m1, forward};
+use super::{Kernel, Simd, Vector, forward};
 
 struct Avx512;
 
 pub(super) fn detected() -> bool {
     avx2::detected()
         && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
         && is_x86_feature_detected!("avx512dq")
         && is_x86_feature_detected!("avx512vl")
 }
@@ -48,19 +49,10 @@ impl Simd for Avx512 {
             let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
             [_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b)]
         }
-        fn int8(from: *const u8) -> __m512 {
-            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
-        }
         fn bf16(from: *const u8) -> [__m512; 2] {
             let words = _mm512_loadu_si512(from.cast());
             let odd = _mm512_and_si512(words, _mm512_set1_epi32(-0x1_0000));
             [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)), _mm512_castsi512_ps(odd)]
-        }
-        fn mxfp4(from: *const u8, scale: u8) -> [__m512; 2] {
-            let values = _mm512_load_ps(e2m1::VALUES.0[usize::from(scale)].as_ptr());
-            // The permutation looks at the low four bits of each index only.
-            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
-            [_mm512_permutexvar_ps(bytes, values), _mm512_permutexvar_ps(_mm512_srli_epi32::<4>(bytes), values)]
         }
         fn prefetch(address: *const u8) { Avx2::prefetch(address) }
     }

@@ -1,13 +1,18 @@
-//! Instruction sets, chosen at run time. A kernel is written once against [`Simd`].
+//! Instruction sets, chosen at run time. A kernel is written once, against [`Simd`] for floats
+//! or against the traits of [`integer`].
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
-mod e2m1;
+pub(crate) mod integer;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+
+use std::sync::LazyLock;
+
+use self::integer::IntegerKernel;
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,24 +24,48 @@ enum Kind {
     #[cfg(target_arch = "x86_64")]
     Avx2,
     #[cfg(target_arch = "x86_64")]
+    AvxVnni,
+    #[cfg(target_arch = "x86_64")]
     Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni,
+    #[cfg(target_arch = "x86_64")]
+    Amx,
     #[cfg(target_arch = "aarch64")]
     Neon,
+    #[cfg(target_arch = "aarch64")]
+    Sdot,
+    #[cfg(target_arch = "aarch64")]
+    Smmla,
 }
+
+/// Slowest first.
+static AVAILABLE: LazyLock<Vec<Isa>> = LazyLock::new(|| {
+    let mut sets = vec![(Kind::Portable, true)];
+    #[cfg(target_arch = "x86_64")]
+    {
+        let vnni = avx512::detected() && is_x86_feature_detected!("avx512vnni");
+        sets.extend([
+            (Kind::Avx2, avx2::detected()),
+            (Kind::AvxVnni, avx2::detected() && is_x86_feature_detected!("avxvnni")),
+            (Kind::Avx512, avx512::detected()),
+            (Kind::Avx512Vnni, vnni),
+            (Kind::Amx, vnni && integer::amx::detected()),
+        ]);
+    }
+    #[cfg(target_arch = "aarch64")]
+    {
+        let sdot = std::arch::is_aarch64_feature_detected!("dotprod");
+        let smmla = sdot && std::arch::is_aarch64_feature_detected!("i8mm");
+        sets.extend([(Kind::Neon, true), (Kind::Sdot, sdot), (Kind::Smmla, smmla)]);
+    }
+    sets.into_iter().filter_map(|(kind, present)| present.then_some(Isa(kind))).collect()
+});
 
 impl Isa {
     /// All that can run here, slowest first.
     pub fn available() -> Vec<Self> {
-        let sets = [
-            (Kind::Portable, true),
-            #[cfg(target_arch = "x86_64")]
-            (Kind::Avx2, avx2::detected()),
-            #[cfg(target_arch = "x86_64")]
-            (Kind::Avx512, avx512::detected()),
-            #[cfg(target_arch = "aarch64")]
-            (Kind::Neon, true),
-        ];
-        sets.into_iter().filter_map(|(kind, present)| present.then_some(Self(kind))).collect()
+        AVAILABLE.clone()
     }
 
     /// The fastest that can run here.
@@ -51,25 +80,62 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2 => "AVX2",
             #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni => "AVX-VNNI",
+            #[cfg(target_arch = "x86_64")]
             Kind::Avx512 => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512Vnni => "AVX-512 VNNI",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Amx => "AMX",
             #[cfg(target_arch = "aarch64")]
             Kind::Neon => "NEON",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Sdot => "NEON with sdot",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Smmla => "NEON with smmla",
         }
     }
 
     /// Runs `kernel` compiled for this instruction set.
     #[inline]
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        // SAFETY: only `available` makes an `Isa`, and only for what the processor has.
+        // SAFETY: only `AVAILABLE` makes an `Isa`, and only for what the processor has.
         unsafe {
             match self.0 {
                 Kind::Portable => kernel.run::<portable::Portable>(),
                 #[cfg(target_arch = "x86_64")]
-                Kind::Avx2 => avx2::run(kernel),
+                Kind::Avx2 | Kind::AvxVnni => avx2::run(kernel),
                 #[cfg(target_arch = "x86_64")]
-                Kind::Avx512 => avx512::run(kernel),
+                Kind::Avx512 | Kind::Avx512Vnni | Kind::Amx => avx512::run(kernel),
                 #[cfg(target_arch = "aarch64")]
-                Kind::Neon => kernel.run::<neon::Neon>(),
+                Kind::Neon | Kind::Sdot | Kind::Smmla => kernel.run::<neon::Neon>(),
+            }
+        }
+    }
+
+    /// The same for work on integers.
+    #[inline]
+    pub(crate) fn run_integers<K: IntegerKernel>(self, kernel: K) -> K::Output {
+        // SAFETY: as in `run`.
+        unsafe {
+            match self.0 {
+                Kind::Portable => kernel.run::<integer::portable::PortableTile>(),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx2 => integer::x86::run_avx2(kernel),
+                #[cfg(target_arch = "x86_64")]
+                Kind::AvxVnni => integer::x86::run_avx_vnni(kernel),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx512 => integer::x86::run_avx512(kernel),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx512Vnni => integer::x86::run_avx512_vnni(kernel),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Amx => integer::amx::run(kernel),
+                #[cfg(target_arch = "aarch64")]
+                Kind::Neon => kernel.run::<integer::neon::NeonTile>(),
+                #[cfg(target_arch = "aarch64")]
+                Kind::Sdot => integer::neon::run_sdot(kernel),
+                #[cfg(target_arch = "aarch64")]
+                Kind::Smmla => integer::neon::run_smmla(kernel),
             }
         }
     }
@@ -130,12 +196,8 @@ pub(crate) trait Simd {
     unsafe fn fold_four(from: *const f32) -> [f32; 4];
     /// 32 floats: the even ones, then the odd.
     unsafe fn unzip(from: *const f32) -> [Self::Lanes; 2];
-    /// 16 signed bytes.
-    unsafe fn int8(from: *const u8) -> Self::Lanes;
     /// 32 BF16 values: the even ones, then the odd.
     unsafe fn bf16(from: *const u8) -> [Self::Lanes; 2];
-    /// The 16 bytes of an MXFP4 group, scaled: the even values, then the odd.
-    unsafe fn mxfp4(from: *const u8, scale: u8) -> [Self::Lanes; 2];
     /// Asks for a cache line in L2, which has room for more misses in flight than L1. The address need not be valid.
     unsafe fn prefetch(address: *const u8);
 }

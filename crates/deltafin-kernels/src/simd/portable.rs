@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{Simd, Vector, e2m1, forward};
+use super::{Simd, Vector, forward};
 use crate::math::{self, LANES};
 
 pub(super) struct Portable;
@@ -31,14 +31,9 @@ impl Simd for Portable {
             let pairs = from.cast::<[[f32; 2]; LANES]>().read();
             from_fn(|odd| pairs.map(|pair| pair[odd]))
         }
-        fn int8(from: *const u8) -> Self::Lanes { from.cast::<[i8; LANES]>().read().map(f32::from) }
         fn bf16(from: *const u8) -> [Self::Lanes; 2] {
             let pairs = from.cast::<[[[u8; 2]; 2]; LANES]>().read();
             from_fn(|odd| pairs.map(|pair| f32::from_le_bytes([0, 0, pair[odd][0], pair[odd][1]])))
-        }
-        fn mxfp4(from: *const u8, scale: u8) -> [Self::Lanes; 2] {
-            let (bytes, values) = (from.cast::<[u8; LANES]>().read(), &e2m1::VALUES.0[usize::from(scale)]);
-            [0, 4].map(|shift| bytes.map(|byte| values[usize::from(byte >> shift & 15)]))
         }
         fn prefetch(_address: *const u8) {}
     }

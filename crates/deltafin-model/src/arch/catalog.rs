@@ -70,7 +70,14 @@ impl Catalog {
         let name = format!("{name}.weight");
         self.weights.check_matrix(&name, rows, cols)?;
         self.claimed.insert(name.clone());
-        self.entries.push(MatrixEntry { name, rows, cols, layer: self.layer, pinned: false });
+        self.entries.push(MatrixEntry {
+            name,
+            rows,
+            cols,
+            layer: self.layer,
+            pinned: false,
+            by_head: false,
+        });
         Ok(Linear(self.entries.len() - 1))
     }
 
@@ -78,6 +85,13 @@ impl Catalog {
     pub(crate) fn router(&mut self, name: &str, rows: usize, cols: usize) -> Result<Linear> {
         let linear = self.linear(name, rows, cols)?;
         self.entries[linear.0].pinned = true;
+        Ok(linear)
+    }
+
+    /// A matrix in which each attention head has its own rows.
+    pub(crate) fn by_head(&mut self, name: &str, rows: usize, cols: usize) -> Result<Linear> {
+        let linear = self.linear(name, rows, cols)?;
+        self.entries[linear.0].by_head = true;
         Ok(linear)
     }
 

@@ -132,6 +132,9 @@ impl Residual {
 /// The matrices of the layer that is running, wherever they are.
 pub(crate) trait Matrices {
     fn matrix(&self, linear: Linear) -> Result<Matrix<'_>>;
+
+    /// Whether a GPU leaves any of them to the CPU.
+    fn is_split(&self) -> bool;
 }
 
 /// The routed experts of the layer that is running, wherever they are.

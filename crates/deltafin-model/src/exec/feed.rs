@@ -28,6 +28,16 @@ pub(crate) enum RowSpan {
     Embeddings(Vec<f32>),
 }
 
+impl RowSpan {
+    /// In a model of this width.
+    pub(super) fn rows(&self, hidden: usize) -> usize {
+        match self {
+            Self::Ids(ids) => ids.len(),
+            Self::Embeddings(values) => values.len() / hidden,
+        }
+    }
+}
+
 impl Feed {
     /// The most rows that a feed can [stage](Self::stage).
     pub const MAX_STAGED: usize = TILE_ROWS;
@@ -44,12 +54,8 @@ impl Feed {
 
     pub(crate) fn of_spans(sequence: Sequence, spans: Vec<RowSpan>) -> Self {
         let hidden = sequence.model.0.common().hidden;
-        let rows_of = |span: &RowSpan| match span {
-            RowSpan::Ids(ids) => ids.len(),
-            RowSpan::Embeddings(values) => values.len() / hidden,
-        };
         let rows = Rows {
-            count: spans.iter().map(rows_of).sum(),
+            count: spans.iter().map(|span| span.rows(hidden)).sum(),
             spans,
             logits: 1,
             staged: 0,

@@ -12,6 +12,9 @@ use super::spine::SpineMemory;
 use crate::arch::graph::{Common, Graph};
 use crate::{Error, Family, Feed, Pass, Plan, Result, Sequence};
 
+/// Up to this many rows, memory and not arithmetic sets a CPU's pace.
+const FEW_ROWS: usize = 4;
+
 /// A model that is ready to run. Clones are cheap, and share its weights, cache and threads.
 #[derive(Clone)]
 pub struct Model(pub(crate) Arc<Inner>);
@@ -20,6 +23,8 @@ pub(crate) struct Inner {
     pub(crate) family: Family,
     pub(crate) graph: Box<dyn Graph>,
     pub(crate) ops: Backend,
+    /// The threads that a pass of few rows leaves to the readers.
+    pub(crate) spared_threads: usize,
     pub(crate) spine: Arc<SpineMemory>,
     /// Absent in a dense model.
     pub(crate) experts: Option<Arc<dyn Experts>>,
@@ -34,6 +39,13 @@ pub(crate) struct Inner {
 impl Inner {
     pub(crate) fn common(&self) -> &Common {
         &self.graph.shape().common
+    }
+
+    /// The threads for a pass of `rows`. One of a few is many short jobs at memory's pace, each of which
+    /// would wait for a thread that a reader's checksum has displaced. So it leaves the readers room.
+    pub(crate) fn threads_for(&self, rows: usize) -> usize {
+        let reads = self.plan.expert_cache < self.plan.expert_bytes;
+        self.plan.threads - if rows <= FEW_ROWS && reads { self.spared_threads } else { 0 }
     }
 }
 

@@ -228,6 +228,8 @@ pub struct Counters {
     pub spine_bytes: u64,
     /// How often a GPU was fuller than planned, so that the cache or the spine had to give way.
     pub gpu_shortages: u64,
+    /// Bytes of weights that the CPU has multiplied beside a GPU.
+    pub split_bytes: u64,
     /// What each drive has done.
     pub drives: Vec<DriveStats>,
 }
@@ -247,6 +249,7 @@ impl Model {
         Counters {
             hits: cache.hits + vram_hits,
             vram_hits,
+            split_bytes: self.0.ops.split().map_or(0, |split| split.cpu_bytes()),
             misses: cache.misses,
             prefetches: cache.prefetches,
             prefetches_used: cache.prefetches_used,

@@ -87,8 +87,9 @@ impl Costs {
             layer_experts: None,
         };
         if on_gpu {
-            // Each expert's output for a row is kept until the last has come.
-            costs.row += floats.expert_outputs as u64 * FLOAT;
+            // Each expert's output for a row is kept until the last has come, and a matmul's input
+            // is there as digits too.
+            costs.row += (floats.expert_outputs + floats.hidden) as u64 * FLOAT;
             costs.chunk_rows = (Gpu::MOST_ELEMENTS - 1) / floats.expert_outputs.max(floats.hidden);
             // While a layer's entries move to a larger tensor, they are there twice.
             costs.position += layers.iter().map(|layer| layer.position).max().unwrap_or(0);

@@ -20,6 +20,8 @@ pub(crate) struct MatrixEntry {
     pub(crate) layer: usize,
     /// Never streamed.
     pub(crate) pinned: bool,
+    /// Multiplied by head, which the CPU does not do for a GPU.
+    pub(crate) by_head: bool,
 }
 
 impl MatrixEntry {

@@ -86,6 +86,11 @@ impl Plan {
         self.costs.pass(rows, 1)
     }
 
+    /// In one layer.
+    pub(crate) fn expert_bytes_of_a_row(&self) -> u64 {
+        self.experts.top_k as u64 * self.experts.bytes
+    }
+
     /// The most rows that go through a layer together.
     pub fn chunk_rows(&self) -> usize {
         self.costs.chunk_rows
@@ -241,6 +246,11 @@ impl fmt::Display for Plan {
         match &self.vram {
             None => write!(f, "{resident} in memory")?,
             Some(vram) if self.spine_resident == 0 => write!(f, "{} in VRAM", binary(vram.spine))?,
+            Some(vram) if self.spine == Spine::Int8 => write!(
+                f,
+                "{} in VRAM and {resident} in RAM, where the CPU shares the work",
+                binary(vram.spine)
+            )?,
             Some(vram) => {
                 write!(f, "{} in VRAM and {resident} uploaded for every token", binary(vram.spine))?
             }

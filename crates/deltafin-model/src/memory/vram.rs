@@ -39,7 +39,7 @@ pub struct VramPlan {
     /// The most of it that will be used, in bytes.
     pub budget: u64,
     /// Bytes of the spine that stay on the GPU, unless a long prompt or context needs their room. The
-    /// rest is uploaded for each pass.
+    /// rest is uploaded for each pass, or multiplied on the CPU.
     pub spine: u64,
     /// The size of the first tier of the expert cache. It gives way before the spine does.
     pub expert_cache: u64,

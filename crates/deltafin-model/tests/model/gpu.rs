@@ -1,32 +1,76 @@
-//! Whole models on each GPU that this build tests: a real one, or the Metal kernels on the host.
+//! Whole models on each GPU that this build tests: a real one, or the kernels on the host.
 #![cfg(any(
     feature = "cuda",
     feature = "host-run",
     all(target_os = "macos", target_arch = "aarch64")
 ))]
 
+use std::collections::BTreeMap;
+
+use deltafin_kernels::{Arithmetic, Gpu, Target};
 use deltafin_model::{Builder, Device, Error, Feed, Model, Settings, Spine};
+use proptest::collection::vec;
+use proptest::prelude::*;
 
 use crate::goldens::{Golden, LOGIT_TOLERANCE, check_k3_case, ids};
-use crate::{all_logits, assert_close, assert_same_bits, fixture, generate, run};
+use crate::{all_logits, assert_close, assert_same_bits, cases, fixture, generate, run};
 
 fn on<'a>(device: Device, name: &str) -> Builder<'a> {
     Model::builder(fixture(name)).device(device)
 }
 
-/// The kernels are the same whichever way memory is reached, so most tests need only one.
+/// The GPU that a user of this build would have, or else one like an NVIDIA card.
 fn first() -> Device {
     Device::tested()[0]
+}
+
+fn arithmetic(device: Device) -> Arithmetic {
+    let mut tested = Device::tested().into_iter().zip(Target::tested());
+    Gpu::open(tested.find(|(other, _)| *other == device).unwrap().1).unwrap().arithmetic()
 }
 
 #[test]
 fn tiny_k3_gives_the_golden_ids_and_logits_with_either_spine() {
     let golden = Golden::of("tiny-k3");
-    let model = on(first(), "tiny-k3").open().unwrap();
-    assert_eq!(model.plan().device, first());
-    (0..3).for_each(|case| check_k3_case(&model, &golden, &golden.json["cases"][case]));
-    let model = on(*Device::tested().last().unwrap(), "tiny-k3").spine(Spine::Int8).open().unwrap();
-    check_k3_case(&model, &golden, &golden.json["int8_case"]);
+    for (index, device) in Device::tested().into_iter().enumerate() {
+        let model = on(device, "tiny-k3").open().unwrap();
+        assert_eq!(model.plan().device, device);
+        for case in 0..if index == 0 { 3 } else { 1 } {
+            check_k3_case(&model, &golden, &golden.json["cases"][case]);
+        }
+        let model = on(device, "tiny-k3").spine(Spine::Int8).open().unwrap();
+        check_k3_case(&model, &golden, &golden.json["int8_case"]);
+    }
+}
+
+proptest! {
+    #![proptest_config(cases(8))]
+
+    #[test]
+    #[cfg_attr(target_os = "macos", ignore = "needs a GPU with memory of its own")]
+    fn how_the_cpu_and_the_gpu_share_the_work_never_changes_a_bit(
+        share in prop_oneof![1 => Just(Some(0.0)), 3 => (0.1..0.7f64).prop_map(Some), 1 => Just(None)],
+        spare in 50_000..100_000u64, streams: bool, cache in prop_oneof![Just(0), 0..100_000u64],
+        ids in vec(0..40u32, 2..12), step in 1..6usize,
+    ) {
+        let dir = crate::shapes::deep_checkpoint();
+        let builder = || Model::builder(dir.path()).device(first()).spine(Spine::Int8).threads(2);
+        let whole = builder().upload_share(1.0).open().unwrap();
+        let Err(Error::Vram { needed: vram, .. }) = builder().vram(0).open() else { panic!("no VRAM was enough") };
+        let small = || builder().vram(vram + spare).expert_cache(cache);
+        let Err(Error::Memory { needed: ram, .. }) = small().ram(0).open() else { panic!("no RAM was enough") };
+        let small = small().ram(if streams { ram } else { u64::MAX });
+        let model = match share { Some(share) => small.upload_share(share), None => small }.open().unwrap();
+
+        let (mut sequence, mut found) = (model.sequence(), Vec::new());
+        for ids in ids.chunks(step) {
+            let logits;
+            (sequence, logits) = run(&model, Feed::ids(sequence, ids).logits(ids.len()));
+            found.extend(logits);
+        }
+        assert_same_bits(&found, &all_logits(&whole, &ids));
+        assert!(model.counters().split_bytes > 0 && whole.counters().split_bytes == 0);
+    }
 }
 
 #[test]
@@ -45,8 +89,10 @@ fn the_tiny_transformers_give_the_golden_logits() {
 fn cuts_caches_neighbours_and_rejected_drafts_never_change_a_bit() {
     let prompt = crate::long_passes::prompt(45);
     for (name, spine) in [("tiny-k3", Spine::Int8), ("tiny-granite-moe", Spine::Bf16)] {
-        let expected = all_logits(&on(first(), name).spine(spine).open().unwrap(), &prompt);
+        let mut by_arithmetic = BTreeMap::new();
         for (device, cache) in Device::tested().into_iter().flat_map(|d| [(d, 0), (d, 300_000)]) {
+            let whole = || all_logits(&on(device, name).spine(spine).open().unwrap(), &prompt);
+            let expected = by_arithmetic.entry(arithmetic(device)).or_insert_with(whole);
             let model = on(device, name).spine(spine).expert_cache(cache).open().unwrap();
             let feeds = [&[7, 8][..], &prompt[..40]]
                 .map(|ids| Feed::ids(model.sequence(), ids).logits(ids.len()));
@@ -61,7 +107,7 @@ fn cuts_caches_neighbours_and_rejected_drafts_never_change_a_bit() {
                 (sequence, logits) = run(&model, Feed::ids(sequence, &[id]));
                 found.extend(logits);
             }
-            assert_same_bits(&[beside.logits, found].concat(), &expected);
+            assert_same_bits(&[beside.logits, found].concat(), expected);
         }
     }
 }
@@ -135,7 +181,7 @@ fn a_repeated_token_finds_its_experts_in_vram() {
 #[test]
 #[ignore = "needs the GPU to itself, since it fills its memory"]
 fn a_gpu_that_fills_up_is_an_error_and_works_again_afterwards() {
-    let gpu = deltafin_kernels::Gpu::open(deltafin_kernels::Target::tested()[0]).unwrap();
+    let gpu = Gpu::open(Target::tested()[0]).unwrap();
     let model = on(first(), "tiny-k3").open().unwrap();
     let answer = || -> Result<Vec<u32>, Error> {
         model.session().generate(&[5; 100], &Settings::default().max_new(2))?.collect()

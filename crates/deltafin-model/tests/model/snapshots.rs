@@ -1,6 +1,6 @@
 //! Saving and restoring states, and taking a feed out of a pass.
 
-use deltafin_model::{Device, Feed, Model};
+use deltafin_model::{Device, Feed, Model, Spine};
 
 use crate::{all_logits, assert_same_bits, fixture, run};
 
@@ -43,15 +43,18 @@ fn restored_sequences_and_split_passes_keep_their_bits() {
 /// Snapshots on users' disks hold the bits that the release which wrote them computed.
 #[test]
 fn the_arithmetic_is_that_of_the_fingerprint() {
-    let sums = ["tiny-k3", "tiny-granite-moe"].map(|name| {
-        let model = Model::builder(fixture(name)).device(Device::Cpu).open().unwrap();
-        assert!(model.fingerprint().starts_with("1 CPU"));
-        let logits = all_logits(&model, &(0..70).collect::<Vec<_>>()).concat();
-        logits.iter().fold(0u32, |sum, logit| sum.rotate_left(5) ^ logit.to_bits())
-    });
+    let sums =
+        [("tiny-k3", Spine::Bf16), ("tiny-k3", Spine::Int8), ("tiny-granite-moe", Spine::Bf16)]
+            .map(|(name, spine)| {
+                let model =
+                    Model::builder(fixture(name)).device(Device::Cpu).spine(spine).open().unwrap();
+                assert!(model.fingerprint().starts_with("2 CPU"));
+                let logits = all_logits(&model, &(0..70).collect::<Vec<_>>()).concat();
+                logits.iter().fold(0u32, |sum, logit| sum.rotate_left(5) ^ logit.to_bits())
+            });
     assert_eq!(
         sums,
-        [1_915_252_785, 4_104_519_222],
+        [553_929_389, 3_827_856_706, 4_104_519_222],
         "the bits have changed: raise `ARITHMETIC` in snapshot.rs"
     );
 }

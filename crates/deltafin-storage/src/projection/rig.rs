@@ -14,6 +14,8 @@ const K3_CONTEXT_FLOPS: f64 = 2.0 * 96.0 * (576.0 + 512.0) * 24.0 / 92.0;
 const K3_CONTEXT_BYTES: f64 = 55_296.0 / 92.0;
 /// Up to this many rows take the kernel for few rows, whose time grows with each.
 const FEW_ROWS: f64 = 12.0;
+/// The most rows of a pass in which a CPU beside a GPU takes a share of the spine, and of the experts.
+const MOST_SPLIT_ROWS: [f64; 2] = [64.0, 512.0];
 /// The most draft tokens in a pass.
 const MOST_DRAFTED: usize = 191;
 const LONGEST_PHASE: f64 = 3600.0;
@@ -99,6 +101,7 @@ pub struct Rig {
     pub(super) prefill: Compute,
     pub(super) further_row: f64,
     pub(super) bus: Option<Bus>,
+    pub(super) beside: Option<(f64, f64)>,
     pub(super) context: usize,
     pub(super) drafts: Drafts,
 }
@@ -124,6 +127,7 @@ impl Rig {
             prefill: Compute::default(),
             further_row: 0.0,
             bus: None,
+            beside: None,
             context: 0,
             drafts: Drafts::default(),
         }
@@ -178,6 +182,13 @@ impl Rig {
         Self { bus: Some(Bus { bytes_per_second, spine }), ..self }
     }
 
+    /// Has a CPU take its share of what a pass of few rows would upload. It reads its memory at this rate,
+    /// and does this many operations a second.
+    #[must_use]
+    pub fn beside(self, bytes_per_second: f64, flops: f64) -> Self {
+        Self { beside: Some((bytes_per_second, flops)), ..self }
+    }
+
     /// The positions that come before those of the routes.
     #[must_use]
     pub fn context(self, context: usize) -> Self {
@@ -198,6 +209,25 @@ impl Rig {
         if rows > 1.0 { few.max(phase(&self.prefill) * rows) } else { few }
     }
 
+    /// The seconds in which the bus, and the CPU beside it, deal with `bytes` of the spine for `rows`.
+    pub(super) fn spine_upload(&self, bytes: f64, rows: f64) -> f64 {
+        self.upload(bytes, (rows <= MOST_SPLIT_ROWS[0]).then_some(2.0 * bytes * rows))
+    }
+
+    /// The same for an expert that was chosen by `chose` of the `rows` of a pass.
+    pub(super) fn expert_upload(&self, bytes: f64, chose: f64, rows: f64) -> f64 {
+        let flops = 2.0 * bytes * K3_EXPERT_WEIGHTS / K3_EXPERT_BYTES * chose;
+        self.upload(bytes, (rows <= MOST_SPLIT_ROWS[1]).then_some(flops))
+    }
+
+    /// Without `flops` the CPU takes no share.
+    fn upload(&self, bytes: f64, flops: Option<f64>) -> f64 {
+        let Some(bus) = self.bus.filter(|_| bytes > 0.0) else { return 0.0 };
+        let cpu =
+            self.beside.zip(flops).map(|((reads, does), flops)| reads.min(does * bytes / flops));
+        bytes / (bus.bytes_per_second + cpu.unwrap_or(0.0))
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let Drafts { length, tokens_per_pass, seconds } = self.drafts;
         let phases = |c: Compute| [c.attention, c.shared, c.expert, c.context];
@@ -215,6 +245,8 @@ impl Rig {
             "compute times between 0 and an hour".into()
         } else if self.bus.is_some_and(|bus| !(1e3..=1e15).contains(&bus.bytes_per_second)) {
             "uploads of between 1 kB and 1 PB a second".into()
+        } else if self.beside.is_some_and(|(reads, does)| !(reads >= 0.0 && does >= 0.0)) {
+            "a CPU whose rates are not negative".into()
         } else if length > MOST_DRAFTED || !(1.0..=length as f64 + 1.0).contains(&tokens_per_pass) {
             format!(
                 "up to {MOST_DRAFTED} draft tokens, and between 1 token a pass and one more than those"

@@ -115,9 +115,10 @@ pub(super) fn pass<M: Machine>(
     let rows = positions.len() as f64 * scale;
     let earlier = (rig.context + positions.start) as f64 + rows / 2.0;
     let context = earlier * rig.decode.context.max(rig.prefill.context * rows);
-    let upload = |bytes: f64| rig.bus.map_or(0.0, |bus| bytes / bus.bytes_per_second);
-    let spine_upload = upload(rig.bus.map_or(0, |bus| bus.spine) as f64 / layers as f64);
-    let expert_upload = upload((chunks * routes.spec.expert_bytes()) as f64);
+    let spine_upload =
+        rig.spine_upload(rig.bus.map_or(0, |bus| bus.spine) as f64 / layers as f64, rows);
+    let expert_upload =
+        |chose| rig.expert_upload((chunks * routes.spec.expert_bytes()) as f64, chose, rows);
 
     let depth = Depth::for_rows(positions.len());
     machine.set_depth(depth);
@@ -144,8 +145,9 @@ pub(super) fn pass<M: Machine>(
             if batch.is_empty() {
                 break;
             }
-            let seconds =
-                |id| rig.seconds(|compute| compute.expert, rows_of(id)).max(expert_upload);
+            let seconds = |id| {
+                rig.seconds(|compute| compute.expert, rows_of(id)).max(expert_upload(rows_of(id)))
+            };
             compute(machine, batch.iter().map(seconds).sum());
         }
     }

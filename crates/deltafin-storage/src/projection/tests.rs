@@ -306,7 +306,12 @@ fn a_prompt_takes_its_arithmetic_or_its_reads_whichever_is_longer_and_each_pass_
     for passes in [&[20_000][..], &[10_000; 2]] {
         assert!((1.0..1.05).contains(&(seconds(&computing, passes) / arithmetic)), "{passes:?}");
     }
-    assert!(seconds(&rig.uploads(3.5e9, 0), &[20_000]) > 1.8 * one_read);
+    let uploading = rig.uploads(3.5e9, 0);
+    assert!(seconds(&uploading, &[20_000]) > 1.8 * one_read);
+    // A CPU beside the GPU takes its share of a short pass only.
+    let beside = uploading.clone().beside(3.5e9, 1e15);
+    assert_eq!(seconds(&beside, &[20_000]), seconds(&uploading, &[20_000]));
+    assert!(seconds(&beside, &[400]) < 0.6 * seconds(&uploading, &[400]));
 }
 
 #[test]

@@ -35,20 +35,19 @@ impl Table {
         }
         let (mut scratch, row_bytes) = (self.scratch.lock(), 2 * *cols as u64);
         let range = |&id: &u32| u64::from(id) * row_bytes..(u64::from(id) + 1) * row_bytes;
-        for ids in ids.chunks(ROWS_PER_JOB) {
-            let landed = blob.read_ranges(&mut scratch, ids.iter().map(range))?;
-            for (&id, place) in ids.iter().zip(landed) {
-                let (bytes, start) = (&scratch[place], out.len());
-                if bytes.iter().all(|&byte| byte == 0) {
-                    blob.check_zeros_around(id as usize)?;
-                }
-                out.extend(bytes.as_chunks().0.iter().copied().map(widen));
-                if !out[start..].iter().all(|value| value.is_finite()) {
-                    return Err(non_finite(name, blob));
-                }
+        let (jobs, mut left) =
+            (ids.chunks(ROWS_PER_JOB).map(|ids| ids.iter().map(range)), ids.iter());
+        blob.read_jobs(&mut scratch, jobs, |bytes| {
+            if let Some(&id) = left.next().filter(|_| bytes.iter().all(|&byte| byte == 0)) {
+                blob.check_zeros_around(id as usize)?;
             }
-        }
-        Ok(())
+            let start = out.len();
+            out.extend(bytes.as_chunks().0.iter().copied().map(widen));
+            // Without an early exit, so that it vectorises.
+            let is_bad =
+                out[start..].iter().fold(false, |is_bad, value| is_bad | !value.is_finite());
+            if is_bad { Err(non_finite(name, blob)) } else { Ok(()) }
+        })
     }
 }
 

@@ -11,6 +11,14 @@ use rustix::mm::{Advice, madvise};
 pub(crate) const MEMORY_MARGIN_ONE_IN: u64 = 16;
 const SHORTEST_SLICE_NS: u64 = 100_000;
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn enable_amx() -> bool {
+    const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
+    const XFEATURE_XTILEDATA: libc::c_long = 18;
+    // SAFETY: the call takes two numbers, and only lets the process use more registers.
+    unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0 }
+}
+
 pub(crate) fn set_direct(file: &File, direct: bool) -> io::Result<()> {
     Ok(rustix::fs::fcntl_setfl(file, if direct { OFlags::DIRECT } else { OFlags::empty() })?)
 }

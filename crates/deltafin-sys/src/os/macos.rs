@@ -13,6 +13,11 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 /// macOS starts compressing well before memory runs out.
 pub(crate) const MEMORY_MARGIN_ONE_IN: u64 = 6;
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn enable_amx() -> bool {
+    false
+}
+
 pub(crate) fn set_direct(file: &File, direct: bool) -> io::Result<()> {
     Ok(rustix::fs::fcntl_nocache(file, direct)?)
 }

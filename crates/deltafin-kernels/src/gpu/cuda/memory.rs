@@ -136,6 +136,11 @@ impl Filled {
             // until the event, which follows even a failed copy.
             unsafe { result::memcpy_htod_async(address, bytes, stream.cu_stream()) }
         });
+        #[cfg(feature = "emulation")]
+        if !ptr::eq(stream, &*filled.allocation.compute) {
+            // A stream that has failed says so below.
+            _ = super::pacing::hold(stream, parts.iter().map(|(_, bytes)| bytes.len()).sum());
+        }
         filled.done.record(stream).w()?;
         copied.inspect_err(|_| drop(filled.wait())).w()?;
         Ok(filled)

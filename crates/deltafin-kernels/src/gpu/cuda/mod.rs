@@ -3,6 +3,8 @@
 //! Uploads and downloads each have a stream of their own.
 
 mod memory;
+#[cfg(feature = "emulation")]
+pub(super) mod pacing;
 
 use std::any::Any;
 use std::ffi::{CString, c_void};
@@ -21,9 +23,9 @@ use candle_core::op::BackpropOp;
 use candle_core::{Device, Error, Result, Storage, Tensor, bail};
 
 use self::memory::{Allocation, Filled, Pinned, Pools};
-use super::catalog::{KERNELS, Kernel};
+use super::catalog::{KERNELS, Kernel, kernels};
 use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, upload_now};
-use super::source;
+use super::{Arithmetic, source};
 
 /// The driver puts a copy of less than this into the queue itself, and does not wait for its turn.
 const INLINE_BYTES: usize = 32 << 10;
@@ -40,7 +42,7 @@ pub(super) struct Cuda {
     copies: Arc<CudaStream>,
     results: Arc<CudaStream>,
     pools: Pools,
-    /// By [`Kernel::index`]. Their module is never unloaded.
+    /// By [`Kernel::index`], and null for those that it lacks. Their module is never unloaded.
     functions: Vec<sys::CUfunction>,
     /// Whether a kernel may be set up while the one before it runs. See `await_predecessor`.
     overlaps: bool,
@@ -52,8 +54,8 @@ unsafe impl Send for Cuda {}
 unsafe impl Sync for Cuda {}
 
 impl Cuda {
-    /// `in_place` treats any GPU as an integrated one.
-    pub(super) fn open(ordinal: usize, in_place: bool) -> Result<Self> {
+    /// `in_place` treats any GPU as an integrated one, and it uses no more than `most`.
+    pub(super) fn open(ordinal: usize, in_place: bool, most: Arithmetic) -> Result<Self> {
         let count = CudaContext::device_count().w()?;
         if ordinal >= count as usize {
             bail!("there is no GPU {ordinal} among the {count} that CUDA sees");
@@ -67,21 +69,33 @@ impl Cuda {
         let (major, minor) = context.compute_capability().w()?;
         let processors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
 
-        let ptx = CString::new(compile(major, minor)?).map_err(Error::wrap)?;
+        let arithmetic =
+            most.min(if major >= 8 { Arithmetic::TensorCores } else { Arithmetic::Dp4a });
+        let ptx = CString::new(compile(major, minor, arithmetic)?).map_err(Error::wrap)?;
+        let mut functions = vec![ptr::null_mut(); KERNELS.len()];
         // SAFETY: the context is bound to this thread, and the PTX and the names end in a zero.
-        let functions = unsafe {
+        unsafe {
             let module = result::module::load_data(ptx.as_ptr().cast()).map_err(refusal)?;
-            let function = |kernel: &&Kernel| {
+            for kernel in kernels(arithmetic) {
                 let name = CString::new(kernel.name).map_err(Error::wrap)?;
-                result::module::get_function(module, name).w()
-            };
-            KERNELS.iter().map(function).collect::<Result<_>>()?
-        };
+                let function = result::module::get_function(module, name).w()?;
+                let scratch =
+                    sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                result::function::set_function_attribute(
+                    function,
+                    scratch,
+                    4 * kernel.scratch_floats as i32,
+                )
+                .w()?;
+                functions[kernel.index] = function;
+            }
+        }
         let is_integrated = attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
         Ok(Self {
             properties: DeviceProperties {
                 name: format!("{} (CUDA)", context.name().w()?),
                 shares_memory: is_integrated || in_place,
+                arithmetic,
                 alignment: 16,
                 processors,
                 granule: GRANULE,
@@ -153,13 +167,13 @@ fn refusal(error: DriverError) -> Error {
 }
 
 /// PTX, whose machine code the driver makes once and keeps on disk.
-fn compile(major: i32, minor: i32) -> Result<String> {
+fn compile(major: i32, minor: i32, arithmetic: Arithmetic) -> Result<String> {
     let options = nvrtc::CompileOptions {
         fmad: Some(false),
         options: vec![format!("--gpu-architecture=compute_{major}{minor}"), "--std=c++17".into()],
         ..Default::default()
     };
-    Ok(nvrtc::compile_ptx_with_opts(source::cuda(), options).w()?.to_src())
+    Ok(nvrtc::compile_ptx_with_opts(source::cuda(arithmetic), options).w()?.to_src())
 }
 
 impl Driver for Cuda {
@@ -218,6 +232,19 @@ impl Driver for Cuda {
         unsafe { self.upload_on(&self.compute, bytes.len(), &[(0, bytes)]) }
     }
 
+    fn send(&self, values: &[f32], rows: usize) -> Result<Tensor> {
+        let tensor = self.tensor(rows, values.len() / rows)?;
+        let (start, piece) = (self.address(&Arg::Tensor(&tensor))?, INLINE_BYTES - 256);
+        for (address, bytes) in
+            (start..).step_by(piece).zip(bytemuck::cast_slice::<_, u8>(values).chunks(piece))
+        {
+            // SAFETY: allocating has bound the context, and the tensor is new and this long. Memory
+            // that is not pinned has been read by the time that the call returns.
+            unsafe { result::memcpy_htod_async(address, bytes, self.compute.cu_stream()) }.w()?;
+        }
+        Ok(tensor)
+    }
+
     fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
         self.results.context().bind_to_thread().w()?;
         let (address, mut values) =
@@ -256,7 +283,7 @@ impl Driver for Cuda {
             blockDimX: kernel.threads as u32,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: 4 * kernel.scratch_floats as u32,
             hStream: self.compute.cu_stream(),
             attrs: &raw mut overlap,
             numAttrs: self.overlaps.into(),
@@ -286,11 +313,15 @@ impl Fence for CudaEvent {
 
 #[cfg(test)]
 mod tests {
+    use super::Arithmetic::{Dp4a, Floats, TensorCores};
+
     #[test]
-    fn the_kernels_compile_for_turing_and_hopper() {
-        for (major, minor) in [(7, 5), (9, 0)] {
-            let ptx = super::compile(major, minor).unwrap();
-            assert!(super::KERNELS.iter().all(|kernel| ptx.contains(kernel.name)));
+    fn the_kernels_compile_for_turing_ampere_and_hopper() {
+        for (major, minor, arithmetic) in
+            [(7, 5, Dp4a), (8, 6, TensorCores), (9, 0, TensorCores), (9, 0, Floats)]
+        {
+            let ptx = super::compile(major, minor, arithmetic).unwrap();
+            assert!(super::kernels(arithmetic).all(|kernel| ptx.contains(kernel.name)));
             assert!(!ptx.contains("__local_depot"), "an array has left the registers");
         }
     }

@@ -11,7 +11,7 @@ enum State { AT_EXCHANGE, AT_BARRIER, DONE };
 static struct {
     jmp_buf place;
     enum State state;
-    unsigned sent, mask, received;
+    unsigned sent, mask, received, shares;
 } fibers[MOST_THREADS];
 static _Alignas(16) char stacks[MOST_THREADS][STACK_BYTES];
 static jmp_buf scheduler;
@@ -71,6 +71,15 @@ unsigned host_exchange(unsigned value, unsigned mask) {
     fibers[current].mask = mask % 32;
     wait_at(AT_EXCHANGE);
     return fibers[current].received;
+}
+
+// A lane can be one call ahead of the others, so two tables take turns.
+const unsigned* host_share(unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+    static unsigned tables[2][MOST_THREADS][6];
+    unsigned(*table)[6] = tables[fibers[current].shares++ % 2], *own = table[current];
+    own[0] = a0, own[1] = a1, own[2] = a2, own[3] = a3, own[4] = b0, own[5] = b1;
+    host_exchange(0, 0);
+    return table[current / 32 * 32];
 }
 
 // Returns false if only some threads reached a barrier or an exchange.

@@ -1,8 +1,9 @@
-//! Runs the Metal side of the kernels on the processor, for tests on machines without a Mac.
+//! Runs the kernels on the processor, for tests on machines without a GPU.
 //!
-//! clang compiles the unchanged source as C++ for OpenCL, which checks address spaces much as
-//! Apple's compiler does, and each GPU thread is a fiber. New tensors are full of NaN, so an output
-//! that is never written shows. It says nothing of speed, nor whether Apple accepts the source.
+//! clang compiles the Metal side of the source as C++ for OpenCL, which checks address spaces much as
+//! Apple's compiler does, and each GPU thread is a fiber. `instructions.h` emulates NVIDIA's own
+//! instructions. New tensors are full of NaN, so an output that
+//! is never written shows. It says nothing of speed, nor whether Apple accepts the source.
 
 mod vram;
 
@@ -19,7 +20,7 @@ use parking_lot::Mutex;
 use self::vram::{Block, GRANULE, MARGIN, Source, Vram};
 use super::catalog::{KERNELS, Kernel};
 use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, Memory};
-use super::source;
+use super::{Arithmetic, source};
 
 const KERNEL_FLAGS: &str = "-x clcpp -cl-std=clc++2021 -cl-no-stdinc -cl-single-precision-constant \
     -Xclang -cl-ext=-__opencl_c_generic_address_space,-__opencl_c_pipes,-__opencl_c_device_enqueue \
@@ -43,12 +44,13 @@ pub(super) struct Host {
 }
 
 impl Host {
-    pub(super) fn open(shares_memory: bool, bytes: u64) -> Result<Self> {
+    pub(super) fn open(shares_memory: bool, arithmetic: Arithmetic, bytes: u64) -> Result<Self> {
         LIBRARY.as_ref().map_err(Error::msg)?;
-        let name = "the Metal kernels on the processor".into();
+        let name = format!("the kernels on the processor ({arithmetic:?})");
         let properties = DeviceProperties {
             name,
             shares_memory,
+            arithmetic,
             alignment: 4,
             processors: 3,
             granule: GRANULE,
@@ -73,7 +75,7 @@ impl Host {
 }
 
 fn compile() -> Result<Library> {
-    let mut kernels = source::metal();
+    let mut kernels = source::emulated(include_str!("instructions.h"));
     for kernel in KERNELS {
         let (Kernel { name, params, .. }, count) = (kernel, kernel.buffers().count());
         kernels += &format!(

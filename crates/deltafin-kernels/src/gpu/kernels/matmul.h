@@ -1,4 +1,4 @@
-// Matmuls of matrices and rows.
+// Matmuls in `f32`: all of them on Metal, and on CUDA those that `exact.h` does not take.
 //
 // An output is the sum, in order, of its segments. A segment is a chain of fused multiply-adds over
 // 32 consecutive columns, starting from zero. `gemv` gives each segment to a thread, `gemm` gives
@@ -42,7 +42,7 @@ FUNC uint job_of(CONSTANT Matmul& p, uint group) {
     return job;
 }
 
-// These use the names that the three kernels share.
+// These use the names that all matmul kernels share.
 #define WEIGHTS (BANK(job.weights) + job.weights_at + (ulong)(batch / p.sharing) * p.weights_batch)
 #define SCALES (BANK(job.scales) + job.scales_at + (ulong)(batch / p.sharing) * p.scales_batch)
 #define X_ROW(item) \

@@ -1,4 +1,4 @@
-// What differs between CUDA and the Metal Shading Language. Nothing after this file does.
+// What differs between CUDA and the Metal Shading Language. No kernel that both run does.
 //
 // Kernels keep to what both have: a grid of one dimension, groups of 32 lanes and threadgroup
 // memory. Only an explicit `fma` fuses, so the source fixes the order of every sum.
@@ -43,7 +43,7 @@ FUNC float half_of(uint pair, bool high) {
 }
 
 // From Hopper on, a kernel is set up while the one before it runs, and waits here for its results.
-// Every thread must call this before it touches a buffer.
+// Every thread must call this before it touches a buffer that any kernel writes, which weights are not.
 FUNC void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

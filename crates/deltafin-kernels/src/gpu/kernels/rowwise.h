@@ -8,6 +8,20 @@ FUNC void load_ahead(IN row, uint start, uint width, PRIVATE float* values) {
     UNROLL for (uint i = 0; i < AHEAD; i++) values[i] = start + i * WIDE < width ? row[start + i * WIDE] : 0.0f;
 }
 
+// Each 32 lanes take a run as short as a head.
+FUNC void short_rms_norm(IN x, IN weight, OUT out, CONTEXT(ShortRmsNorm)) {
+    uint run = group * (WIDE / 32) + tid / 32, lane = tid % 32;
+    if (run >= p.runs) return;
+    x += run * p.width, out += run * p.width;
+    float values[SHORT_RUN / 32], squares = 0.0f;
+    UNROLL for (uint i = 0; i < SHORT_RUN / 32; i++) values[i] = lane + 32 * i < p.width ? x[lane + 32 * i] : 0.0f;
+    UNROLL for (uint i = 0; i < SHORT_RUN / 32; i++) squares = fma(values[i], values[i], squares);
+    float factor = 1.0f / sqrt(lane_sum(squares) / float(p.width) + p.eps);
+    UNROLL for (uint i = 0; i < SHORT_RUN / 32; i++) {
+        if (lane + 32 * i < p.width) out[lane + 32 * i] = weight[lane + 32 * i] * (values[i] * factor);
+    }
+}
+
 FUNC void rms_norm(IN x, IN weight, OUT out, CONTEXT(RmsNorm)) {
     x += (ulong)group * p.width, out += (ulong)group * p.width;
     float values[AHEAD], weights[AHEAD], squares = 0.0f;

@@ -37,7 +37,7 @@ impl Mla {
             q_up: catalog.linear(&name("q_b_proj"), heads * (nope + rope), q_rank)?,
             kv_down: catalog.linear(&name("kv_a_proj_with_mqa"), kv_rank + rope, hidden)?,
             kv_norm: Norm::new(catalog, &name("kv_a_layernorm"), kv_rank, INNER_EPS)?,
-            kv_up: catalog.linear(&name("kv_b_proj"), heads * (nope + value), kv_rank)?,
+            kv_up: catalog.by_head(&name("kv_b_proj"), heads * (nope + value), kv_rank)?,
             gate: catalog.linear(&name("g_proj"), heads * value, hidden)?,
             out: catalog.linear(&name("o_proj"), hidden, heads * value)?,
         })

@@ -171,7 +171,8 @@ impl DSparkCache {
         }
         self.truncate(hidden.start);
         self.lease.resize(self.bytes(hidden.start + hidden.rows))?;
-        let (parts, weights) = (&self.dspark.0, self.dspark.0.spine.layer(0)?);
+        let parts = &self.dspark.0;
+        let weights = parts.spine.layer(0, &parts.target.0.ops, hidden.rows)?;
         let cx = Context { ops: &parts.target.0.ops, weights: &weights };
         for start in (0..hidden.rows).step_by(APPEND_ROWS) {
             let sums = hidden.joined(cx.ops, start..hidden.rows.min(start + APPEND_ROWS))?;
@@ -197,7 +198,7 @@ impl DSparkCache {
         mut report: impl FnMut(u32, f32, &[f32], &[f32]),
     ) -> Result<()> {
         let (len, Inner { target, graph, .. }) = (self.positions(), &*self.dspark.0);
-        let (k3, weights) = (&target.0, self.dspark.0.spine.layer(0)?);
+        let (k3, weights) = (&target.0, self.dspark.0.spine.layer(0, &target.0.ops, width)?);
         let cx = Context { ops: &k3.ops, weights: &weights };
         let (hidden, width) = (k3.common().hidden, width.min(DSpark::BLOCK));
         target.check_ids(&[anchor])?;
@@ -213,7 +214,7 @@ impl DSparkCache {
         self.layers.iter_mut().for_each(|layer| layer.truncate(len));
 
         let h = h?.narrow(0, 0, width)?;
-        let head = k3.spine.layer(k3.common().layers)?;
+        let head = k3.spine.layer(k3.common().layers, &k3.ops, width)?;
         let base = cx.ops.linear(&h, head.matrix(k3.graph.head())?)?;
         let mut id = anchor;
         for (row, hidden) in h.to_vec2()?.iter().enumerate() {

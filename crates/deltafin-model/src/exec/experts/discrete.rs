@@ -1,15 +1,15 @@
 //! Experts on a GPU with VRAM of its own: a tier of the cache there, and a pipeline in which uploads
-//! and arithmetic overlap.
+//! and arithmetic overlap. A pass of few rows leaves a share of them to the CPU.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use deltafin_cache::{Delivery, Expert, ExpertCache, ExpertUse, Fetch, VramCache};
-use deltafin_kernels::{DeviceWeights, Gpu, Mixture, Routing, VramSlots};
+use deltafin_cache::{Delivery, Expert, ExpertCache, ExpertMatrix, ExpertUse, Fetch, VramCache};
+use deltafin_kernels::{Backend, DeviceWeights, Gpu, Mixture, Routing, Split, VramSlots};
 
 use super::gpu::{OnGpu, add_on_gpu, matrices, pin};
-use super::{ExpertSink, Experts, Request};
+use super::{ExpertSink, Experts, Request, mlp};
 use crate::Result;
 use crate::exec::pinning::register;
 use crate::memory::vram::ExpertSlots;
@@ -66,11 +66,20 @@ impl Experts for DiscreteExperts {
         &self.cache
     }
 
-    fn sink(&self, layer: usize, rows: usize, width: usize) -> Box<dyn ExpertSink + '_> {
+    fn sink<'a>(
+        &'a self,
+        ops: &'a Backend,
+        layer: usize,
+        rows: usize,
+        width: usize,
+    ) -> Box<dyn ExpertSink + 'a> {
         Box::new(UploadPipeline {
             experts: self,
             layer,
             width,
+            rows,
+            split: ops.split(),
+            owed: 0.5,
             borrowed: self.vram.lend((rows / ROWS_PER_SLOT).saturating_sub(2 * self.batch)),
             ready: VecDeque::new(),
             unlaunched: Vec::new(),
@@ -101,6 +110,10 @@ struct UploadPipeline<'a> {
     experts: &'a DiscreteExperts,
     layer: usize,
     width: usize,
+    rows: usize,
+    split: Option<&'a Split>,
+    /// The part of an expert that the bus is due.
+    owed: f64,
     /// Slots of VRAM beyond the plan's two batches.
     borrowed: usize,
     /// Experts that have been read and wait for one.
@@ -112,16 +125,28 @@ struct UploadPipeline<'a> {
 
 impl ExpertSink for UploadPipeline<'_> {
     fn add(&mut self, mixture: &mut Mixture<'_>, ready: Vec<Expert>) -> Result<()> {
-        let batch = self.experts.batch;
+        let mut room = self.experts.vram.room_in(self.layer);
         self.ready.extend(ready);
-        loop {
-            while self.unlaunched.len() >= batch {
-                add_on_gpu(mixture, &self.unlaunched[..batch])?;
-                self.unlaunched.drain(..batch);
+        self.launch_batches(mixture)?;
+        // In each round the CPU computes its share while the bus carries a few uploads.
+        while !self.ready.is_empty() {
+            let share = self.split.map_or(1.0, |split| split.expert_share(self.rows));
+            let (mut uploads, mut stay) = (0, Vec::new());
+            while uploads < UPLOADS
+                && let Some(expert) = self.ready.pop_front()
+            {
+                if self.is_uploaded(&expert, share, &mut room) {
+                    self.upload(expert)?;
+                    self.launch_batches(mixture)?;
+                    uploads += 1;
+                } else {
+                    stay.push(expert);
+                }
             }
-            let Some(expert) = self.ready.pop_front() else { return self.end_uploads(0) };
-            self.upload(expert)?;
+            let mlps = stay.iter().map(|expert| Ok((expert.id() as u32, mlp(expert, self.width)?)));
+            mixture.add(&mlps.collect::<Result<Vec<_>>>()?)?;
         }
+        self.end_uploads(0)
     }
 
     fn can_preload(&self) -> bool {
@@ -146,6 +171,25 @@ impl ExpertSink for UploadPipeline<'_> {
 }
 
 impl UploadPipeline<'_> {
+    /// Beyond their `share`, experts are uploaded while the cache in VRAM has `room` for them.
+    fn is_uploaded(&mut self, expert: &Expert, share: f64, room: &mut usize) -> bool {
+        self.owed += share;
+        let is_uploaded =
+            self.owed >= 1.0 || *room > 0 || matches!(expert.gate(), ExpertMatrix::Bf16(_));
+        if is_uploaded {
+            (self.owed, *room) = ((self.owed - 1.0).max(0.0), room.saturating_sub(1));
+        }
+        is_uploaded
+    }
+
+    fn launch_batches(&mut self, mixture: &mut Mixture<'_>) -> Result<()> {
+        while let Some(batch) = self.unlaunched.get(..self.experts.batch) {
+            add_on_gpu(mixture, batch)?;
+            self.unlaunched.drain(..self.experts.batch);
+        }
+        Ok(())
+    }
+
     fn upload(&mut self, expert: Expert) -> Result<()> {
         let slot = self.experts.slots.take(self.experts.batch)?;
         pin(&self.experts.gpu, &expert);

@@ -1,7 +1,7 @@
 //! Experts on the CPU, computed where they were read.
 
 use deltafin_cache::{Delivery, Expert, ExpertCache};
-use deltafin_kernels::Mixture;
+use deltafin_kernels::{Backend, Mixture};
 
 use super::{ExpertSink, Experts, mlp};
 use crate::Result;
@@ -14,7 +14,13 @@ impl Experts for HostExperts {
         &self.0
     }
 
-    fn sink(&self, _: usize, rows: usize, width: usize) -> Box<dyn ExpertSink + '_> {
+    fn sink<'a>(
+        &'a self,
+        _: &'a Backend,
+        _: usize,
+        rows: usize,
+        width: usize,
+    ) -> Box<dyn ExpertSink + 'a> {
         Box::new(HostSink { rows, width })
     }
 }

@@ -16,7 +16,7 @@ use deltafin_kernels::{Activation, Backend, Matrix, Mixture, Mlp, Routes, Routin
 
 use self::gpu::{OnGpu, add_on_gpu};
 use super::work::Work;
-use crate::arch::graph::RoutedExperts;
+use crate::arch::graph::{Context, RoutedExperts};
 use crate::{Error, Result};
 
 /// An expert that is predicted for this many rows is all but sure to be chosen by one.
@@ -27,8 +27,14 @@ pub(crate) trait Experts: Send + Sync {
     /// The cache in RAM, through which every expert comes.
     fn cache(&self) -> &ExpertCache;
 
-    /// What computes one layer's experts for `rows` rows of `width` values.
-    fn sink(&self, layer: usize, rows: usize, width: usize) -> Box<dyn ExpertSink + '_>;
+    /// What computes one layer's experts with `ops`, for `rows` rows of `width` values.
+    fn sink<'a>(
+        &'a self,
+        ops: &'a Backend,
+        layer: usize,
+        rows: usize,
+        width: usize,
+    ) -> Box<dyn ExpertSink + 'a>;
 
     /// Whether predicting a layer's routes for `rows` is worth the time.
     fn wants_prediction(&self, layer: usize, _rows: usize) -> bool {
@@ -88,6 +94,8 @@ pub(crate) struct LayerExperts<'a> {
     experts: Option<&'a dyn Experts>,
     ops: &'a Backend,
     layer: usize,
+    /// Whether the CPU has matrices to multiply, which must not keep the drives from starting.
+    is_split: bool,
     predicted: Option<Routes>,
     reads: Option<Reads>,
     /// What the layer's router chose, once the layer has run.
@@ -102,11 +110,12 @@ enum Reads {
 }
 
 impl<'a> LayerExperts<'a> {
-    pub(crate) fn new(experts: Option<&'a dyn Experts>, ops: &'a Backend, layer: usize) -> Self {
+    pub(crate) fn new(experts: Option<&'a dyn Experts>, cx: &Context<'a>, layer: usize) -> Self {
         Self {
             experts,
-            ops,
+            ops: cx.ops,
             layer,
+            is_split: cx.weights.is_split(),
             predicted: None,
             reads: None,
             routes: None,
@@ -163,7 +172,7 @@ impl<'a> LayerExperts<'a> {
 
 impl RoutedExperts for LayerExperts<'_> {
     fn request(&mut self, routing: Routing) -> Result<()> {
-        self.reads = Some(if routing.is_known() {
+        self.reads = Some(if routing.is_known() || self.is_split {
             let routes = routing.wait()?;
             Reads::Started(self.experts()?.request(self.layer, uses(&routes).collect())?, routes)
         } else {
@@ -174,7 +183,7 @@ impl RoutedExperts for LayerExperts<'_> {
 
     fn mix(&mut self, x: Tensor, activation: Activation) -> Result<Tensor> {
         let (rows, width) = x.dims2()?;
-        let mut sink = self.experts()?.sink(self.layer, rows, width);
+        let mut sink = self.experts()?.sink(self.ops, self.layer, rows, width);
         let (mut requests, routes) = match self.reads.take() {
             Some(Reads::Started(request, routes)) => (vec![request], routes),
             Some(Reads::Routing(routing)) => self.await_routes(routing, &mut *sink)?,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use deltafin_cache::{Expert, ExpertCache};
-use deltafin_kernels::{Gpu, Mixture};
+use deltafin_kernels::{Backend, Gpu, Mixture};
 
 use super::gpu::{add_on_gpu, matrices, pin};
 use super::{ExpertSink, Experts};
@@ -19,7 +19,13 @@ impl Experts for UnifiedExperts {
         &self.cache
     }
 
-    fn sink(&self, _: usize, _: usize, width: usize) -> Box<dyn ExpertSink + '_> {
+    fn sink<'a>(
+        &'a self,
+        _: &'a Backend,
+        _: usize,
+        _: usize,
+        width: usize,
+    ) -> Box<dyn ExpertSink + 'a> {
         Box::new(UnifiedSink { gpu: &self.gpu, width })
     }
 }

@@ -23,7 +23,8 @@ impl Pass {
         self.ask_for_cache();
         self.join_chunks()?;
         let (model, layer, asked) = (self.model.clone(), self.layer(), Instant::now());
-        let weights = model.0.spine.layer(layer)?;
+        model.0.ops.limit_threads(model.0.threads_for(self.rows()));
+        let weights = model.0.spine.layer(layer, &model.0.ops, self.rows())?;
         self.work.spine_wait += asked.elapsed();
         let cx = Context { ops: &model.0.ops, weights: &weights };
 
@@ -89,7 +90,7 @@ impl Pass {
         predicted: usize,
     ) -> Result<()> {
         let (model, layout) = (&*self.model.0, self.lay_out(rows));
-        let mut experts = LayerExperts::new(model.experts.as_deref(), cx.ops, index);
+        let mut experts = LayerExperts::new(model.experts.as_deref(), cx, index);
         // The drives would be idle during attention, so they start on the router's likely picks.
         for layer in (index..model.common().layers).take(predicted) {
             if experts.wants_prediction(layer, rows.len())

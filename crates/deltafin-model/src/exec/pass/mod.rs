@@ -1,6 +1,7 @@
 //! The one forward pass. Decoding, prefill, draft checks and batches differ only in their rows.
 
 mod compute;
+mod embed;
 pub(crate) mod reshape;
 
 use std::ops::Range;
@@ -9,7 +10,7 @@ use std::time::Instant;
 use deltafin_cache::Depth;
 use deltafin_kernels::Routes;
 
-use super::feed::{Feed, RowSpan, Rows};
+use super::feed::{Feed, Rows};
 use super::work::Work;
 use crate::arch::graph::Residual;
 use crate::memory::budget::Lease;
@@ -242,29 +243,5 @@ impl Pass {
             self.feeds.iter_mut().flat_map(|rows| std::mem::take(&mut rows.spans)).collect();
         self.chunks = self.embed(0, spans)?;
         Ok(())
-    }
-
-    /// The chunks for `spans`, whose first row is row `start` of the pass.
-    fn embed(&self, mut start: usize, spans: Vec<RowSpan>) -> Result<Vec<Chunk>> {
-        let (model, width) = (&self.model.0, self.model.0.common().hidden);
-        let mut values = Vec::new();
-        for span in spans {
-            match span {
-                RowSpan::Embeddings(given) => values.extend(given),
-                RowSpan::Ids(ids) => model.graph.embedding().read_rows(&ids, &mut values)?,
-            }
-        }
-        let mut chunks = Vec::new();
-        for values in values.chunks(self.chunk_rows.saturating_mul(width)) {
-            let mut sum =
-                model.graph.enter(&model.ops, model.ops.upload(values.to_vec(), width)?)?;
-            if self.spills() {
-                sum = model.ops.to_ram(&sum)?;
-            }
-            let rows = start..start + values.len() / width;
-            start = rows.end;
-            chunks.push(Chunk { rows, layer: 0, residual: Residual { blocks: Vec::new(), sum } });
-        }
-        Ok(chunks)
     }
 }

@@ -1,5 +1,5 @@
-//! The spine's matrices in memory. Those that do not fit are read again, or uploaded to a GPU again,
-//! one layer ahead of use. The head counts as the layer after the last.
+//! The spine's matrices in memory. Those that do not fit are read again, one layer ahead of use. Those
+//! that a GPU lacks are uploaded again, or left to the CPU. The head counts as the layer after the last.
 
 mod held;
 mod resident;
@@ -8,7 +8,7 @@ mod uploading;
 
 use std::sync::Arc;
 
-use deltafin_kernels::{Gpu, Matrix};
+use deltafin_kernels::{Backend, Gpu, Matrix};
 use deltafin_storage::{Encoding, Weights};
 use parking_lot::Mutex;
 
@@ -43,6 +43,8 @@ pub(crate) struct SpineMemory {
 /// What brings the matrices that one [version](Resident::version) lacks.
 struct Movers {
     version: u64,
+    /// For each layer, the bytes that the device lacks.
+    absent_bytes: Vec<u64>,
     uploader: Option<Uploader>,
     streamer: Option<Streamer>,
 }
@@ -85,16 +87,25 @@ impl SpineMemory {
     }
 
     /// Waits for the matrices of `layer`, and starts on those of the next that has any to move.
-    pub(crate) fn layer(&self, layer: usize) -> Result<LayerWeights<'_>> {
+    /// `ops` is to multiply them by this many `rows`.
+    pub(crate) fn layer(
+        &self,
+        layer: usize,
+        ops: &Backend,
+        rows: usize,
+    ) -> Result<LayerWeights<'_>> {
         let (movers, [resident, next]) = self.look_up(layer)?;
         let mut weights = LayerWeights { spine: self, uploaded: None, streamed: None, resident };
         if let Some(streamer) = &movers.streamer {
             weights.streamed = streamer.layer(layer)?;
         }
+        let share = ops.split().map(|split| split.spine_share(rows, movers.absent_bytes[layer]));
         if let Some(uploader) = &movers.uploader {
             let streamed = weights.streamed.as_ref().map_or(&[][..], |layer| &layer.matrices);
             let held = [&weights.resident, &next];
-            weights.uploaded = uploader.layer(&self.holder.entries, layer, held, streamed)?;
+            let share = share.filter(|_| self.encoding == Encoding::RowInt8).unwrap_or(1.0);
+            weights.uploaded =
+                uploader.layer(&self.holder.entries, (layer, share), held, streamed)?;
         }
         // The next layer's router runs early.
         let routers = self.layers.get(layer + 1).into_iter().flatten();
@@ -138,6 +149,10 @@ impl SpineMemory {
         let uploader = |gpu| Uploader::new(gpu, &self.holder.entries, self.encoding, &absent);
         Ok(Movers {
             version,
+            absent_bytes: absent
+                .iter()
+                .map(|layer| layer.iter().map(|&index| self.matrix_bytes(index)).sum())
+                .collect(),
             uploader: self.holder.discrete_gpu().and_then(uploader),
             streamer: Streamer::start(&self.weights, self.encoding, &self.holder, streamed)?,
         })
@@ -157,6 +172,10 @@ fn next_layer(count: usize, layer: usize, wanted: impl Fn(usize) -> bool) -> usi
 }
 
 impl Matrices for LayerWeights<'_> {
+    fn is_split(&self) -> bool {
+        self.uploaded.as_ref().is_some_and(|layer| layer.is_split)
+    }
+
     fn matrix(&self, Linear(index): Linear) -> Result<Matrix<'_>> {
         let mut uploaded = self.uploaded.iter().flat_map(|layer| &layer.matrices);
         if let Some((_, weights)) = uploaded.find(|(at, _)| *at == index) {

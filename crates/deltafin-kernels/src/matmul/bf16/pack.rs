@@ -2,8 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::format::{Order, STEP};
-use super::{Matmul, gemm, gemv};
+use super::{STEP, gemm, gemv};
 use crate::math::LANES;
 use crate::pool::Pool;
 use crate::simd::{Isa, Kernel, Simd, Vector, register};
@@ -11,45 +10,40 @@ use crate::simd::{Isa, Kernel, Simd, Vector, register};
 /// Tiles that one task packs.
 const TASK_TILES: usize = 4;
 
-/// Rows of activations in the lane order of one encoding, padded with zeros to whole steps.
+/// Rows of activations in the order of the lanes, padded with zeros to whole steps.
 ///
 /// A few rows lie as `[row][step][2][lane]`, and more in the tiles that [`gemm`] describes. The
 /// rows that the last tile lacks are neither written nor read.
-pub(crate) struct Packed {
+pub(crate) struct Floats {
     steps: Box<[MaybeUninit<Step>]>,
     pub(super) rows: usize,
-    pub(super) cols: usize,
-    pub(super) order: Order,
 }
 
 #[repr(C, align(64))]
 struct Step([f32; STEP]);
 
-impl Packed {
+impl Floats {
     /// Packs `rows`, which are all of one width.
-    pub(crate) fn new(isa: Isa, pool: &Pool, rows: &[&[f32]], order: Order) -> Self {
+    pub(crate) fn new(isa: Isa, pool: &Pool, rows: &[&[f32]]) -> Self {
         let (cols, tiles) = (rows[0].len(), rows.len().div_ceil(gemm::HEIGHT));
         assert!(rows.iter().all(|row| row.len() == cols));
         let mut steps = Box::new_uninit_slice(tiles * gemm::HEIGHT * cols.div_ceil(STEP));
-        let job = Job { rows, order, out: steps.as_mut_ptr().cast() };
+        let job = Job { rows, out: steps.as_mut_ptr().cast() };
         pool.run(tiles.div_ceil(TASK_TILES), &|task| isa.run((&job, task)));
-        Self { steps, rows: rows.len(), cols, order }
+        Self { steps, rows: rows.len() }
     }
 
     pub(super) fn start(&self) -> *const f32 {
         self.steps.as_ptr().cast()
     }
-}
 
-impl Matmul<'_> {
-    pub(super) fn is_gemm(&self) -> bool {
-        self.x.rows > gemv::MAX_ROWS
+    pub(crate) fn is_tiled(&self) -> bool {
+        self.rows > gemv::MAX_ROWS
     }
 }
 
 struct Job<'a> {
     rows: &'a [&'a [f32]],
-    order: Order,
     out: *mut f32,
 }
 
@@ -61,15 +55,15 @@ impl Kernel for (&Job<'_>, usize) {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let (&Job { rows, order, out }, task) = self;
+        let (&Job { rows, out }, task) = self;
         let (cols, width) = (rows[0].len(), S::Register::WIDTH);
         let own = TASK_TILES * gemm::HEIGHT;
         for (index, row) in rows.iter().enumerate().skip(task * own).take(own) {
-            // SAFETY: the caller has checked `S`, and both layouts fit what `Packed::new` allocated.
+            // SAFETY: the caller has checked `S`, and both layouts fit what `Floats::new` allocated.
             unsafe {
                 if rows.len() <= gemv::MAX_ROWS {
                     for step in 0..cols.div_ceil(STEP) {
-                        arrange::<S>(row, step, order)
+                        arrange::<S>(row, step)
                             .store(out.add((index * cols.div_ceil(STEP) + step) * STEP));
                     }
                     continue;
@@ -79,7 +73,7 @@ impl Kernel for (&Job<'_>, usize) {
                     let out = out.add(gemm::tile_offset(rows.len(), &chunk, top) + within * width);
                     for step in 0..chunk.len() {
                         for (half, lanes) in
-                            arrange::<S>(row, chunk.start + step, order).iter().enumerate()
+                            arrange::<S>(row, chunk.start + step).iter().enumerate()
                         {
                             for part in 0..LANES / width {
                                 let level = part * 2 * chunk.len() + 2 * step + half;
@@ -96,7 +90,7 @@ impl Kernel for (&Job<'_>, usize) {
 
 /// One step of a row as two vectors of lanes. `S` must be present.
 #[inline(always)]
-unsafe fn arrange<S: Simd>(row: &[f32], step: usize, order: Order) -> [S::Lanes; 2] {
+unsafe fn arrange<S: Simd>(row: &[f32], step: usize) -> [S::Lanes; 2] {
     let (mut from, mut padded) = (&row[step * STEP..], MaybeUninit::uninit());
     if from.len() < STEP {
         let padded = padded.write([0.0; STEP]);
@@ -104,10 +98,5 @@ unsafe fn arrange<S: Simd>(row: &[f32], step: usize, order: Order) -> [S::Lanes;
         from = padded;
     }
     // SAFETY: `from` now holds a whole step.
-    unsafe {
-        match order {
-            Order::Halves => Vector::load(from.as_ptr()),
-            Order::Pairs => S::unzip(from.as_ptr()),
-        }
-    }
+    unsafe { S::unzip(from.as_ptr()) }
 }

@@ -11,8 +11,8 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::Matmul;
-use super::format::{Format, Row, STEP};
+use super::row::Row;
+use super::{STEP, Task};
 use crate::buffer::Aligned;
 use crate::math::LANES;
 use crate::simd::{Simd, Vector, register};
@@ -20,11 +20,11 @@ use crate::simd::{Simd, Vector, register};
 /// Rows of activations in a tile.
 pub(super) const HEIGHT: usize = 3;
 
-/// Every block's weight rows divide this, so tasks are best made of multiples of it.
-pub(super) const TASK_ROWS: usize = 48;
+/// The most weight rows in a block.
+const BLOCK_ROWS: usize = 48;
 
 /// Outputs in a block. This keeps their resting lanes and a chunk of activations inside L2.
-const BLOCK: usize = TASK_ROWS * 96;
+const BLOCK: usize = BLOCK_ROWS * 96;
 
 /// Steps in a chunk.
 const CHUNK: usize = 16;
@@ -49,31 +49,28 @@ pub(super) fn tile_offset(rows: usize, chunk: &Range<usize>, top: usize) -> usiz
     (chunk.start * rows.next_multiple_of(HEIGHT) + top * chunk.len()) * STEP
 }
 
-/// Computes the outputs of the weight rows `range`.
-///
 /// # Safety
-/// `S` must be present and have packed the activations, `F` must be the matrix's format, and no
-/// other task may have these rows.
+/// `S` must be present and have packed the activations, and the matrix must be BF16.
 #[inline(always)]
-pub(super) unsafe fn run<S: Simd, F: Format>(matmul: &Matmul<'_>, range: Range<usize>) {
+pub(super) unsafe fn run<S: Simd>(task: &Task<'_>) {
+    let range = &task.rows;
     let mut scratch = SCRATCH.take();
     let (panel, lanes) = scratch.first(PANEL + BLOCK * LANES).split_at_mut(PANEL);
     let (panel, lanes) = (panel.as_mut_ptr(), lanes.as_mut_ptr());
     // Short rows of activations stay in L2 whole, so a block can take more of them and decode less
     // often. Long ones come from further away, and more weight rows must share the trip.
-    let w_rows = if matmul.matrix.cols <= 2 * CHUNK * STEP { TASK_ROWS / 2 } else { TASK_ROWS };
-    let rows = matmul.x.rows;
+    let w_rows =
+        if task.matmul.matrix.cols <= 2 * CHUNK * STEP { BLOCK_ROWS / 2 } else { BLOCK_ROWS };
+    let rows = task.x.rows;
     let x_rows = rows.div_ceil(rows.div_ceil(BLOCK / w_rows)).next_multiple_of(HEIGHT);
     for first in range.clone().step_by(w_rows) {
         let w = first..range.end.min(first + w_rows);
         for top in (0..rows).step_by(x_rows) {
             let x = top..rows.min(top + x_rows);
             let next = if x.end < rows { w.start } else { w.end };
-            let block = Block { matmul, w: w.clone(), x, next, panel, lanes };
+            let block = Block { task, w: w.clone(), x, next, panel, lanes };
             // SAFETY: the caller's promise; the scratch holds a panel, and the lanes of a block.
-            unsafe {
-                if S::REGISTERS == 32 { block.run::<S, F, 8>() } else { block.run::<S, F, 4>() }
-            }
+            unsafe { if S::REGISTERS == 32 { block.run::<S, 8>() } else { block.run::<S, 4>() } }
         }
     }
     SCRATCH.set(scratch);
@@ -81,7 +78,7 @@ pub(super) unsafe fn run<S: Simd, F: Format>(matmul: &Matmul<'_>, range: Range<u
 
 /// The outputs of weight rows `w` for activation rows `x`.
 struct Block<'a> {
-    matmul: &'a Matmul<'a>,
+    task: &'a Task<'a>,
     w: Range<usize>,
     x: Range<usize>,
     /// The first weight row of the block after this one.
@@ -93,9 +90,9 @@ struct Block<'a> {
 impl Block<'_> {
     /// Works in panels of `W` rows, a multiple of four.
     #[inline(always)]
-    unsafe fn run<S: Simd, F: Format, const W: usize>(self) {
-        let Self { matmul, w, x, next, panel, lanes } = self;
-        let (matrix, width) = (matmul.matrix, S::Register::WIDTH);
+    unsafe fn run<S: Simd, const W: usize>(self) {
+        let Self { task, w, x, next, panel, lanes } = self;
+        let (matrix, width) = (task.matmul.matrix, S::Register::WIDTH);
         // The next panel's weights are fetched a few rows at a time, behind the arithmetic.
         let fetch_rows = W.div_ceil(x.len().div_ceil(HEIGHT));
         for chunk in chunks(matrix.cols) {
@@ -109,17 +106,17 @@ impl Block<'_> {
                     (false, true) => (next..next + W, 0),
                 };
                 // SAFETY: offsets follow the layouts in the module's description, inside what `run`
-                // and `Packed` allocated.
+                // and `Floats` allocated.
                 unsafe {
                     for row in 0..W {
-                        let weights = Row::of::<F>(&matrix, first + row);
-                        decode::<S, F, W>(weights, matrix.cols, &chunk, panel.add(row * width));
+                        let weights = Row::of(&matrix, first + row);
+                        decode::<S, W>(weights, matrix.cols, &chunk, panel.add(row * width));
                     }
                     for top in x.clone().step_by(HEIGHT) {
                         for row in ahead.by_ref().take(fetch_rows) {
-                            Row::of::<F>(&matrix, row).prefetch::<S, F>(ahead_step, CHUNK);
+                            Row::of(&matrix, row).prefetch::<S>(ahead_step, CHUNK + 1);
                         }
-                        let packed = matmul.x.start().add(tile_offset(matmul.x.rows, &chunk, top));
+                        let packed = task.x.start().add(tile_offset(task.x.rows, &chunk, top));
                         let live = HEIGHT.min(x.end - top);
                         for part in 0..LANES / width {
                             let offset = part * depth * width;
@@ -139,10 +136,8 @@ impl Block<'_> {
                                         S::fold_four(resting.add((index * W + 4 * four) * LANES));
                                 }
                                 match w.end - first {
-                                    few if few < W => {
-                                        matmul.write(top + index, first, &sums[..few])
-                                    }
-                                    _ => matmul.write(top + index, first, &sums),
+                                    few if few < W => task.write(top + index, first, &sums[..few]),
+                                    _ => task.write(top + index, first, &sums),
                                 }
                             }
                         }
@@ -158,7 +153,7 @@ impl Block<'_> {
 
 /// Writes one row's chunk into a panel of `W` rows.
 #[inline(always)]
-unsafe fn decode<S: Simd, F: Format, const W: usize>(
+unsafe fn decode<S: Simd, const W: usize>(
     row: Row,
     cols: usize,
     chunk: &Range<usize>,
@@ -168,10 +163,10 @@ unsafe fn decode<S: Simd, F: Format, const W: usize>(
     // SAFETY: the steps are in the row, and the panel holds a chunk.
     unsafe {
         for step in chunk.start..whole {
-            place::<S, W>(row.step::<S, F>(step), step - chunk.start, chunk.len(), panel);
+            place::<S, W>(row.step::<S>(step), step - chunk.start, chunk.len(), panel);
         }
         if whole < chunk.end {
-            place::<S, W>(row.tail::<S, F>(cols), whole - chunk.start, chunk.len(), panel);
+            place::<S, W>(row.tail::<S>(cols), whole - chunk.start, chunk.len(), panel);
         }
     }
 }
