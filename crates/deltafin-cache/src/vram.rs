@@ -60,11 +60,11 @@ impl<T: Clone> VramCache<T> {
         state.trim();
     }
 
-    /// Sets up to `slots` aside, and no more than half of all, until they are [taken
-    /// back](Self::take_back). Returns how many. Experts go only where too few slots are empty.
+    /// Sets up to `slots` aside until they are [taken back](Self::take_back), and returns how many.
+    /// Experts go only where too few slots are empty.
     pub fn lend(&self, slots: usize) -> usize {
         let mut state = self.state.lock();
-        let slots = slots.min((state.slots / 2).saturating_sub(state.lent));
+        let slots = slots.min(state.slots.saturating_sub(state.lent));
         state.lent += slots;
         state.trim();
         slots
@@ -197,7 +197,7 @@ mod tests {
         assert!(visit(&cache, 1, &[3, 4]) == [3, 4] && !cache.missed(1));
         (10..20).for_each(|rare| assert_eq!(visit(&cache, 1, &[4, rare]), [4]));
         visit(&cache, 2, &[7]);
-        assert_eq!((cache.lend(9), cache.lend(1)), (2, 0));
+        assert_eq!(cache.lend(2), 2);
         assert_eq!(visit(&cache, 1, &[3, 4]), [4]);
         cache.take_back(2);
         assert_eq!([visit(&cache, 1, &[3, 4]), visit(&cache, 1, &[3, 4])], [&[4][..], &[3, 4]]);
@@ -209,7 +209,8 @@ mod tests {
         let cache = VramCache::new(0..1, 20, 20);
         cache.set_slots(100, |_| false);
         visit(&cache, 0, &ids(0..20));
-        assert_eq!((cache.lend(50), held(&cache)), (50, vec![ids(0..20)]));
+        assert_eq!((cache.lend(80), held(&cache)), (80, vec![ids(0..20)]));
+        assert_eq!((cache.lend(50), cache.lend(1), held(&cache)), (20, 0, vec![vec![]]));
     }
 
     #[test]

@@ -17,7 +17,7 @@ use crate::memory::vram::ExpertSlots;
 /// Uploads that are queued at once, so that the bus stays busy while the host hands slots back.
 const UPLOADS: usize = 4;
 /// A long pass borrows a slot from the VRAM cache for every so many rows. On an H100, attention over
-/// that many takes a little longer than four fast drives need for an expert.
+/// that many takes about as long as an expert's upload.
 const ROWS_PER_SLOT: usize = 24;
 
 pub(crate) struct DiscreteExperts {
