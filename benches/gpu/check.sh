@@ -47,12 +47,12 @@ step() {
     sanitizer)
         local check=(compute-sanitizer --error-exitcode 1 --tool)
         "${check[@]}" memcheck "$bin/deltafin_kernels" gpu::tests
-        "${check[@]}" memcheck "$bin/model" gpu::how gpu::cuts gpu::chunks gpu::a_pass gpu::the_least
         # Opening the GPU launches every kernel, so one small test covers them all. Copies to the
         # host take along the padding between a launch's outputs, which nothing writes or uses.
         for tool in racecheck synccheck "initcheck --check-api-memory-access no"; do
             "${check[@]}" $tool "$bin/deltafin_kernels" gpu::tests::every_mxfp4
         done
+        "${check[@]}" memcheck "$bin/model" gpu::how gpu::cuts gpu::chunks gpu::a_pass gpu::the_least
         ;;
     matmuls) { python3 "$here/baseline.py" && "$bin/gpu-bench" matmuls; } | tee "$out/$1.jsonl" ;;
     peer)

@@ -22,6 +22,10 @@ const MOST_ROWS: [usize; 2] = [64, 1 << (CLASSES - 1)];
 /// A CPU that needs more than this many times as long as the bus would not repay the waits for it.
 const MOST_COST: f64 = 4.0;
 
+/// A bus that has no spine to carry and beats the CPU also keeps up with the drives. The CPU would
+/// then only take processors from the readers.
+const MOST_COST_WITH_A_FREE_BUS: f64 = 1.0;
+
 /// The weight of each new measurement.
 const LEARNING: f64 = 0.125;
 
@@ -92,7 +96,13 @@ impl Split {
             return None;
         }
         let cost = &mut self.costs.lock()[work as usize][class(rows)];
-        if *cost > MOST_COST {
+        if *cost
+            > if self.spine_bytes.load(Ordering::Relaxed) == 0 {
+                MOST_COST_WITH_A_FREE_BUS
+            } else {
+                MOST_COST
+            }
+        {
             // A CPU that gets no work is not timed, so in time it is tried again.
             *cost *= 0.998;
             return None;
@@ -186,6 +196,15 @@ mod tests {
             assert!((uploaded / ((spine + 1000.0 - uploaded) * cost) - 1.0).abs() < 0.01);
             assert!(shares[0] == 1.0 || shares[1] == 0.0);
         }
+    }
+
+    #[test]
+    fn a_free_bus_that_beats_the_cpu_takes_every_expert() {
+        let split = after(2.0);
+        split.spine_share(1, 0);
+        assert_eq!(split.expert_share(1), 1.0);
+        split.spine_share(1, 500);
+        assert!(split.expert_share(1) < 0.6);
     }
 
     #[test]

@@ -179,6 +179,21 @@ fn a_repeated_token_finds_its_experts_in_vram() {
 }
 
 #[test]
+#[cfg_attr(target_os = "macos", ignore = "needs a GPU with memory of its own")]
+fn a_full_cache_in_vram_comes_to_hold_the_experts_that_the_cpu_keeps_computing() {
+    let whole = on(first(), "tiny-k3").plan_for(1 << 32).unwrap().vram.unwrap().expert_cache;
+    let model = on(first(), "tiny-k3").expert_cache(whole / 2).upload_share(0.3).open().unwrap();
+    let on_the_cpu = |ids: &[u32]| {
+        let before = model.counters().split_bytes;
+        all_logits(&model, ids);
+        model.counters().split_bytes - before
+    };
+    on_the_cpu(&[7, 8, 9, 10]);
+    assert!(on_the_cpu(&[5]) > 0);
+    assert!((0..60).any(|_| on_the_cpu(&[5]) == 0));
+}
+
+#[test]
 #[ignore = "needs the GPU to itself, since it fills its memory"]
 fn a_gpu_that_fills_up_is_an_error_and_works_again_afterwards() {
     let gpu = Gpu::open(Target::tested()[0]).unwrap();

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use deltafin_cache::{Delivery, Expert, ExpertCache, ExpertMatrix, ExpertUse, Fetch, VramCache};
 use deltafin_kernels::{Backend, DeviceWeights, Gpu, Mixture, Routing, Split, VramSlots};
+use parking_lot::Mutex;
 
 use super::gpu::{OnGpu, add_on_gpu, matrices, pin};
 use super::{ExpertSink, Experts, Request, mlp};
@@ -30,6 +31,9 @@ pub(crate) struct DiscreteExperts {
     gpu: Gpu,
     /// Experts are launched this many at a time, since one alone would leave the GPU half idle.
     batch: usize,
+    /// The part of an expert that the bus is due. It is carried from layer to layer, so that a lone miss
+    /// is uploaded in its turn too, and can enter the cache.
+    owed: Mutex<f64>,
 }
 
 impl DiscreteExperts {
@@ -43,7 +47,7 @@ impl DiscreteExperts {
         // SAFETY: the result is the slot's attachment.
         cache.attach(|slot| unsafe { register(&gpu, slot) });
         let slots = VramSlots::new(&gpu, sizes.bytes as usize, sizes.per_slab);
-        Self { cache, vram, slots, sizes, limit: 0.into(), gpu, batch }
+        Self { cache, vram, slots, sizes, limit: 0.into(), gpu, batch, owed: Mutex::new(0.0) }
     }
 
     /// Fits the VRAM cache into `bytes`. The last slabs are emptied, so that they can be given back.
@@ -79,7 +83,6 @@ impl Experts for DiscreteExperts {
             width,
             rows,
             split: ops.split(),
-            owed: 0.5,
             borrowed: self.vram.lend((rows / ROWS_PER_SLOT).saturating_sub(2 * self.batch)),
             ready: VecDeque::new(),
             unlaunched: Vec::new(),
@@ -112,8 +115,6 @@ struct UploadPipeline<'a> {
     width: usize,
     rows: usize,
     split: Option<&'a Split>,
-    /// The part of an expert that the bus is due.
-    owed: f64,
     /// Slots of VRAM beyond the plan's two batches.
     borrowed: usize,
     /// Experts that have been read and wait for one.
@@ -172,12 +173,13 @@ impl ExpertSink for UploadPipeline<'_> {
 
 impl UploadPipeline<'_> {
     /// Beyond their `share`, experts are uploaded while the cache in VRAM has `room` for them.
-    fn is_uploaded(&mut self, expert: &Expert, share: f64, room: &mut usize) -> bool {
-        self.owed += share;
+    fn is_uploaded(&self, expert: &Expert, share: f64, room: &mut usize) -> bool {
+        let owed = &mut *self.experts.owed.lock();
+        *owed += share;
         let is_uploaded =
-            self.owed >= 1.0 || *room > 0 || matches!(expert.gate(), ExpertMatrix::Bf16(_));
+            *owed >= 1.0 || *room > 0 || matches!(expert.gate(), ExpertMatrix::Bf16(_));
         if is_uploaded {
-            (self.owed, *room) = ((self.owed - 1.0).max(0.0), room.saturating_sub(1));
+            (*owed, *room) = ((*owed - 1.0).max(0.0), room.saturating_sub(1));
         }
         is_uploaded
     }
