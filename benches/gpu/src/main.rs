@@ -1,8 +1,8 @@
 //! Benchmarks of a GPU, each printed as a line of JSON. `check.sh` runs them all.
 //!
 //! `gpu-bench matmuls` times kernels, and `gpu-bench slice DIR` the K3 slice. `gpu-bench depth OPTIONS`
-//! times K3 at full size, with synthetic weights on emulated drives. Its
-//! [options](depth::Options) are a JSON object.
+//! times K3 at full size, with synthetic weights on emulated drives. Its [options](depth::Options) are a
+//! JSON object.
 
 mod depth;
 mod matmuls;

@@ -2,8 +2,8 @@
 //!
 //! clang compiles the Metal side of the source as C++ for OpenCL, which checks address spaces much as
 //! Apple's compiler does, and each GPU thread is a fiber. `instructions.h` emulates NVIDIA's own
-//! instructions. New tensors are full of NaN, so an output that
-//! is never written shows. It says nothing of speed, nor whether Apple accepts the source.
+//! instructions. New tensors are full of NaN, so an output that is never written shows. It says nothing
+//! of speed, nor whether Apple accepts the source.
 
 mod vram;
 

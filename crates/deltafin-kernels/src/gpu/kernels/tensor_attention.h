@@ -62,7 +62,7 @@ FUNC void multiply_eight(PRIVATE float (*sums)[4], uint4 high, uint4 low, SHARED
 #define NEXT_STAGE() BARRIER(), turn ^= 1024
 
 // The scores of a lane's two `queries` for the 128 positions from `start` on, 32 columns at a time.
-// Threads without `work` only help to fill the stages.
+// Threads without `works` only help to fill the stages.
 FUNC void score(PRIVATE float (*scores)[4], IN PRIVATE const* queries, IN keys, uint start, uint end, bool works,
                 CONSTANT Attend& p, SHARED uint4* stages, PRIVATE uint& turn, uint tid) {
     IN rows[2];
