@@ -95,14 +95,10 @@ impl Split {
         if rows > MOST_ROWS[work as usize] {
             return None;
         }
+        let is_bus_free = self.spine_bytes.load(Ordering::Relaxed) == 0;
+        let most_cost = if is_bus_free { MOST_COST_WITH_A_FREE_BUS } else { MOST_COST };
         let cost = &mut self.costs.lock()[work as usize][class(rows)];
-        if *cost
-            > if self.spine_bytes.load(Ordering::Relaxed) == 0 {
-                MOST_COST_WITH_A_FREE_BUS
-            } else {
-                MOST_COST
-            }
-        {
+        if *cost > most_cost {
             // A CPU that gets no work is not timed, so in time it is tried again.
             *cost *= 0.998;
             return None;
