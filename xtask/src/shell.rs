@@ -39,8 +39,13 @@ pub(crate) fn build_deltafin(arguments: &[&str]) -> Result<PathBuf> {
     let mut cargo = cargo();
     cargo.args(["build", "--package", "deltafin-cli", "--message-format=json-render-diagnostics"]);
     let messages = read(cargo.args(arguments).stderr(Stdio::inherit()))?;
-    let program = messages.lines().rev().find_map(|line| {
-        Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.into())
+    // The package has a second program, and either may be finished last.
+    let program = messages.lines().find_map(|line| {
+        let message = serde_json::from_str::<Value>(line).ok()?;
+        message["executable"]
+            .as_str()
+            .filter(|_| message["target"]["name"] == "deltafin")
+            .map(Into::into)
     });
     program.context("cargo did not say where it put the program")
 }
