@@ -43,6 +43,10 @@ impl Model {
     }
 }
 
+fn is_object(text: &str) -> bool {
+    serde_json::from_str::<&RawValue>(text).is_ok_and(|json| json.get().starts_with('{'))
+}
+
 libfuzzer_sys::fuzz_target!(|output: &[u8]| {
     let is_k3 = output.windows(7).any(|bytes| bytes == b"<|sep|>");
     let model = &MODELS[usize::from(!is_k3)];
@@ -52,17 +56,23 @@ libfuzzer_sys::fuzz_target!(|output: &[u8]| {
     let mut events: Vec<_> = model.ids(output).into_iter().flat_map(|id| parser.push(id)).collect();
     let (last, reply) = parser.finish();
     events.extend(last);
-    let mut content = String::new();
+    let (mut content, mut open) = (String::new(), None);
     for event in events {
-        match event {
-            Event::Content(text) => content += &text,
-            // Only K3's raw block is passed on unchecked.
-            Event::ToolCall(call) if !output.windows(4).any(|bytes| bytes == b"json") => {
-                serde_json::from_str::<&RawValue>(&call.arguments).unwrap();
+        match (event, open.take()) {
+            (Event::Reasoning(_), None) => {}
+            (Event::Content(text), None) => content += &text,
+            (Event::CallStart(name), None) => open = Some((name, String::new())),
+            (Event::CallArguments(more), Some((name, text))) => open = Some((name, text + &more)),
+            (Event::ToolCall(call), Some(pieces)) => {
+                // Only K3's raw block is passed on unchecked.
+                assert!(is_object(&call.arguments) || output.windows(4).any(|bytes| bytes == b"json"));
+                assert_eq!((call.name, call.arguments), pieces);
             }
-            _ => {}
+            (Event::CallDropped, Some((_, text))) => assert!(!text.is_empty() && !is_object(&text)),
+            (event, _) => panic!("{event:?} is out of place"),
         }
     }
+    assert_eq!(open, None);
     assert_eq!(content, reply.content);
     if !reply.tool_calls.is_empty() {
         tokenizer.encode_chat(&ChatRequest::new(vec![Message::from(reply)])).unwrap();

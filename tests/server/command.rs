@@ -20,6 +20,8 @@ fn what_cannot_be_served_is_refused_before_a_model_is_looked_for() {
         ("--host=0.0.0.0", "--no-api-key"),
         ("--api-key=", "printable"),
         ("--max-request-bytes=2G", "1G"),
+        ("--temperature=3", "from 0 to 2"),
+        ("--top-p=-1", "from 0 to 1"),
         ("--allow-origin=*", "scheme and host"),
     ] {
         assert_contains(

@@ -27,10 +27,9 @@ fn one_token() -> Value {
 #[test]
 fn a_slow_stream_reports_its_prefill_and_is_kept_alive() {
     let text = slow().post(TEXT, &streamed(&one_token())).text();
-    let waiting = text.split("data: ").next().unwrap();
-    assert!(waiting.starts_with(": queued\n\n"), "{text}");
-    assert_contains(waiting, ": keep-alive\n\n");
-    let progress = waiting.lines().filter_map(|line| line.strip_prefix(": prefill "));
+    assert!(text.starts_with(": queued\n\n"), "{text}");
+    assert_contains(&text, ": keep-alive\n\ndata: ");
+    let progress = text.lines().filter_map(|line| line.strip_prefix(": prefill "));
     let progress: Vec<f32> = progress.map(|done| done.parse().unwrap()).collect();
     assert!(progress.len() > 5 && progress.is_sorted(), "{progress:?}");
 }

@@ -3,14 +3,21 @@
 
 mod access;
 mod bad_requests;
+mod cases;
 mod clients;
+mod coding_agents;
 mod command;
 mod connections;
 mod embedding;
+mod every_route;
 mod load;
+mod messages;
 mod prefixes;
 mod protocol;
 mod repairs;
+mod responses;
+mod routes;
+mod scripted;
 mod tools;
 
 use std::io::BufRead;

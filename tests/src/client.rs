@@ -13,6 +13,10 @@ use ureq::{Agent, Body, http};
 
 /// The route for chats.
 pub const CHAT: &str = "/v1/chat/completions";
+/// The route for Anthropic's Messages.
+pub const MESSAGES: &str = "/v1/messages";
+/// The route for OpenAI's Responses.
+pub const RESPONSES: &str = "/v1/responses";
 /// The route for raw prompts.
 pub const TEXT: &str = "/v1/completions";
 
@@ -199,6 +203,22 @@ impl Reply {
         data.map(|chunk| serde_json::from_str(chunk).unwrap()).collect()
     }
 
+    /// The data of a stream whose events have names, each of which its `type` must repeat.
+    #[track_caller]
+    pub fn events(self) -> Vec<Value> {
+        let (kind, text) = (self.header("content-type").to_owned(), self.text());
+        assert_eq!(kind, "text/event-stream", "{text}");
+        let event = |event: &str| {
+            let (name, data) =
+                event.strip_prefix("event: ").unwrap().split_once("\ndata: ").unwrap();
+            assert!(!data.contains('\n'), "{event}");
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(data["type"], name);
+            data
+        };
+        text.split_terminator("\n\n").filter(|event| !event.starts_with(':')).map(event).collect()
+    }
+
     #[track_caller]
     fn expect(self, status: u16) -> Value {
         let (found, text) = (self.status(), self.text());
@@ -213,7 +233,15 @@ pub fn add_up(chunks: &[Value]) -> Value {
         match (sum, more) {
             (_, Value::Null) => {}
             (Value::String(sum), Value::String(more)) => *sum += more,
-            (Value::Array(sum), Value::Array(more)) => sum.extend(more.clone()),
+            (Value::Array(sum), Value::Array(more)) => {
+                for item in more {
+                    // A piece of a call has that call's index.
+                    match item["index"].as_u64().and_then(|index| sum.get_mut(index as usize)) {
+                        Some(call) => join(call, item),
+                        None => sum.push(item.clone()),
+                    }
+                }
+            }
             (sum @ Value::Object(_), Value::Object(more)) => {
                 more.iter().for_each(|(name, value)| join(&mut sum[name], value));
             }

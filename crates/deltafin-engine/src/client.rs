@@ -16,6 +16,7 @@ pub(crate) struct Client {
     sink: Mutex<Option<Sink>>,
     unfinished: AtomicUsize,
     has_started: AtomicBool,
+    shared_tokens: AtomicUsize,
     is_interrupted: AtomicBool,
     /// It has given its place in the queue back.
     is_over: AtomicBool,
@@ -44,6 +45,7 @@ impl Ticket {
             sink: Mutex::new(Some(sink)),
             unfinished: choices.into(),
             has_started: false.into(),
+            shared_tokens: 0.into(),
             is_interrupted: false.into(),
             is_over: false.into(),
         });
@@ -56,6 +58,13 @@ impl Ticket {
     /// [`Event::Finished`].
     pub fn interrupt(&self) {
         self.0.is_interrupted.store(true, SeqCst);
+    }
+
+    /// Where the prompt parts from the nearest text in the prefix cache, once it has
+    /// [started](Event::Started). Unless that text is live, this is rounded down to a multiple of 64.
+    /// It exceeds the cached tokens if no snapshot was taken at that place.
+    pub fn shared_tokens(&self) -> usize {
+        self.0.shared_tokens.load(SeqCst)
     }
 }
 
@@ -109,8 +118,16 @@ impl OutputSink {
         }
     }
 
+    /// Notes that the prompt has so many tokens in common with an earlier text.
+    pub(crate) fn shares(&self, tokens: usize) {
+        if !self.client.has_started.load(SeqCst) {
+            self.client.shared_tokens.fetch_max(tokens, SeqCst);
+        }
+    }
+
     /// Only the first of a request's answers to start is reported.
     pub(crate) fn start(&self, prompt_tokens: usize, cached_tokens: usize) {
+        self.shares(cached_tokens);
         if !self.client.has_started.swap(true, SeqCst) {
             self.count(|status| {
                 status.prompt_tokens += prompt_tokens as u64;

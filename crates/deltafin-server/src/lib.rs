@@ -1,4 +1,4 @@
-//! An OpenAI-compatible HTTP server over a [`deltafin_engine::Engine`].
+//! An HTTP server over a [`deltafin_engine::Engine`], with OpenAI's and Anthropic's protocols.
 //!
 //! [`Server::router`] gives the routes, to be mounted in any axum application. [`Server::serve`]
 //! and [`Server::run`] add the limits on connections and a graceful shutdown.
@@ -26,14 +26,27 @@ pub use self::error::Error;
 pub use self::http::Server;
 pub use self::options::Options;
 
-/// Runs the parser of request bodies, for both kinds of request.
+/// Runs every route's parser of request bodies, and returns the conversations that they have read.
 #[cfg(any(test, feature = "fuzzing"))]
-pub fn fuzz_request(bytes: &[u8]) {
+pub fn fuzz_request(bytes: &[u8]) -> Vec<deltafin_model::text::ChatRequest> {
+    use self::core::request::Prompt;
     use self::protocol::Protocol;
-    use self::protocol::openai::Route;
-    for route in [Route::Chat, Route::Text] {
-        let _ = protocol::decode(bytes).and_then(|text| route.parse(&text));
-    }
+    use self::protocol::{messages::Messages, openai::Route, responses::Responses};
+
+    let (Ok(text), options) = (protocol::decode(bytes), Options::default()) else {
+        return Vec::new();
+    };
+    let requests = [
+        Route::Chat.parse(&text, &options).map(|(request, _)| request),
+        Route::Text.parse(&text, &options).map(|(request, _)| request),
+        Messages.parse(&text, &options).map(|(request, _)| request),
+        Responses::new(&options).parse(&text, &options).map(|(request, _)| request),
+    ];
+    let chats = requests.into_iter().flatten().filter_map(|request| match request.prompt {
+        Prompt::Chat(chat) => Some(chat),
+        _ => None,
+    });
+    chats.collect()
 }
 
 #[cfg(test)]
@@ -48,11 +61,17 @@ mod tests {
             "messages": [{ "role": "user", "content": "é\\\"\u{1}" }], "prompt": [[1]], "stop": ["世"],
             "logit_bias": { "1": -1e2 }, "prediction": { "content": [{ "text": "a" }] }, "seed": -1,
         });
-        let body = body.to_string().into_bytes();
-        for at in 0..body.len() {
-            fuzz_request(&body[..at]);
-            for byte in *b"\"\\[}0\xff" {
-                fuzz_request(&[&body[..at], &[byte], &body[at + 1..]].concat());
+        let (messages, responses) = (
+            include_bytes!("../../../fuzz/seeds/request_body/messages.json"),
+            include_bytes!("../../../fuzz/seeds/request_body/responses.json"),
+        );
+        assert_eq!([fuzz_request(messages).len(), fuzz_request(responses).len()], [1, 1]);
+        for body in [body.to_string().as_bytes(), messages, responses] {
+            for at in 0..body.len() {
+                fuzz_request(&body[..at]);
+                for byte in *b"\"\\[}0\xff" {
+                    fuzz_request(&[&body[..at], &[byte], &body[at + 1..]].concat());
+                }
             }
         }
     }

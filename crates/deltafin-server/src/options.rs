@@ -19,17 +19,27 @@ pub struct Options {
     pub(crate) hosts: Vec<String>,
     pub(crate) origins: Vec<String>,
     pub(crate) effort: ReasoningEffort,
+    pub(crate) temperature: Option<f32>,
+    pub(crate) top_p: Option<f32>,
+    pub(crate) thinking_budget: Option<usize>,
     pub(crate) max_tokens: usize,
     pub(crate) max_request_bytes: usize,
     pub(crate) max_connections: usize,
     pub(crate) response_cache_entries: usize,
     pub(crate) response_cache_bytes: usize,
+    pub(crate) stored_response_bytes: usize,
     pub(crate) keep_alive: Duration,
     pub(crate) patience: Duration,
     pub(crate) grace: Duration,
     pub(crate) advice: Vec<(String, String)>,
     pub(crate) watcher: Option<Arc<Watcher>>,
+    #[cfg(feature = "scripting")]
+    pub(crate) script: Option<Arc<Script>>,
 }
+
+/// Gives the ids of the answer to a prompt.
+#[cfg(feature = "scripting")]
+type Script = dyn Fn(&[u32]) -> Vec<u32> + Send + Sync;
 
 impl Default for Options {
     fn default() -> Self {
@@ -40,16 +50,22 @@ impl Default for Options {
             hosts: Vec::new(),
             origins: Vec::new(),
             effort: ReasoningEffort::default(),
+            temperature: None,
+            top_p: None,
+            thinking_budget: None,
             max_tokens: 1_000_000,
             max_request_bytes: 128 << 20,
             max_connections: 1024,
             response_cache_entries: 32,
             response_cache_bytes: 64 << 20,
+            stored_response_bytes: 64 << 20,
             keep_alive: Duration::from_secs(2),
             patience: Duration::from_secs(30),
             grace: Duration::from_secs(5),
             advice: Vec::new(),
             watcher: None,
+            #[cfg(feature = "scripting")]
+            script: None,
         }
     }
 }
@@ -61,7 +77,7 @@ impl Options {
         Self { model_id: Some(id.into()), ..self }
     }
 
-    /// Asks for `Authorization: Bearer KEY` on every route but the page and `/health`.
+    /// Asks for `Authorization: Bearer KEY` or `x-api-key: KEY` on every route but the page and `/health`.
     #[must_use]
     pub fn api_key(self, key: impl Into<String>) -> Self {
         Self { api_key: Some(key.into()), ..self }
@@ -93,6 +109,25 @@ impl Options {
         Self { effort, ..self }
     }
 
+    /// The temperature for requests that have none. Without it, completions and chat completions are
+    /// greedy, and Messages and Responses sample at 1.0 with a top-p of 0.95.
+    #[must_use]
+    pub fn temperature(self, temperature: f32) -> Self {
+        Self { temperature: Some(temperature), ..self }
+    }
+
+    /// The top-p for requests that have none.
+    #[must_use]
+    pub fn top_p(self, top_p: f32) -> Self {
+        Self { top_p: Some(top_p), ..self }
+    }
+
+    /// Closes the thinking after this many tokens, in requests that have no budget of their own.
+    #[must_use]
+    pub fn thinking_budget(self, tokens: usize) -> Self {
+        Self { thinking_budget: Some(tokens), ..self }
+    }
+
     /// The most tokens in an answer: 1,000,000 by default. Requests for more are clamped.
     #[must_use]
     pub fn max_tokens(self, max_tokens: usize) -> Self {
@@ -116,6 +151,13 @@ impl Options {
     #[must_use]
     pub fn response_cache(self, entries: usize, bytes: usize) -> Self {
         Self { response_cache_entries: entries, response_cache_bytes: bytes, ..self }
+    }
+
+    /// The memory for the responses that `previous_response_id` and `item_reference` can name: 64 MiB
+    /// by default. Zero keeps none.
+    #[must_use]
+    pub fn stored_responses(self, bytes: usize) -> Self {
+        Self { stored_response_bytes: bytes, ..self }
     }
 
     /// The longest silence in a reply: 2 seconds by default.
@@ -153,6 +195,14 @@ impl Options {
         report: impl Fn(Vec<LayerRoutes>, bool) + Send + Sync + 'static,
     ) -> Self {
         Self { watcher: Some(Arc::new(Watcher::new(Box::new(report)))), ..self }
+    }
+
+    /// Has `script` give the ids of the answer to each prompt. The engine still computes every one.
+    #[cfg(feature = "scripting")]
+    #[doc(hidden)]
+    #[must_use]
+    pub fn script(self, script: impl Fn(&[u32]) -> Vec<u32> + Send + Sync + 'static) -> Self {
+        Self { script: Some(Arc::new(script)), ..self }
     }
 
     /// Listens on `host`, if these options are safe there. Call it before the model is loaded, so

@@ -8,7 +8,10 @@ use axum::{body::Body, http::Request};
 use deltafin_engine::Engine;
 use deltafin_model::Model;
 use deltafin_server::{Options, Server};
-use deltafin_tests::{Sandbox, client::CHAT};
+use deltafin_tests::{
+    Sandbox,
+    client::{CHAT, MESSAGES, RESPONSES},
+};
 use tower::ServiceExt;
 
 struct Counting;
@@ -58,7 +61,7 @@ fn many(item: &str) -> String {
     (0..count).map(|n| item.replace('#', &format!("{n:x}"))).collect::<Vec<_>>().join(",")
 }
 
-fn bodies() -> Vec<(&'static str, String)> {
+fn chat_bodies() -> Vec<(&'static str, String)> {
     // Long enough to be refused, whatever else the request has.
     let user = format!(r#"{{"role":"user","content":"{}"}}"#, "mill ".repeat(200));
     let with = |field: String| format!(r#"{{"messages":[{user}],{field}}}"#);
@@ -83,7 +86,8 @@ fn bodies() -> Vec<(&'static str, String)> {
         ("a tool with many keys", tool(keys)),
         ("a tool with many numbers", tool(numbers.clone())),
         ("numbers that grow", tool(format!("[{}]", many("1e15")))),
-        ("many tools", with(format!(r#""tools":[{}]"#, many("{}")))),
+        ("many tools", with(format!(r#""tools":[{}]"#, many(r##"{"function":{"name":"#"}}"##)))),
+        ("empty tools", with(format!(r#""tools":[{}]"#, many("{}")))),
         ("a schema", with(format!(r#""response_format":{}"#, schema(numbers)))),
         ("stop strings", with(format!(r#""stop":[{}]"#, many(r#""""#)))),
         ("biases", with(format!(r#""logit_bias":{{{}}}"#, many(r#""1":0"#)))),
@@ -98,6 +102,42 @@ fn bodies() -> Vec<(&'static str, String)> {
         ("words", message(format!(r#"{{"role":"user","content":"{}"}}"#, many(" the mill")))),
         ("a name", message(format!(r#"{{"role":"user","name":"{}"}}"#, "&".repeat(BYTES)))),
     ]
+}
+
+/// Each route, with the name and the text of a body.
+fn bodies() -> Vec<(&'static str, &'static str, String)> {
+    let user = format!(r#"{{"role":"user","content":"{}"}}"#, "mill ".repeat(200));
+    let blocks = |role: &str, block: &str| {
+        format!(r#"{{"messages":[{{"role":"{role}","content":[{}]}},{user}]}}"#, many(block))
+    };
+    let items = |item: &str| format!(r#"{{"input":[{},{user}]}}"#, many(item));
+    let tools =
+        |prompt: &str, tools: String| format!(r#"{{"{prompt}":[{user}],"tools":[{tools}]}}"#);
+    let schema = format!(r#"{{"enum":[{}]}}"#, many("0"));
+    let large = format!(r#"{{"type":"function","name":"f","parameters":{schema}}}"#);
+    let others = [
+        (MESSAGES, "images", blocks("user", r#"{"type":"image"}"#)),
+        (
+            MESSAGES,
+            "results",
+            blocks("user", r#"{"type":"tool_result","tool_use_id":"","content":""}"#),
+        ),
+        (
+            MESSAGES,
+            "uses",
+            blocks("assistant", r#"{"type":"tool_use","id":"","name":"","input":{}}"#),
+        ),
+        (MESSAGES, "many tools", tools("messages", many(r##"{"name":"#"}"##))),
+        (
+            MESSAGES,
+            "a large tool",
+            tools("messages", format!(r#"{{"name":"f","input_schema":{schema}}}"#)),
+        ),
+        (RESPONSES, "items", items(r#"{"role":"user"}"#)),
+        (RESPONSES, "thoughts", items(r#"{"type":"reasoning"}"#)),
+        (RESPONSES, "a large tool", tools("input", large)),
+    ];
+    chat_bodies().into_iter().map(|(name, body)| (CHAT, name, body)).chain(others).collect()
 }
 
 #[tokio::test]
@@ -117,8 +157,11 @@ async fn no_body_takes_ten_times_its_size() {
         let router = Server::new(engine, Options::default()).unwrap().router();
         let renders =
             |name: &str| name.contains("string") || ["calls", "words", "a name"].contains(&name);
-        for (name, body) in bodies().into_iter().filter(|(name, _)| fixed == 0 || renders(name)) {
-            let (size, request) = (body.len(), Request::post(CHAT).body(Body::from(body)).unwrap());
+        for (route, name, body) in
+            bodies().into_iter().filter(|(_, name, _)| fixed == 0 || renders(name))
+        {
+            let (size, request) =
+                (body.len(), Request::post(route).body(Body::from(body)).unwrap());
             let before = HELD.load(Relaxed) - size;
             PEAK.store(0, Relaxed);
             assert_eq!(

@@ -71,7 +71,6 @@ pub(crate) struct Style {
 impl Style {
     pub(crate) const SORTED_COMPACT: Self =
         Self { sort_keys: true, comma: ",", colon: ":", indent: None };
-    #[cfg(feature = "constraints")]
     pub(crate) const COMPACT: Self = Self { sort_keys: false, ..Self::SORTED_COMPACT };
     pub(crate) const SPACED: Self =
         Self { sort_keys: false, comma: ", ", colon: ": ", indent: None };
@@ -207,6 +206,11 @@ impl<'a> Json<'a> {
         1 + inner.map(Self::count_values).sum::<usize>()
     }
 
+    /// Its text without spaces, and with its keys in their order.
+    pub fn compact(self) -> String {
+        self.dump(Style::COMPACT)
+    }
+
     pub(crate) fn dump(self, style: Style) -> String {
         let mut out = String::new();
         self.write(style, 0, &mut out);
@@ -276,7 +280,8 @@ fn float(value: f64) -> String {
     }
 }
 
-pub(crate) fn quote(text: &str) -> String {
+/// `text` as a JSON string.
+pub fn quote(text: &str) -> String {
     serde_json::to_string(text).expect("any string can be written as JSON")
 }
 

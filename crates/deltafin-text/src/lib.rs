@@ -30,6 +30,7 @@
 mod constraint;
 mod decoder;
 mod error;
+mod field;
 mod files;
 #[doc(hidden)]
 pub mod json;
@@ -38,6 +39,7 @@ mod parser;
 mod request;
 mod segments;
 mod stop;
+mod surrogates;
 mod template;
 mod tokenizer;
 mod turn;
@@ -51,5 +53,12 @@ pub use parser::{Event, FinishReason, Parser, Reply, ToolCall};
 pub use request::{ChatRequest, Message, ReasoningEffort, ResponseFormat, Tool, ToolChoice};
 pub use stop::StopStrings;
 pub use tokenizer::{Controls, Prompt, Tokenizer};
-
 pub use turn::TurnParser;
+
+/// For the server's other protocols, which read the same conversations from other JSON.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::field::Field;
+    pub use crate::request::{Thinking, response_format};
+    pub use crate::surrogates::replace_unpaired;
+}

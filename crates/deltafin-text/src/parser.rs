@@ -10,8 +10,15 @@ pub enum Event {
     Reasoning(String),
     /// More of the answer.
     Content(String),
-    /// A whole call. Fragments are held back, since a malformed call is dropped.
+    /// A call of the tool with this name begins. Its arguments follow, and then either
+    /// [`ToolCall`](Self::ToolCall) or [`CallDropped`](Self::CallDropped), with nothing else between.
+    CallStart(String),
+    /// More of that call's arguments. The pieces add up to [`ToolCall::arguments`].
+    CallArguments(String),
+    /// The whole call. Who has no use for the pieces needs only this.
     ToolCall(ToolCall),
+    /// The call was cut short or is malformed, and must not be run. Its pieces are no JSON object.
+    CallDropped,
 }
 
 /// The model's request to run a tool.
@@ -68,6 +75,8 @@ pub struct Reply {
     pub tool_calls: Vec<ToolCall>,
     /// Why it ended.
     pub finish_reason: FinishReason,
+    /// The stop string that ended it, if one did.
+    pub stop_string: Option<String>,
 }
 
 #[derive(Debug)]
@@ -93,6 +102,7 @@ impl Parser {
             content: String::new(),
             tool_calls: Vec::new(),
             finish_reason: FinishReason::Length,
+            stop_string: None,
         };
         Self { tokenizer, grammar, stopped: false, answering: false, reply }
     }
@@ -174,6 +184,7 @@ impl Parser {
                 Event::Reasoning(text) => self.reply.reasoning.push_str(text),
                 Event::Content(text) => self.reply.content.push_str(text),
                 Event::ToolCall(call) => self.reply.tool_calls.push(call.clone()),
+                Event::CallStart(_) | Event::CallArguments(_) | Event::CallDropped => {}
             }
         }
     }

@@ -10,7 +10,8 @@ pub struct StopStrings {
     strings: Vec<String>,
     searcher: AhoCorasick,
     held: String,
-    stopped: bool,
+    /// Which of the strings has come.
+    found: Option<usize>,
 }
 
 impl StopStrings {
@@ -33,17 +34,17 @@ impl StopStrings {
         // The string that ends first wins, so the cut does not depend on how the text was split.
         let searcher = AhoCorasick::builder().match_kind(MatchKind::Standard).build(&strings);
         let searcher = searcher.map_err(|error| Error::request(error.to_string()))?;
-        Ok(Self { strings, searcher, held: String::new(), stopped: false })
+        Ok(Self { strings, searcher, held: String::new(), found: None })
     }
 
     /// Takes more text, and returns what is now known to come before any stop string.
     pub fn push(&mut self, text: &str) -> String {
-        if self.stopped {
+        if self.has_stopped() {
             return String::new();
         }
         let mut text = std::mem::take(&mut self.held) + text;
         if let Some(found) = self.searcher.find(&text) {
-            self.stopped = true;
+            self.found = Some(found.pattern().as_usize());
             text.truncate(found.start());
             return text;
         }
@@ -56,7 +57,12 @@ impl StopStrings {
 
     /// Whether a stop string has come.
     pub fn has_stopped(&self) -> bool {
-        self.stopped
+        self.found.is_some()
+    }
+
+    /// The stop string that has come.
+    pub fn found(&self) -> Option<&str> {
+        self.found.map(|index| self.strings[index].as_str())
     }
 
     /// What was held back in vain, once the text has ended.

@@ -129,8 +129,9 @@ impl Tokenizer {
         encoding.finish()
     }
 
-    /// Encodes a conversation and opens the model's next turn. Nothing in the request can produce
-    /// a control token. Long conversations are encoded on rayon's threads.
+    /// Encodes a conversation and opens the model's next turn, or leaves a
+    /// [partial](crate::Message::partial) one open. Nothing in the request can produce a control
+    /// token. Long conversations are encoded on rayon's threads.
     ///
     /// K3 is told of a `response_format` or a forced call. A Jinja template has no place for
     /// either, so there they take effect through a constraint alone.
@@ -145,7 +146,13 @@ impl Tokenizer {
             Format::Template(format) => format.encode(&self.inner.vocabulary, request, encoding)?,
         };
         let offers_tools = request.tools.is_some() && request.tool_choice != ToolChoice::None;
-        Ok(Prompt { offers_tools, ..self.prompt(ids) })
+        let mut prompt = Prompt { offers_tools, ..self.prompt(ids) };
+        if let (Format::K3(_), Some(partial)) =
+            (&self.inner.format, request.history_and_partial().1)
+        {
+            prompt.thinking = request.thinks() && !partial.has_text();
+        }
+        Ok(prompt)
     }
 
     /// A prompt from ids that were encoded elsewhere. It is thinking if it ends by opening a thought.

@@ -38,19 +38,24 @@ impl TurnParser {
         let mut rest = cut(rest, &mut stops, &mut content);
         let held = stops.finish();
         reply.content = content + &held;
+        reply.stop_string = stops.found().map(str::to_owned);
         rest.extend((!held.is_empty()).then_some(Event::Content(held)));
         (rest, reply)
     }
 }
 
 fn cut(events: Vec<Event>, stops: &mut StopStrings, content: &mut String) -> Vec<Event> {
-    let filter = |event| match event {
-        Event::Content(text) => {
-            let text = stops.push(&text);
-            content.push_str(&text);
-            (!text.is_empty()).then_some(Event::Content(text))
-        }
-        other => Some(other),
-    };
-    events.into_iter().filter_map(filter).collect()
+    let mut kept = Vec::with_capacity(events.len());
+    for event in events {
+        let (text, other) = match event {
+            Event::Content(text) => (stops.push(&text), None),
+            // The text before a call has ended, so what was held back is no stop string.
+            Event::CallStart(_) => (stops.finish(), Some(event)),
+            _ => (String::new(), Some(event)),
+        };
+        content.push_str(&text);
+        kept.extend((!text.is_empty()).then_some(Event::Content(text)));
+        kept.extend(other);
+    }
+    kept
 }

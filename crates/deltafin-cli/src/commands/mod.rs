@@ -24,7 +24,7 @@ pub(crate) enum Command {
     Chat(chat::Args),
     /// Continue or answer one prompt
     Run(run::Args),
-    /// Serve OpenAI's protocol, and a page to chat on
+    /// Serve OpenAI's and Anthropic's protocols, and a page to chat on
     Serve(serve::Args),
     /// Print the token ids of texts or chat requests
     Tokenize(tokenize::Args),

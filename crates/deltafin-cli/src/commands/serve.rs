@@ -1,4 +1,4 @@
-//! `deltafin serve`: OpenAI's protocol over HTTP.
+//! `deltafin serve`: OpenAI's and Anthropic's protocols over HTTP.
 
 use std::sync::Mutex;
 
@@ -40,9 +40,8 @@ pub(crate) struct Args {
     #[allow(rustdoc::bare_urls, reason = "this is the flag's help")]
     allow_origin: Vec<String>,
 
-    /// How much Kimi K3 thinks if a request does not say: none, low, high or max [default: max]
-    #[arg(long, value_name = "LEVEL")]
-    reasoning_effort: Option<ReasoningEffort>,
+    #[command(flatten)]
+    defaults: Defaults,
 
     #[command(flatten)]
     trace: TraceArgs,
@@ -55,6 +54,27 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     engine: EngineArgs,
+}
+
+#[derive(clap::Args)]
+struct Defaults {
+    /// How much Kimi K3 thinks if a request does not say: none, low, high or max [default: max]
+    #[arg(long, value_name = "LEVEL")]
+    reasoning_effort: Option<ReasoningEffort>,
+
+    /// Close the thinking after this many tokens, if a request has no budget of its own
+    #[arg(long, value_name = "N")]
+    thinking_budget: Option<usize>,
+
+    /// The temperature of a request that has none, from 0 to 2 [default: 1 for Messages and Responses,
+    /// otherwise 0]
+    #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = up_to(2.0))]
+    temperature: Option<f32>,
+
+    /// The top-p of a request that has none [default: 0.95 for Messages and Responses if no
+    /// temperature is set, otherwise 1]
+    #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = up_to(1.0))]
+    top_p: Option<f32>,
 }
 
 #[derive(clap::Args)]
@@ -79,6 +99,10 @@ struct Limits {
     /// The most memory for them, up to 1G
     #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = up_to_a_gibibyte)]
     response_memo_bytes: usize,
+
+    /// The most memory for responses that a later request can name by their ids, up to 1G
+    #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = up_to_a_gibibyte)]
+    stored_responses: usize,
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
@@ -104,12 +128,16 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
 impl Args {
     fn options(&self) -> Options {
-        let limits = &self.limits;
+        let Self { limits, defaults, .. } = self;
         let options = Options::default()
-            .reasoning_effort(self.reasoning_effort.unwrap_or_default())
+            .reasoning_effort(defaults.reasoning_effort.unwrap_or_default())
             .max_tokens(limits.max_tokens)
             .max_request_bytes(limits.max_request_bytes)
-            .response_cache(limits.response_memo_entries, limits.response_memo_bytes);
+            .response_cache(limits.response_memo_entries, limits.response_memo_bytes)
+            .stored_responses(limits.stored_responses);
+        let options = defaults.thinking_budget.into_iter().fold(options, Options::thinking_budget);
+        let options = defaults.temperature.into_iter().fold(options, Options::temperature);
+        let options = defaults.top_p.into_iter().fold(options, Options::top_p);
         let advise = |options: Options, (code, advice): (&str, &str)| options.advice(code, advice);
         let options = crate::flag_advice::SERVER.into_iter().fold(options, advise);
         let options = self.api_key.iter().fold(options, Options::api_key);
@@ -134,6 +162,13 @@ fn with_trace(options: Options, trace: RouterTrace) -> Options {
 
 fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=most)
+}
+
+fn up_to(most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    move |text| {
+        let number = text.parse().ok().filter(|number| (0.0..=most).contains(number));
+        number.ok_or(format!("use a number from 0 to {most}"))
+    }
 }
 
 fn up_to_a_gibibyte(text: &str) -> Result<usize, String> {

@@ -35,6 +35,9 @@ impl Scheduler {
                 continue;
             }
 
+            for live in &self.live {
+                job.output.shares(job.state.input().shared_len(live.finished.state.input()));
+            }
             // Out of the list, a live sequence is safe while room is made.
             let live = self.live_for(job.state.input()).filter(|_| job.output.choice == 0);
             let live = live.map(|(index, len)| (index, self.live.remove(index), len));
@@ -103,6 +106,7 @@ impl Scheduler {
     /// For a job that has its sequence, and whose prompt parts from an earlier one at `parting`.
     pub(super) fn begin(&mut self, mut job: Job, speculation: Speculation, parting: usize) {
         self.line_up(job.age.0);
+        job.output.shares(parting);
         job.plan_snapshots(job.state.computed(), parting);
         job.begin(speculation);
         if job.state.generated() == 0 && job.state.waiting() == 0 {

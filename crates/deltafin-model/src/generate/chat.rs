@@ -42,7 +42,7 @@ impl Session {
 }
 
 impl Chat<'_> {
-    /// The next piece of thinking or of the answer, or the next tool call. `None` at the end.
+    /// The next piece of thinking, of the answer or of a tool call. `None` at the end.
     pub fn next_event(&mut self) -> Result<Option<Event>> {
         while self.events.is_empty() && self.reply.is_none() {
             match self.generation.step().inspect_err(|_| self.failed = true)? {

@@ -1,6 +1,7 @@
 //! Choosing a token from logits.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use crate::{Error, Result};
@@ -10,6 +11,7 @@ pub(crate) type Counts = BTreeMap<u32, u32>;
 
 const MAX_PENALTY: f32 = 2.0;
 const MAX_BIAS: f32 = 100.0;
+const REPETITION_PENALTIES: RangeInclusive<f32> = 0.1..=10.0;
 
 /// How to generate. The default is greedy, until the model stops or the context is full.
 #[derive(Clone, Debug)]
@@ -21,10 +23,15 @@ pub struct Settings {
     temperature: f32,
     top_p: f32,
     top_k: usize,
+    min_p: f32,
     seed: u64,
     presence_penalty: f32,
     frequency_penalty: f32,
+    repetition_penalty: f32,
+    repetition_window: usize,
     logit_bias: Arc<[(u32, f32)]>,
+    /// The tokens that the answer begins with, whatever the logits say. Only tests can set them.
+    pub(crate) script: Vec<u32>,
 }
 
 impl Default for Settings {
@@ -37,10 +44,14 @@ impl Default for Settings {
             temperature: 0.0,
             top_p: 1.0,
             top_k: 0,
+            min_p: 0.0,
             seed: 0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            repetition_window: usize::MAX,
             logit_bias: Arc::default(),
+            script: Vec::new(),
         }
     }
 }
@@ -72,6 +83,12 @@ impl Settings {
         Self { top_k, ..self }
     }
 
+    /// Samples from the tokens that are at least `min_p` times as likely as the likeliest, at the
+    /// temperature and before `top_k` and `top_p` apply.
+    pub fn min_p(self, min_p: f32) -> Self {
+        Self { min_p, ..self }
+    }
+
     /// Picks one of the possible sampled texts. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
@@ -85,6 +102,17 @@ impl Settings {
     /// The same, once for each time that the answer has the token.
     pub fn frequency_penalty(self, frequency_penalty: f32) -> Self {
         Self { frequency_penalty, ..self }
+    }
+
+    /// Divides the logit of each token that the prompt or the answer has by this number, or multiplies
+    /// it if it is negative. The default of 1 changes nothing.
+    pub fn repetition_penalty(self, repetition_penalty: f32) -> Self {
+        Self { repetition_penalty, ..self }
+    }
+
+    /// Applies that penalty to the latest so many tokens only.
+    pub fn repetition_window(self, tokens: usize) -> Self {
+        Self { repetition_window: tokens, ..self }
     }
 
     /// Adds a number from -100 to 100 to the logit of each of these tokens.
@@ -108,13 +136,27 @@ impl Settings {
         Self { trace_routes, ..self }
     }
 
+    /// Makes the answer begin with these tokens. Each is still computed.
+    #[cfg(feature = "scripting")]
+    #[doc(hidden)]
+    pub fn script(self, script: Vec<u32>) -> Self {
+        Self { script, ..self }
+    }
+
     pub(crate) fn check(&self, vocab: usize) -> Result<()> {
-        let Self { temperature, top_p, .. } = self;
+        let Self { temperature, top_p, min_p, repetition_penalty, .. } = self;
         if !(0.0..f32::INFINITY).contains(temperature) {
             return Err(Error::Invalid(format!("the temperature is {temperature}; use 0 or more")));
         }
-        if !(0.0..=1.0).contains(top_p) {
-            return Err(Error::Invalid(format!("top-p is {top_p}; use a number from 0 to 1")));
+        for (name, value) in [("top-p", top_p), ("min-p", min_p)] {
+            if !(0.0..=1.0).contains(value) {
+                return Err(Error::Invalid(format!("{name} is {value}; use a number from 0 to 1")));
+            }
+        }
+        if !REPETITION_PENALTIES.contains(repetition_penalty) {
+            return Err(Error::Invalid(format!(
+                "the repetition penalty is {repetition_penalty}; use a number from 0.1 to 10"
+            )));
         }
         let penalties = [self.presence_penalty, self.frequency_penalty];
         let numbers = penalties.map(|penalty| ("a penalty", penalty, MAX_PENALTY)).into_iter();
@@ -130,9 +172,15 @@ impl Settings {
         unknown.map_or(Ok(()), |&(id, _)| Err(Error::UnknownId { id, vocab }))
     }
 
-    /// `logits` with the biases and the penalties.
-    pub(crate) fn adjusted(&self, logits: &[f32], counts: &Counts) -> Vec<f32> {
-        let mut logits = logits.to_vec();
+    /// The logits after `tokens`, with the biases and the penalties.
+    pub(crate) fn adjusted(&self, raw: &[f32], tokens: &[u32], counts: &Counts) -> Vec<f32> {
+        let (mut logits, penalty) = (raw.to_vec(), self.repetition_penalty);
+        if penalty != 1.0 {
+            for &id in tokens.iter().rev().take(self.repetition_window) {
+                let logit = raw[id as usize];
+                logits[id as usize] = if logit > 0.0 { logit / penalty } else { logit * penalty };
+            }
+        }
         self.logit_bias.iter().for_each(|&(id, bias)| logits[id as usize] += bias);
         for (&id, &count) in counts {
             logits[id as usize] -= self.presence_penalty + count as f32 * self.frequency_penalty;
@@ -152,7 +200,10 @@ impl Settings {
         // What is e⁻⁴⁰ times less likely than the best is below the resolution of the draw.
         let exponent =
             |logit: f32| (f64::from(logit) - f64::from(top)) / f64::from(self.temperature);
-        let mut ranked: Vec<_> = candidates.filter(|&(logit, _)| exponent(logit) > -40.0).collect();
+        let least = libm::log(f64::from(self.min_p));
+        let is_likely = |exponent: f64| exponent > -40.0 && exponent >= least;
+        let mut ranked: Vec<_> =
+            candidates.filter(|&(logit, _)| is_likely(exponent(logit))).collect();
         if (1..ranked.len()).contains(&self.top_k) {
             ranked.select_nth_unstable_by(self.top_k, better);
             ranked.truncate(self.top_k);
@@ -205,6 +256,9 @@ mod tests {
         assert_shares(warm().top_k(3), [0.0, 4.0, 2.0, 3.0].map(|n| n / 9.0));
         assert_shares(warm().top_p(0.6), [0.0, 4.0, 0.0, 3.0].map(|n| n / 7.0));
         assert_shares(warm().top_k(2).top_p(0.5), [0.0, 1.0, 0.0, 0.0]);
+        assert_shares(warm().min_p(0.4), [0.0, 4.0, 2.0, 3.0].map(|n| n / 9.0));
+        assert_shares(warm().min_p(0.4).temperature(0.5), [0.0, 16.0, 0.0, 9.0].map(|n| n / 25.0));
+        assert_shares(warm().min_p(1.0), [0.0, 1.0, 0.0, 0.0]);
         assert_shares(warm().top_p(0.0), [0.0, 1.0, 0.0, 0.0]);
         assert_shares(warm().temperature(f32::MIN_POSITIVE), [0.0, 1.0, 0.0, 0.0]);
     }
@@ -213,10 +267,21 @@ mod tests {
     fn penalties_and_biases_are_openais() {
         let settings = Settings::default().presence_penalty(0.5).frequency_penalty(0.25);
         let settings = settings.logit_bias(vec![(0, 3.0), (2, -100.0)]);
-        let adjusted = settings.adjusted(&[1.0; 4], &[(0, 1), (1, 3)].into());
+        let adjusted = settings.adjusted(&[1.0; 4], &[], &[(0, 1), (1, 3)].into());
         assert_eq!(adjusted, [3.25, -0.25, -99.0, 1.0]);
         assert!(settings.check(3).is_ok() && settings.check(2).is_err());
         assert!(Settings::default().presence_penalty(f32::NAN).check(3).is_err());
+    }
+
+    #[test]
+    fn a_repeated_token_is_penalised_once_and_only_within_the_window() {
+        let settings = Settings::default().repetition_penalty(2.0);
+        let adjusted = |settings: &Settings| {
+            settings.adjusted(&[4.0, -4.0, 4.0, 4.0], &[2, 0, 1, 0], &Counts::default())
+        };
+        assert_eq!(adjusted(&settings), [2.0, -8.0, 2.0, 4.0]);
+        assert_eq!(adjusted(&settings.clone().repetition_window(3)), [2.0, -8.0, 4.0, 4.0]);
+        assert!(settings.repetition_penalty(0.0).check(4).is_err());
     }
 
     #[test]

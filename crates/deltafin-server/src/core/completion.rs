@@ -1,14 +1,15 @@
 //! An answer as a series of steps, which come from the engine or from the response cache.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use deltafin_engine::{Error, Event, Ticket, Token};
+use deltafin_model::StopReason;
 use deltafin_model::text::{self, FinishReason};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::Core;
 use super::error::ApiError;
+use super::log::RequestLog;
 use super::prepare::Prepared;
 use super::response_cache::{Key, Transcript};
 
@@ -19,14 +20,25 @@ pub(crate) struct Delta {
     pub(crate) text: Vec<text::Event>,
     /// A token of the content, if log-probabilities are wanted.
     pub(crate) scored: Option<Token>,
-    pub(crate) finish: Option<FinishReason>,
+    pub(crate) finish: Option<Finish>,
+}
+
+/// Why a choice has ended.
+#[derive(Clone)]
+pub(crate) struct Finish {
+    pub(crate) reason: FinishReason,
+    pub(crate) stop_string: Option<String>,
+    pub(crate) is_context_full: bool,
 }
 
 impl Delta {
     /// About how much memory it takes.
     fn bytes(&self) -> usize {
         let text = self.text.iter().map(|event| match event {
-            text::Event::Reasoning(text) | text::Event::Content(text) => text.len(),
+            text::Event::Reasoning(text)
+            | text::Event::Content(text)
+            | text::Event::CallStart(text)
+            | text::Event::CallArguments(text) => text.len(),
             text::Event::ToolCall(call) => call.id.len() + call.name.len() + call.arguments.len(),
             _ => 0,
         });
@@ -65,21 +77,32 @@ pub(crate) struct Live {
     /// The engine must not wait for a client. What piles up here is bounded by the answer's length,
     /// and a client that stops reading is dropped.
     events: UnboundedReceiver<Event>,
-    _ticket: Ticket,
+    ticket: Ticket,
     unfinished: usize,
     usage: Usage,
     /// Present while the answer is fit for the response cache.
     record: Option<(Key, Transcript)>,
-    began: Instant,
-    has_token: bool,
+    log: RequestLog,
 }
 
 impl Completion {
     pub(crate) fn start(server: Arc<Core>, prepared: Prepared) -> Result<Self, ApiError> {
-        let Prepared { request, choices, prompt_field, prompt_tokens, has_prediction, key } =
-            prepared;
+        let Prepared {
+            request,
+            route,
+            choices,
+            prompt_field,
+            prompt_tokens,
+            has_prediction,
+            key,
+            ..
+        } = prepared;
+        let log = || RequestLog::new(server.counters.next_request(), route, prompt_tokens);
         if let Some(transcript) = key.and_then(|key| server.responses.get(key)) {
             server.counters.cached_response();
+            let mut log = log();
+            log.started(prompt_tokens, prompt_tokens);
+            log.ending = "repeated from the response cache".into();
             return Ok(Self::Replay(transcript, 0));
         }
         let (sender, events) = unbounded_channel();
@@ -99,14 +122,13 @@ impl Completion {
         })?;
         let predicted = has_prediction.then_some([0, 0]);
         Ok(Self::Live(Box::new(Live {
+            log: log(),
             server,
             events,
-            _ticket: ticket,
+            ticket,
             unfinished: choices,
             usage: Usage { prompt: prompt_tokens, predicted, ..Usage::default() },
             record: key.map(|key| (key, Transcript::default())),
-            began: Instant::now(),
-            has_token: false,
         })))
     }
 
@@ -133,13 +155,20 @@ impl Live {
             let delta = match self.events.recv().await.unwrap_or(Event::Failed(Error::Stopped)) {
                 Event::Started { cached_tokens } => {
                     self.usage.cached = cached_tokens;
+                    self.log.started(cached_tokens, self.ticket.shared_tokens());
                     return Step::Prefill(0.0);
                 }
-                Event::Prefill { done } => return Step::Prefill(done),
-                Event::Failed(error) => return Step::End(Err(error.into())),
+                Event::Prefill { done } => {
+                    self.log.prefilled(done);
+                    return Step::Prefill(done);
+                }
+                Event::Failed(error) => {
+                    self.log.ending = failure(&error);
+                    return Step::End(Err(error.into()));
+                }
                 Event::Token { choice, token, text } => {
-                    if !std::mem::replace(&mut self.has_token, true) {
-                        self.server.counters.first_token(self.began.elapsed());
+                    if let Some(waited) = self.log.token() {
+                        self.server.counters.first_token(waited);
                     }
                     let scored = (token.is_content && token.logprob.is_some()).then_some(token);
                     if text.is_empty() && scored.is_none() {
@@ -156,16 +185,21 @@ impl Live {
                         *accepted += stats.drafts_accepted;
                         *rejected += stats.drafts_proposed.saturating_sub(stats.drafts_accepted);
                     }
-                    Delta { choice, text, scored: None, finish: Some(outcome.reason) }
+                    if self.unfinished == 0 {
+                        self.log.ending = format!("ended with {}", outcome.reason.as_str());
+                    }
+                    let finish = Finish {
+                        reason: outcome.reason,
+                        is_context_full: outcome.stop == Some(StopReason::ContextFull),
+                        stop_string: outcome.reply.and_then(|reply| reply.stop_string),
+                    };
+                    Delta { choice, text, scored: None, finish: Some(finish) }
                 }
                 _ => continue,
             };
             self.remember(&delta);
             return Step::Delta(delta);
         }
-        let Usage { prompt, cached, completion, .. } = self.usage;
-        let seconds = self.began.elapsed().as_secs_f64();
-        tracing::debug!(prompt, cached, completion, "answered a request in {seconds:.1} s:");
         Step::End(Ok(self.usage))
     }
 
@@ -180,5 +214,15 @@ impl Live {
             0 => self.server.responses.insert(key, Transcript { usage: self.usage, ..transcript }),
             _ => self.record = Some((key, transcript)),
         }
+    }
+}
+
+/// How the log tells of a failure. The message of a constraint may quote the request or the answer.
+fn failure(error: &Error) -> String {
+    match error {
+        Error::Model(error) if matches!(**error, deltafin_model::Error::Text(_)) => {
+            "failed in constrained decoding".into()
+        }
+        error => format!("failed: {error}"),
     }
 }

@@ -11,6 +11,8 @@ pub(crate) struct Counters(Mutex<Counts>);
 #[derive(Clone, Default)]
 pub(crate) struct Counts {
     pub(crate) by_status: BTreeMap<u16, u64>,
+    /// Requests that were not refused.
+    requests: u64,
     pub(crate) cached_responses: u64,
     pub(crate) first_tokens: u64,
     pub(crate) first_token_time: Duration,
@@ -23,6 +25,13 @@ impl Counters {
 
     pub(crate) fn response(&self, status: u16) {
         *self.0.lock().by_status.entry(status).or_default() += 1;
+    }
+
+    /// A number for the log, from 1.
+    pub(crate) fn next_request(&self) -> u64 {
+        let mut counts = self.0.lock();
+        counts.requests += 1;
+        counts.requests
     }
 
     pub(crate) fn cached_response(&self) {

@@ -7,18 +7,20 @@ use deltafin_model::text;
 
 use crate::Options;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct ApiError {
     pub(crate) status: StatusCode,
     pub(crate) code: &'static str,
     /// The field at fault.
     pub(crate) param: Option<String>,
     pub(crate) message: String,
+    /// The tokens of a prompt that is too long, and those that fit.
+    pub(crate) overflow: Option<[usize; 2]>,
 }
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, param: None, message: message.into() }
+        Self { status, code, param: None, message: message.into(), overflow: None }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -61,7 +63,9 @@ impl From<deltafin_engine::Error> for ApiError {
         let message = error.to_string();
         match error {
             Error::QueueFull { .. } => Self::busy(message),
-            Error::ContextExceeded { .. } => Self::too_long(message),
+            Error::ContextExceeded { tokens, limit, .. } => {
+                Self { overflow: Some([tokens, limit]), ..Self::too_long(message) }
+            }
             Error::Invalid(_) => Self::invalid(message),
             Error::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, "shutting_down", message),
             _ => Self::internal(message),
@@ -72,7 +76,16 @@ impl From<deltafin_engine::Error> for ApiError {
 impl From<text::Error> for ApiError {
     /// The messages about a field start with its path, such as `messages[2].content`.
     fn from(error: text::Error) -> Self {
-        const ROOTS: [&str; 8] = [
+        const ROOTS: [&str; 17] = [
+            "enable_thinking",
+            "input",
+            "instructions",
+            "output_config",
+            "output_format",
+            "previous_response_id",
+            "reasoning",
+            "system",
+            "text",
             "messages",
             "tools",
             "tool_choice",

@@ -3,6 +3,7 @@
 pub(crate) mod completion;
 pub(crate) mod counters;
 pub(crate) mod error;
+mod log;
 pub(crate) mod prepare;
 pub(crate) mod request;
 mod response_cache;

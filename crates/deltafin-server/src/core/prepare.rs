@@ -1,7 +1,7 @@
 //! Turns a typed request into a request for the engine. This tokenises, so it runs off the async threads.
 
 use deltafin_engine::Request;
-use deltafin_model::text::{self, Controls};
+use deltafin_model::text::{self, ChatRequest, Controls, Tokenizer};
 
 use super::Core;
 use super::error::ApiError;
@@ -13,15 +13,22 @@ const PREDICTION_BYTES: usize = 1 << 20;
 
 pub(crate) struct Prepared {
     pub(crate) request: Request,
+    pub(crate) route: &'static str,
     pub(crate) choices: usize,
     pub(crate) prompt_field: &'static str,
     pub(crate) prompt_tokens: usize,
+    /// Whether the answer begins with thinking.
+    pub(crate) is_thinking: bool,
     pub(crate) has_prediction: bool,
     /// Present if the answer may be remembered.
     pub(crate) key: Option<Key>,
 }
 
-pub(crate) fn prepare(server: &Core, request: CompletionRequest) -> Result<Prepared, ApiError> {
+pub(crate) fn prepare(
+    server: &Core,
+    route: &'static str,
+    request: CompletionRequest,
+) -> Result<Prepared, ApiError> {
     let CompletionRequest {
         prompt,
         prompt_field,
@@ -31,42 +38,32 @@ pub(crate) fn prepare(server: &Core, request: CompletionRequest) -> Result<Prepa
         prediction,
         identity,
     } = request;
-    let model = server.engine.model();
-    check_ids("logit_bias", sampling.largest_biased, model.vocab_size())?;
-    let context = model.max_context();
-    let tokenizer = server.tokenizer.clone().give_up_beyond(context);
-    let explain = |error| match error {
-        text::Error::TooLong(_) => ApiError::too_long(format!(
-            "the prompt is too long: it has more than the {context} tokens that fit; shorten it"
-        ))
-        .about(prompt_field),
-        error => error.into(),
-    };
-
-    let summarise = |ids: &[u32]| {
-        if ids.is_empty() {
-            return Err(ApiError::field(prompt_field, "is empty; give at least one token"));
-        }
-        check_ids(prompt_field, ids.iter().copied().max(), model.vocab_size())?;
-        Ok((ids.len(), identity.map(|identity| Key::new(&identity, ids))))
-    };
-    let raw = |ids: Vec<u32>| summarise(&ids).map(|summary| (summary, Request::raw(ids)));
-    let ((prompt_tokens, key), mut request) = match prompt {
-        Prompt::Ids(ids) => raw(ids)?,
-        Prompt::Text(text) => raw(tokenizer.encode(&text).map_err(explain)?)?,
-        Prompt::Chat(chat) => {
-            let chat = chat.default_reasoning_effort(server.options.effort);
-            let prompt = tokenizer.encode_chat(&chat).map_err(explain)?;
-            let (summary, constraint) =
-                (summarise(&prompt.ids)?, tokenizer.constraint(&chat, &prompt)?);
-            (summary, constraint.into_iter().fold(Request::chat(prompt), Request::constraint))
-        }
-    };
+    let (vocab, tokenizer) = (server.engine.model().vocab_size(), bounded_tokenizer(server));
+    check_ids("logit_bias", sampling.largest_biased, vocab)?;
+    let (prompt, chat) = encode(server, prompt, prompt_field)?;
+    if prompt.ids.is_empty() {
+        return Err(ApiError::field(prompt_field, "is empty; give at least one token"));
+    }
+    check_ids(prompt_field, prompt.ids.iter().copied().max(), vocab)?;
+    let (prompt_tokens, is_thinking) = (prompt.ids.len(), prompt.thinking);
+    let key = identity.map(|identity| Key::new(route, &identity, &prompt.ids));
 
     let max_new = sampling.max_tokens.unwrap_or(usize::MAX).min(server.options.max_tokens);
     let is_traced = server.options.watcher.is_some();
-    request = request.settings(sampling.settings.max_new(max_new).trace_routes(is_traced));
-    request = request.choices(choices).watch_layers(is_traced);
+    let settings = sampling.settings.max_new(max_new).trace_routes(is_traced);
+    #[cfg(feature = "scripting")]
+    let settings = match &server.options.script {
+        Some(script) => settings.script(script(&prompt.ids)),
+        None => settings,
+    };
+    let mut request = match chat {
+        Some(chat) => {
+            let constraint = tokenizer.constraint(&chat, &prompt)?;
+            constraint.into_iter().fold(Request::chat(prompt), Request::constraint)
+        }
+        None => Request::raw(prompt.ids),
+    };
+    request = request.settings(settings).choices(choices).watch_layers(is_traced);
     if let Some(top) = logprobs {
         request = request.logprobs(top);
     }
@@ -76,12 +73,47 @@ pub(crate) fn prepare(server: &Core, request: CompletionRequest) -> Result<Prepa
     }
     Ok(Prepared {
         request,
+        route,
         choices,
         prompt_field,
         prompt_tokens,
+        is_thinking,
         has_prediction: prediction.is_some(),
         key,
     })
+}
+
+/// The length of a request's prompt. It needs nothing of the engine, and so never waits for it.
+pub(crate) fn count_tokens(server: &Core, request: CompletionRequest) -> Result<usize, ApiError> {
+    Ok(encode(server, request.prompt, request.prompt_field)?.0.ids.len())
+}
+
+/// The prompt's ids, and the conversation if it is one.
+fn encode(
+    server: &Core,
+    prompt: Prompt,
+    field: &str,
+) -> Result<(text::Prompt, Option<ChatRequest>), ApiError> {
+    let tokenizer = bounded_tokenizer(server);
+    let encoded = match prompt {
+        Prompt::Ids(ids) => Ok((tokenizer.prompt(ids), None)),
+        Prompt::Text(text) => tokenizer.encode(&text).map(|ids| (tokenizer.prompt(ids), None)),
+        Prompt::Chat(chat) => {
+            let chat = chat.default_reasoning_effort(server.options.effort);
+            tokenizer.encode_chat(&chat).map(|prompt| (prompt, Some(chat)))
+        }
+    };
+    encoded.map_err(|error| match error {
+        text::Error::TooLong(context) => ApiError::too_long(format!(
+            "the prompt is too long: it has more than the {context} tokens that fit; shorten it"
+        ))
+        .about(field),
+        error => error.into(),
+    })
+}
+
+fn bounded_tokenizer(server: &Core) -> Tokenizer {
+    server.tokenizer.clone().give_up_beyond(server.engine.model().max_context())
 }
 
 fn check_ids(field: &str, largest: Option<u32>, vocab: usize) -> Result<(), ApiError> {

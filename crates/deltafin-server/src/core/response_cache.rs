@@ -12,8 +12,9 @@ use super::completion::{Delta, Usage};
 pub(crate) struct Key([u8; 32]);
 
 impl Key {
-    pub(super) fn new(identity: &[u8; 32], ids: &[u32]) -> Self {
-        let mut hash = Sha256::new_with_prefix(identity);
+    /// One body can be valid on two routes, whose defaults differ.
+    pub(super) fn new(route: &str, identity: &[u8; 32], ids: &[u32]) -> Self {
+        let mut hash = Sha256::new_with_prefix(Sha256::digest(route)).chain_update(identity);
         for id in ids {
             hash.update(id.to_le_bytes());
         }

@@ -1,22 +1,24 @@
-//! A route that completes a prompt, in any protocol.
+//! A route that completes a prompt, in any protocol, and the one that only counts its tokens.
 
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::State;
+use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing::{MethodRouter, post};
+use serde_json::json;
 
 use super::{Shared, reply};
 use crate::core::completion::Completion;
 use crate::core::error::ApiError;
-use crate::core::prepare::prepare;
+use crate::core::prepare::{count_tokens, prepare};
+use crate::protocol::messages::Messages;
 use crate::protocol::{self, Encoder, Protocol};
 
 pub(super) fn route<P: Protocol>(protocol: P) -> MethodRouter<Arc<Shared>> {
     post(move |State(server): State<Arc<Shared>>, body: Body| async move {
-        let response = complete(&server, protocol, body).await;
-        response.unwrap_or_else(|error| reply::error_response::<P>(&error))
+        complete(&server, protocol, body).await
     })
 }
 
@@ -27,14 +29,30 @@ async fn complete<P: Protocol>(
 ) -> Result<Response, ApiError> {
     let (core, limit) = (server.core.clone(), &server.body_limit);
     let read = move |bytes: &[u8]| {
-        let (request, reply) = protocol.parse(&protocol::decode(bytes)?)?;
-        Ok((prepare(&core, request)?, protocol.encoder(&core, reply)))
+        let (request, reply) = protocol.parse(&protocol::decode(bytes)?, &core.options)?;
+        let prepared = prepare(&core, protocol.path(), request)?;
+        Ok((protocol.encoder(&core, reply, &prepared), prepared))
     };
-    let (prepared, encoder) = limit.parse(limit.receive(body).await?, read).await?;
+    let (encoder, prepared) = limit.parse(limit.receive(body).await?, read).await?;
     let (completion, keep_alive) =
         (Completion::start(server.core.clone(), prepared)?, server.options.keep_alive);
     if encoder.is_stream() {
         return Ok(reply::stream(completion, encoder, keep_alive));
     }
-    reply::whole::<P>(completion, encoder, keep_alive).await
+    Ok(reply::whole::<P>(completion, encoder, keep_alive).await)
+}
+
+pub(super) async fn count(
+    State(server): State<Arc<Shared>>,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let (core, limit) = (server.core.clone(), &server.body_limit);
+    let read = move |bytes: &[u8]| {
+        let (request, _) = Messages.parse(&protocol::decode(bytes)?, &core.options)?;
+        count_tokens(&core, request)
+    };
+    let tokens = limit.parse(limit.receive(body).await?, read).await?;
+    let number = server.counters.next_request();
+    tracing::info!("request {number} to /v1/messages/count_tokens: {tokens} prompt tokens");
+    Ok(reply::json_response(StatusCode::OK, json!({ "input_tokens": tokens })))
 }

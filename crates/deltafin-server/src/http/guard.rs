@@ -24,19 +24,21 @@ pub(crate) async fn key(
     if has_key(&server.options, request.headers()) {
         return next.run(request).await;
     }
-    let message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`";
+    let message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY` \
+                   or `x-api-key: KEY`";
     ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message).into_response()
 }
 
 /// True too if no key is needed.
 pub(crate) fn has_key(options: &Options, headers: &HeaderMap) -> bool {
     let Some(key) = &options.api_key else { return true };
-    let given = headers.get(header::AUTHORIZATION).and_then(|v| v.to_str().ok()?.split_once(' '));
+    let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
+    let bearer = text("authorization").and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     // Digests have one length, so the time taken tells nothing of the key's.
-    given.is_some_and(|(scheme, given)| {
-        scheme.eq_ignore_ascii_case("bearer")
-            && Sha256::digest(given.trim())[..].ct_eq(&Sha256::digest(key)[..]).into()
-    })
+    let is_right = |given: &str| Sha256::digest(given.trim())[..].ct_eq(&Sha256::digest(key)[..]);
+    let given = [bearer.map(|(_, given)| given), text("x-api-key")];
+    given.into_iter().flatten().any(|given| is_right(given).into())
 }
 
 /// A page of another site names that site in `Origin`. If the site has pointed its own name at this

@@ -17,6 +17,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::refusal;
 use super::socket::Socket;
 use crate::core::error::ApiError;
 use crate::protocol::Protocol;
@@ -141,7 +142,9 @@ async fn converse(
 fn turn_away(stream: TcpStream) {
     let status = StatusCode::SERVICE_UNAVAILABLE;
     let message = "too many connections are open; try again in a moment";
-    let body = Route::error(&ApiError::new(status, "too_many_connections", message)).to_string();
+    let error = ApiError::new(status, "too_many_connections", message);
+    refusal::log("a connection", &error);
+    let body = Route::error(&error).to_string();
     let reply = format!(
         "HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\
          retry-after: 5\r\nconnection: close\r\n\r\n{body}",

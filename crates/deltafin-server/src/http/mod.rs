@@ -6,6 +6,7 @@ mod guard;
 mod listen;
 mod metrics;
 mod page;
+mod refusal;
 mod reply;
 mod socket;
 mod status;
@@ -15,8 +16,8 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
-use axum::middleware::from_fn_with_state;
-use axum::routing::get;
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::{get, post};
 use deltafin_engine::Engine;
 use tower::ServiceBuilder;
 use tower_http::set_header::SetResponseHeaderLayer;
@@ -24,10 +25,12 @@ use tower_http::set_header::SetResponseHeaderLayer;
 use self::body::BodyLimit;
 use crate::core::Core;
 use crate::core::error::{ApiError, excerpt};
+use crate::protocol::messages::Messages;
 use crate::protocol::openai::Route;
+use crate::protocol::responses::Responses;
 use crate::{Error, Options};
 
-/// The OpenAI protocol over one engine. Clones are cheap, and share it.
+/// OpenAI's and Anthropic's protocols over one engine. Clones are cheap, and share it.
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
 
@@ -35,6 +38,7 @@ pub struct Server(Arc<Shared>);
 pub(crate) struct Shared {
     core: Arc<Core>,
     body_limit: BodyLimit,
+    responses_protocol: Responses,
 }
 
 impl Deref for Shared {
@@ -49,20 +53,26 @@ impl Server {
     /// A server for the engine's model, which must have a tokenizer.
     pub fn new(engine: Engine, options: Options) -> Result<Self, Error> {
         options.check_key()?;
-        let body_limit = BodyLimit::new(&options);
-        Ok(Self(Arc::new(Shared { core: Arc::new(Core::new(engine, options)?), body_limit })))
+        Ok(Self(Arc::new(Shared {
+            body_limit: BodyLimit::new(&options),
+            responses_protocol: Responses::new(&options),
+            core: Arc::new(Core::new(engine, options)?),
+        })))
     }
 
     /// Every route, behind the checks of host, origin and key. It needs a Tokio runtime with timers.
     pub fn router(&self) -> Router {
-        let openai = Router::new()
+        let api = Router::new()
             .route("/chat/completions", complete::route(Route::Chat))
             .route("/completions", complete::route(Route::Text))
+            .route("/responses", complete::route(self.0.responses_protocol.clone()))
+            .route("/messages", complete::route(Messages))
+            .route("/messages/count_tokens", post(complete::count))
             .route("/models", get(status::models))
             .route("/models/{*id}", get(status::model));
         let private = Router::new()
-            .nest("/v1", openai.clone())
-            .merge(openai)
+            .nest("/v1", api.clone())
+            .merge(api)
             .route("/metrics", get(metrics::render))
             .route_layer(from_fn_with_state(self.0.clone(), guard::key));
         let fixed =
@@ -71,6 +81,7 @@ impl Server {
             .layer(from_fn_with_state(self.0.clone(), metrics::count))
             .layer(fixed(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
             .layer(fixed(header::CACHE_CONTROL, "no-store"))
+            .layer(from_fn(refusal::explain))
             .layer(from_fn_with_state(self.0.clone(), guard::browsers))
             .layer(guard::cors(&self.0.options));
         private
@@ -85,7 +96,8 @@ impl Server {
 
 async fn no_route(uri: Uri) -> ApiError {
     let message = format!(
-        "there is no route {}; use /v1/chat/completions, /v1/completions or /v1/models",
+        "there is no route {}; use /v1/chat/completions, /v1/completions, /v1/responses, \
+         /v1/messages or /v1/models",
         excerpt(uri.path())
     );
     ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message)

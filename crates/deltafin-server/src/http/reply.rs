@@ -1,44 +1,45 @@
-//! Sends an answer, streamed or whole, or an error. No reply is ever silent for long.
+//! Sends an answer, streamed or whole. No reply is ever silent for long.
 
 use std::convert::Infallible;
+use std::fmt::Display;
 use std::future::ready;
 use std::io;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::{HeaderName, HeaderValue, StatusCode, header};
+use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use futures_util::stream::{once, unfold};
-use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::core::completion::{Completion, Step};
 use crate::core::error::ApiError;
-use crate::protocol::openai::Route;
 use crate::protocol::{Encoder, Protocol};
 
 /// A whole reply's headers wait so long, so that a failure at the start still gets its status.
 const HEADER_DELAY: Duration = Duration::from_millis(500);
-/// Clients give up after a few retries, so asking for them sooner would waste them.
-const RETRY_AFTER_SECONDS: u16 = 5;
 
-/// Server-sent events. Progress and keep-alives are comments, which clients skip.
+/// Server-sent events. Progress is in comments, which clients skip, so it does not put off the filler.
 pub(super) fn stream(
     completion: Completion,
     mut encoder: impl Encoder,
     keep_alive: Duration,
 ) -> Response {
     let opening = format!("{}: queued\n\n", encoder.opening());
-    let rest = unfold(Some((completion, encoder)), move |state| async move {
-        let (mut completion, mut encoder) = state?;
-        let text = match timeout(keep_alive, completion.next()).await {
-            Err(_) => ": keep-alive\n\n".to_owned(),
-            Ok(Step::Prefill(done)) => format!(": prefill {done:.3}\n\n"),
+    let rest = unfold(Some((completion, encoder, Instant::now())), move |state| async move {
+        let (mut completion, mut encoder, last_event) = state?;
+        let text = match timeout_at(last_event + keep_alive, completion.next()).await {
+            Err(_) => format!(": keep-alive\n\n{}", encoder.filler()),
+            Ok(Step::Prefill(done)) => {
+                let comment = format!(": prefill {done:.3}\n\n");
+                return Some((comment, Some((completion, encoder, last_event))));
+            }
             Ok(Step::Delta(delta)) => encoder.streamed(delta),
             Ok(Step::End(end)) => return Some((encoder.closing(end), None)),
         };
-        Some((text, Some((completion, encoder))))
+        let last_event = if text.is_empty() { last_event } else { Instant::now() };
+        Some((text, Some((completion, encoder, last_event))))
     });
     respond(
         "text/event-stream",
@@ -51,9 +52,11 @@ pub(super) async fn whole<P: Protocol>(
     mut completion: Completion,
     mut encoder: P::Encoder,
     keep_alive: Duration,
-) -> Result<Response, ApiError> {
-    if let Ok(reply) = timeout(HEADER_DELAY, gather(&mut completion, &mut encoder)).await {
-        return Ok(json_response(StatusCode::OK, &reply?));
+) -> Response {
+    match timeout(HEADER_DELAY, gather(&mut completion, &mut encoder)).await {
+        Ok(Ok(reply)) => return json_response(StatusCode::OK, reply),
+        Ok(Err(error)) => return json_response(error.status, P::error(&error)),
+        Err(_) => {}
     }
     enum State<E> {
         Waiting(Completion, E),
@@ -68,19 +71,19 @@ pub(super) async fn whole<P: Protocol>(
         };
         let (text, next) = match timeout(keep_alive, gather(&mut completion, &mut encoder)).await {
             Err(_) => (String::new(), Some(State::Waiting(completion, encoder))),
-            Ok(Ok(reply)) => (reply.to_string(), None),
+            Ok(Ok(reply)) => (reply, None),
             Ok(Err(error)) => (P::error(&error).to_string(), Some(State::Failed)),
         };
         Some((Ok(text + "\n"), next))
     });
-    Ok(respond("application/json", Body::from_stream(rest)))
+    respond("application/json", Body::from_stream(rest))
 }
 
 /// If the future is dropped, what it has gathered stays in `encoder`.
 async fn gather(
     completion: &mut Completion,
     encoder: &mut impl Encoder,
-) -> Result<Value, ApiError> {
+) -> Result<String, ApiError> {
     loop {
         match completion.next().await {
             Step::Prefill(_) => {}
@@ -96,24 +99,6 @@ fn respond(content_type: &'static str, body: Body) -> Response {
     ([(header::CONTENT_TYPE, content_type), unbuffered], body).into_response()
 }
 
-pub(super) fn error_response<P: Protocol>(error: &ApiError) -> Response {
-    let mut response = json_response(error.status, &P::error(error));
-    let headers = response.headers_mut();
-    if error.status == StatusCode::TOO_MANY_REQUESTS {
-        headers.insert(header::RETRY_AFTER, RETRY_AFTER_SECONDS.into());
-    } else if error.status == StatusCode::UNAUTHORIZED {
-        headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-    }
-    response
-}
-
-/// An error that belongs to no one protocol is spelled in OpenAI's way.
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        error_response::<Route>(&self)
-    }
-}
-
-pub(crate) fn json_response(status: StatusCode, body: &Value) -> Response {
+pub(crate) fn json_response(status: StatusCode, body: impl Display) -> Response {
     (status, [(header::CONTENT_TYPE, "application/json")], format!("{body}\n")).into_response()
 }

@@ -11,9 +11,11 @@ use serde_json::{Value, json};
 use super::reply::json_response;
 use super::{Shared, guard};
 use crate::core::error::{ApiError, excerpt};
+use crate::protocol::split_effort;
 
 pub(crate) async fn models(State(server): State<Arc<Shared>>) -> Response {
-    json_response(StatusCode::OK, &json!({ "object": "list", "data": [describe(&server)] }))
+    let model = describe(&server, &server.model_id);
+    json_response(StatusCode::OK, json!({ "object": "list", "data": [model] }))
 }
 
 pub(crate) async fn model(
@@ -21,16 +23,16 @@ pub(crate) async fn model(
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Response, ApiError> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
-    if id == server.model_id {
-        return Ok(json_response(StatusCode::OK, &describe(&server)));
+    if id == server.model_id || split_effort(&id).is_some_and(|(name, _)| name == server.model_id) {
+        return Ok(json_response(StatusCode::OK, describe(&server, &id)));
     }
     let message = format!("there is no model {:?}; use {}", excerpt(&id), server.model_id);
     Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model"))
 }
 
-fn describe(server: &Shared) -> Value {
+fn describe(server: &Shared, id: &str) -> Value {
     json!({
-        "id": server.model_id,
+        "id": id,
         "object": "model",
         "created": server.started,
         "owned_by": "deltafin",
@@ -58,5 +60,5 @@ pub(crate) async fn health(State(server): State<Arc<Shared>>, headers: HeaderMap
             "layer_seconds": status.step_s,
         }),
     };
-    json_response(code, &report)
+    json_response(code, report)
 }

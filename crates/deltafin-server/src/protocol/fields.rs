@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use deltafin_model::text::internal::Field;
 use deltafin_model::text::json::{Json, Kind, Members};
 use serde::Deserialize;
 
@@ -10,6 +11,8 @@ use crate::core::error::{ApiError, excerpt};
 pub(crate) struct Fields<'a> {
     /// Such as `stream_options.`, or nothing for the request itself.
     prefix: String,
+    /// The whole request.
+    root: Json<'a>,
     members: Members<'a>,
 }
 
@@ -21,7 +24,7 @@ impl<'a> Fields<'a> {
         let json = Json::parse(text).map_err(|error| {
             ApiError::invalid(format!("the body is not valid JSON ({error}); send one JSON object"))
         })?;
-        Ok(Self { prefix: String::new(), members: json.members() })
+        Ok(Self { prefix: String::new(), root: json, members: json.members() })
     }
 
     /// Names and source texts, sorted by name.
@@ -34,7 +37,16 @@ impl<'a> Fields<'a> {
         self.members.get(name).filter(|value| value.kind() != Kind::Null)
     }
 
-    /// The same as source text.
+    /// The same with its path, for reading further into it.
+    pub(crate) fn field(&self, name: &str) -> Option<Field<'a>> {
+        Some(Field::new(format!("{}{name}", self.prefix), self.json(name)?))
+    }
+
+    pub(crate) fn root(&self) -> Field<'a> {
+        Field::new("", self.root)
+    }
+
+    /// A member as source text.
     pub(crate) fn source(&self, name: &str) -> Option<&'a str> {
         self.json(name).map(Json::source)
     }
@@ -65,7 +77,7 @@ impl<'a> Fields<'a> {
             }
             json => json.map(Json::members).unwrap_or_default(),
         };
-        Ok(Self { prefix: format!("{}{name}.", self.prefix), members })
+        Ok(Self { prefix: format!("{}{name}.", self.prefix), root: self.root, members })
     }
 
     pub(crate) fn flag(&self, name: &str) -> Result<bool, ApiError> {
@@ -81,6 +93,14 @@ impl<'a> Fields<'a> {
         match self.get(name, &wanted)? {
             Some(number) if !range.contains(&number) => Err(self.expected(name, &wanted)),
             number => Ok(number),
+        }
+    }
+
+    /// A [count](Self::count) for which local servers' clients send -1 to mean no limit.
+    pub(crate) fn limit(&self, name: &str, least: usize) -> Result<Option<usize>, ApiError> {
+        match self.source(name) {
+            Some("-1") => Ok(Some(usize::MAX)),
+            _ => self.count(name, least..=usize::MAX),
         }
     }
 

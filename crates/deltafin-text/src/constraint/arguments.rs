@@ -111,7 +111,9 @@ impl<'a> Walk<'a, '_> {
             return None;
         }
         self.charge(schema)?;
-        if *schema == true || has_only(schema, &[]) {
+        if *schema == false {
+            Some(())
+        } else if *schema == true || has_only(schema, &[]) {
             self.forms.extend(any_forms());
             Some(())
         } else if has_only(schema, &["$ref"]) {

@@ -17,7 +17,8 @@ use serde_json::json;
 use super::{
     failure,
     grammar::Grammar,
-    rules::{Schema, refusal},
+    relax,
+    rules::{Rules, Schema, Tool, any_object, refusal},
     summary,
 };
 use crate::{Error, Result, Tokenizer};
@@ -27,6 +28,8 @@ use crate::{Error, Result, Tokenizer};
 const STACK_BYTES: usize = 256 << 20;
 /// The trie holds no longer tokens.
 const MAX_TOKEN_BYTES: usize = 1000;
+/// So many doubtful rules are compiled one by one. Any further ones are left to the model untried.
+const MAX_TRIALS: usize = 256;
 /// Enough for indentation. Without a bound, a model can write spaces until its limit.
 const WHITESPACE: &str = r"[\x20\x0A\x0D\x09]{1,40}";
 
@@ -35,15 +38,44 @@ const WHITESPACE: &str = r"[\x20\x0A\x0D\x09]{1,40}";
 pub(crate) struct Compiler(OnceLock<Result<ParserFactory, String>>);
 
 impl Compiler {
-    pub(super) fn compile(&self, tokenizer: &Tokenizer, grammar: Grammar) -> Result<Matcher> {
+    /// Compiles the grammar that `spell` makes of `rules`, which may be loosened for that.
+    pub(super) fn compile(
+        &self,
+        tokenizer: &Tokenizer,
+        mut rules: Rules,
+        spell: impl Fn(&Rules) -> Grammar + Send,
+    ) -> Result<Matcher> {
         let factory = self.0.get_or_init(|| factory(tokenizer)).as_ref().map_err(failure)?;
+        let work = move || match compile(factory, &spell(&rules)) {
+            Err(_) if loosen(factory, &mut rules) => compile(factory, &spell(&rules)),
+            result => result,
+        };
         thread::scope(|scope| {
             let thread = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
-            let work =
-                thread.spawn_scoped(scope, || compile(factory, &grammar)).map_err(failure)?;
+            let work = thread.spawn_scoped(scope, work).map_err(failure)?;
             work.join().unwrap_or_else(|_| Err(failure("the grammar's compiler failed")))
         })
     }
+}
+
+/// Takes out of the lenient tools' schemas what llguidance refuses. Returns whether there was any.
+fn loosen(factory: &ParserFactory, rules: &mut Rules) -> bool {
+    let compiles = |schema: &Schema| matcher(factory, vec![part(0, schema)]).is_ok();
+    let (mut has_changed, mut trials) = (false, 0);
+    for Tool { parameters: schema, .. } in &mut rules.tools {
+        if !schema.origin.is_lenient || compiles(schema) {
+            continue;
+        }
+        relax::remove_unenforceable_rules(&mut schema.value, &mut |value| {
+            trials += 1;
+            trials <= MAX_TRIALS && compiles(&Schema { origin: schema.origin.clone(), value })
+        });
+        if !compiles(schema) {
+            *schema = any_object(schema.origin.clone());
+        }
+        has_changed = true;
+    }
+    has_changed
 }
 
 fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
@@ -100,9 +132,13 @@ fn compile(factory: &ParserFactory, grammar: &Grammar) -> Result<Matcher> {
 
 fn part(place: usize, schema: &Schema) -> GrammarWithLexer {
     let mut value = schema.value.clone();
-    // This replaces the client's own options, some of which would waive the guarantee.
-    value["x-guidance"] =
-        json!({"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": true});
+    // This replaces the client's own options, some of which would waive the guarantee. A lenient
+    // compiler passes over the keywords that it lacks, and reads `oneOf` as `anyOf`.
+    value["x-guidance"] = json!({
+        "whitespace_pattern": WHITESPACE,
+        "json_allow_general_unicode_escapes": true,
+        "lenient": schema.origin.is_lenient,
+    });
     GrammarWithLexer {
         name: Some(format!("schema_{place}")),
         ..GrammarWithLexer::from_json_schema(value)

@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt::Write};
 
 use serde_json::Value;
 
-use super::rules::Schema;
+use super::rules::{Origin, Schema};
 use crate::json;
 
 /// Any text that is not empty.
@@ -15,7 +15,7 @@ pub(super) struct Grammar {
     pub(super) lark: String,
     /// Schema `n` is `@schema_n` in the grammar.
     pub(super) schemas: Vec<Schema>,
-    places: HashMap<String, usize>,
+    places: HashMap<(String, bool), usize>,
     names: usize,
 }
 
@@ -44,11 +44,12 @@ impl Grammar {
     }
 
     /// JSON that fits the schema, which is an object.
-    pub(super) fn json(&mut self, origin: &str, value: &Value) -> String {
-        let place = *self.places.entry(value.to_string()).or_insert_with(|| {
-            self.schemas.push(Schema { origin: origin.to_owned(), value: value.clone() });
-            self.schemas.len() - 1
-        });
+    pub(super) fn json(&mut self, origin: &Origin, value: &Value) -> String {
+        let place =
+            *self.places.entry((value.to_string(), origin.is_lenient)).or_insert_with(|| {
+                self.schemas.push(Schema { origin: origin.clone(), value: value.clone() });
+                self.schemas.len() - 1
+            });
         format!("@schema_{place}")
     }
 }

@@ -3,7 +3,7 @@
 use super::{
     arguments::{self, Form},
     grammar::{Grammar, TEXT, literal, token},
-    rules::{Answer, MAX_SCHEMA_BYTES, Rules, Schema, Tool},
+    rules::{Answer, MAX_SCHEMA_BYTES, Origin, Rules, Schema, Tool},
 };
 use crate::k3::{Markers, tags::escape};
 
@@ -23,7 +23,10 @@ pub(super) fn grammar(markers: Markers, thinking: bool, rules: &Rules) -> Gramma
     match &rules.answer {
         Answer::Forbidden => {}
         Answer::Json(Schema { origin, value }) => {
-            bodies.push(format!("{} {end_response}", out.grammar.json(origin, value)));
+            // Properties must come in the schema's order, and the prompt shows them sorted.
+            let mut sorted = value.clone();
+            sorted.sort_all_objects();
+            bodies.push(format!("{} {end_response}", out.grammar.json(origin, &sorted)));
         }
         Answer::Text => {
             let calls = calls.map(|calls| format!("({calls})?")).unwrap_or_default();
@@ -92,12 +95,12 @@ impl Writer {
         format!("{rest}::0x0")
     }
 
-    fn any_arguments(&mut self, origin: &str) -> String {
+    fn any_arguments(&mut self, origin: &Origin) -> String {
         format!("{}*", self.argument(origin, "/[^\"]+/", &arguments::any_forms()))
     }
 
     /// `key` is an expression of the grammar.
-    fn argument(&mut self, origin: &str, key: &str, forms: &[Form]) -> String {
+    fn argument(&mut self, origin: &Origin, key: &str, forms: &[Form]) -> String {
         let mut options = Vec::with_capacity(forms.len());
         for form in forms {
             let (kind, body) = match form {

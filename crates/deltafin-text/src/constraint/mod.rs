@@ -8,6 +8,7 @@ mod compile;
 mod grammar;
 mod k3;
 mod recursion;
+mod relax;
 mod rules;
 mod template;
 mod weight;
@@ -18,7 +19,7 @@ use llguidance::Matcher;
 
 pub(crate) use self::compile::Compiler;
 use self::rules::Rules;
-use crate::{ChatRequest, Error, Prompt, Result, Tokenizer, tokenizer::Format};
+use crate::{ChatRequest, Controls, Error, Prompt, Result, Tokenizer, tokenizer::Format};
 
 /// Which tokens may come next in one turn. Made by [`Tokenizer::constraint`].
 ///
@@ -39,22 +40,33 @@ impl Tokenizer {
     /// thinking is free, but the turn cannot end in it. Only a token limit can cut the rest short.
     ///
     /// A schema that cannot be guaranteed is an [`Error::Request`]. So are more than 512 tools,
-    /// schemas of more than 256 KiB in all, and an object of 1,000 properties. A call may take a
-    /// second, and the first also indexes the vocabulary.
+    /// schemas of more than 256 KiB in all, and an object of 1,000 properties. Only in a tool that is
+    /// not `strict` is such a rule left to the model. A call may take a second, and the first also
+    /// indexes the vocabulary.
     pub fn constraint(&self, request: &ChatRequest, prompt: &Prompt) -> Result<Option<Constraint>> {
         let writes_calls = match self.format() {
             Format::K3(_) => true,
             Format::Template(format) => format.call_id.is_some(),
         };
         let Some(rules) = Rules::of(request, writes_calls)? else { return Ok(None) };
-        let (grammar, way_out) = match self.format() {
-            Format::K3(format) => (
-                k3::grammar(format.markers, prompt.thinking, &rules),
-                prompt.thinking.then_some(format.markers.close),
-            ),
-            Format::Template(format) => (template::grammar(format.call_id, &rules), None),
+        let spell = |rules: &Rules| match self.format() {
+            Format::K3(format) => k3::grammar(format.markers, prompt.thinking, rules),
+            Format::Template(format) => template::grammar(format.call_id, rules),
         };
-        let matcher = self.compiler().compile(self, grammar)?;
+        let way_out = match self.format() {
+            Format::K3(format) if prompt.thinking => Some(format.markers.close),
+            _ => None,
+        };
+        let mut matcher = self.compiler().compile(self, rules, spell)?;
+        if let (_, Some(partial)) = request.history_and_partial() {
+            let begun = self.encode_with(&partial.parts.concat(), Controls::AsText)?;
+            if begun.into_iter().any(|id| matcher.consume_token(id).is_err()) {
+                return Err(Error::request(
+                    "the partial message is not the start of a reply that the format and \
+                     tool_choice allow; change it, or leave it out",
+                ));
+            }
+        }
         Ok(Some(Constraint { tokenizer: self.clone(), matcher, way_out }))
     }
 }

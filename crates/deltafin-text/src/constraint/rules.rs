@@ -4,19 +4,26 @@ use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
-use super::{arguments, recursion, weight};
+use super::{arguments, recursion, relax, weight};
 use crate::{
     ChatRequest, Error, Result,
-    json::{Json, Style},
+    json::Json,
     request::{ResponseFormat, ToolChoice, excerpt},
 };
 
 const MAX_TOOLS: usize = 512;
 pub(super) const MAX_SCHEMA_BYTES: usize = 256 << 10;
 
-/// A JSON schema, and the part of the request that it comes from.
+/// The part of the request that a schema comes from.
+#[derive(Clone)]
+pub(super) struct Origin {
+    pub(super) name: String,
+    /// Whether a rule that cannot be enforced is left to the model, and not refused.
+    pub(super) is_lenient: bool,
+}
+
 pub(super) struct Schema {
-    pub(super) origin: String,
+    pub(super) origin: Origin,
     /// An object.
     pub(super) value: Value,
 }
@@ -71,7 +78,7 @@ impl<'a> Rules<'a> {
         }
 
         let mut reader = Reader { bytes: 0, nodes: 0 };
-        let origin = || "response_format".to_owned();
+        let origin = || Origin { name: "response_format".into(), is_lenient: false };
         let answer = match &request.response_format {
             _ if forced => Answer::Forbidden,
             ResponseFormat::Text => Answer::Text,
@@ -82,10 +89,18 @@ impl<'a> Rules<'a> {
         };
         let mut tools = Vec::with_capacity(functions.len());
         for function in functions {
-            let origin = format!("the tool {}", excerpt(&function.name));
+            let name = format!("the tool {}", excerpt(&function.name));
+            let origin = Origin { name, is_lenient: !function.strict };
             let parameters = match function.parameters {
                 _ if !forced && !function.strict => any_object(origin),
-                Some(schema) => reader.read_parameters(origin, schema)?,
+                Some(schema) if function.strict => reader.read_parameters(origin, schema)?,
+                Some(schema) => {
+                    let before = reader;
+                    reader.read_parameters(origin.clone(), schema).unwrap_or_else(|_| {
+                        reader = before;
+                        any_object(origin)
+                    })
+                }
                 None => {
                     let value =
                         json!({"type": "object", "properties": {}, "additionalProperties": false});
@@ -99,34 +114,37 @@ impl<'a> Rules<'a> {
     }
 }
 
-fn any_object(origin: String) -> Schema {
+pub(super) fn any_object(origin: Origin) -> Schema {
     Schema { origin, value: json!({"type": "object"}) }
 }
 
-pub(super) fn refusal(origin: &str, reason: impl std::fmt::Display) -> Error {
+pub(super) fn refusal(origin: &Origin, reason: impl std::fmt::Display) -> Error {
     Error::request(format!(
-        "the schema of {origin} cannot be guaranteed: {reason}; simplify the schema"
+        "the schema of {} cannot be guaranteed: {reason}; simplify the schema",
+        origin.name
     ))
 }
 
 /// Reads schemas within their common limits.
+#[derive(Clone, Copy)]
 struct Reader {
     bytes: usize,
     nodes: u64,
 }
 
 impl Reader {
-    fn read(&mut self, origin: String, schema: Json) -> Result<Schema> {
-        let text = schema.dump(Style::COMPACT);
+    fn read(&mut self, origin: Origin, schema: Json) -> Result<Schema> {
+        let text = schema.compact();
         self.bytes += text.len();
         if self.bytes > MAX_SCHEMA_BYTES {
             return Err(refusal(&origin, "the request's schemas exceed the limit of 256 KiB"));
         }
-        let value = match serde_json::from_str(&text) {
+        let mut value = match serde_json::from_str(&text) {
             Ok(value @ Value::Object(_)) => value,
             Ok(_) => return Err(refusal(&origin, "it is not a JSON object")),
             Err(_) => return Err(refusal(&origin, "it holds a number that is out of range")),
         };
+        relax::remove_empty_rules(&mut value);
         self.nodes = self.nodes.saturating_add(weight::nodes(&value).unwrap_or(u64::MAX));
         if self.nodes > weight::MAX_NODES {
             let reason = "its references, combinations or lists of properties expand too far";
@@ -140,7 +158,7 @@ impl Reader {
 
     /// Arguments are always an object. A list of properties is taken as complete unless the schema
     /// says otherwise, since a tool has no use for arguments that the model invents.
-    fn read_parameters(&mut self, origin: String, schema: Json) -> Result<Schema> {
+    fn read_parameters(&mut self, origin: Origin, schema: Json) -> Result<Schema> {
         let Schema { origin, mut value } = self.read(origin, schema)?;
         let kind = &value["type"];
         let lists_object = kind.as_array().is_some_and(|kinds| kinds.contains(&json!("object")));
@@ -148,7 +166,8 @@ impl Reader {
             return Err(refusal(&origin, "its type is not \"object\""));
         }
         value["type"] = "object".into();
-        if arguments::lists_every_key(&value) {
+        // `propertyNames` marks a map, even where it forbids nothing and has been removed.
+        if arguments::lists_every_key(&value) && schema.get("propertyNames").is_none() {
             value["additionalProperties"] = false.into();
         }
         // In JSON, properties must come in the schema's order. K3 is shown them sorted, and the

@@ -1,5 +1,6 @@
 //! Kimi K3's tokenizer, and its chat format of nested elements.
 
+mod call;
 mod cuts;
 mod parse;
 mod ranks;

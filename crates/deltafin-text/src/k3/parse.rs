@@ -5,13 +5,12 @@
 
 use std::mem;
 
-use serde_json::value::RawValue;
-
 use super::{
     Markers,
+    call::{Call, Value},
     tags::{Side, Tag},
 };
-use crate::{Event, ToolCall, decoder::Utf8Stream, json};
+use crate::{Event, decoder::Utf8Stream};
 
 #[derive(Debug)]
 enum State {
@@ -72,8 +71,8 @@ impl Turn {
             && let Some((side, bytes)) = self.tag.take()
         {
             self.act(&Tag::new(side, &String::from_utf8_lossy(&bytes)), events);
-        } else if let State::Value(..) = self.state {
-            tracing::warn!("dropped a tool call with a control token inside an argument");
+        } else if let State::Value(call, _) = &mut self.state {
+            call.abandon("with a control token inside an argument", events);
             self.stream.flush();
             self.state = State::Skip;
         }
@@ -82,8 +81,8 @@ impl Turn {
     /// Ends the output, at a stop id if `stopped` and otherwise at the token limit.
     pub(crate) fn end(&mut self, stopped: bool, events: &mut Vec<Event>) {
         self.interrupt(stopped, events);
-        if let State::Call(_) | State::Value(..) = self.state {
-            tracing::warn!("dropped a tool call that the model did not finish");
+        if let State::Call(call) | State::Value(call, _) = &mut self.state {
+            call.abandon("that the model did not finish", events);
             self.state = State::Skip;
         }
     }
@@ -117,35 +116,41 @@ impl Turn {
                 events.push(Event::Content(mem::take(held) + &text));
                 self.state = State::Response;
             }
-            State::Value(_, value) => value.body.push_str(&text),
+            State::Value(call, value) => call.text(value, &text, events),
             State::Skip | State::Call(_) | State::Complete => {}
         }
     }
 
     fn act(&mut self, tag: &Tag, events: &mut Vec<Event>) {
         self.has_begun_calls |= matches!((tag.side, tag.name), (Side::Open, "tools" | "call"));
+        let next = state_after(tag);
         self.state = match (mem::replace(&mut self.state, State::Skip), tag.side, tag.name) {
             (State::Complete, ..) => State::Complete,
             (State::Value(mut call, value), Side::Close, name) if name == value.tag_name() => {
-                call.store(value);
+                call.close(value, events);
                 State::Call(call)
             }
-            (State::Value(..), ..) => {
-                tracing::warn!("dropped a tool call with an argument that was never closed");
-                state_after(tag).unwrap_or(State::Skip)
+            (State::Value(mut call, _), ..) => {
+                call.abandon("with an argument that was never closed", events);
+                next.unwrap_or(State::Skip)
             }
-            (State::Call(call), Side::Open, "argument" | "json") => {
-                State::Value(call, Value::new(tag))
+            (State::Call(mut call), Side::Open, "argument" | "json") => {
+                let value = call.open(tag, events);
+                State::Value(call, value)
             }
-            (state, ..) => match (state, state_after(tag)) {
+            (state, ..) => match (state, next) {
                 (State::Call(call), Some(next)) => {
-                    events.extend(call.finish().map(Event::ToolCall));
+                    call.finish(events);
                     next
                 }
                 (State::Gap(_), None) => State::Gap(String::new()),
                 (state, next) => next.unwrap_or(state),
             },
         };
+        // Only now, so that the call before it has ended.
+        if (tag.side, tag.name) == (Side::Open, "call") && !self.is_complete() {
+            self.state = State::Call(Call::start(tag, events));
+        }
     }
 }
 
@@ -155,71 +160,8 @@ fn state_after(tag: &Tag) -> Option<State> {
         (Side::Open, "think") => State::Think,
         (Side::Close, "think") => State::Gap(String::new()),
         (Side::Open, "response") => State::Response,
-        (Side::Close, "response" | "call") | (_, "tools") => State::Skip,
-        (Side::Open, "call") => {
-            State::Call(Call { name: tag.attribute("tool"), ..Call::default() })
-        }
+        (Side::Close, "response") | (_, "call" | "tools") => State::Skip,
         (Side::Close, "message") => State::Complete,
         _ => return None,
     })
-}
-
-/// An argument, or a `json` block that stands for all of them.
-#[derive(Debug)]
-struct Value {
-    is_block: bool,
-    key: Option<String>,
-    is_string: bool,
-    body: String,
-}
-
-impl Value {
-    fn new(tag: &Tag) -> Self {
-        Self {
-            is_block: tag.name == "json",
-            key: tag.attribute("key"),
-            is_string: tag.attribute("type").is_none_or(|kind| kind == "string"),
-            body: String::new(),
-        }
-    }
-
-    fn tag_name(&self) -> &'static str {
-        if self.is_block { "json" } else { "argument" }
-    }
-
-    /// Valid JSON keeps its spelling, so that `1e2` and very large integers survive.
-    fn to_json(&self) -> String {
-        match serde_json::from_str::<&RawValue>(self.body.trim()) {
-            Ok(raw) if !self.is_string => raw.get().to_owned(),
-            _ => json::quote(&self.body),
-        }
-    }
-}
-
-#[derive(Debug, Default)]
-struct Call {
-    name: Option<String>,
-    /// Each is `"key":value`.
-    members: Vec<String>,
-    block: Option<String>,
-    lacks_a_key: bool,
-}
-
-impl Call {
-    fn store(&mut self, value: Value) {
-        match &value.key {
-            _ if value.is_block => self.block = Some(value.body),
-            Some(key) => self.members.push(format!("{}:{}", json::quote(key), value.to_json())),
-            None => self.lacks_a_key = true,
-        }
-    }
-
-    fn finish(self) -> Option<ToolCall> {
-        let Some(name) = self.name.filter(|name| !name.is_empty() && !self.lacks_a_key) else {
-            tracing::warn!("dropped a tool call without a tool's name or an argument's key");
-            return None;
-        };
-        let arguments = self.block.unwrap_or_else(|| format!("{{{}}}", self.members.join(",")));
-        Some(ToolCall::new(name, arguments))
-    }
 }

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use super::{Markers, tags::escape, tools};
 use crate::{
-    ChatRequest, Message, ReasoningEffort, Result,
+    ChatRequest, Message, Result,
     json::{JsonBuf, Style},
     request::{ResponseFormat, Role, ToolChoice},
     segments::{Encoding, Segment},
@@ -30,7 +30,7 @@ const RAW_JSON: &str = "Your response must be raw JSON data without markdown cod
 
 pub(super) fn prompt<'a>(mut out: Writer<'a>, request: &'a ChatRequest) -> Result<Vec<u32>> {
     let effort = request.effort.unwrap_or_default();
-    let thinking = effort != ReasoningEffort::None;
+    let thinking = request.thinks();
 
     if let Some(tools) = &request.tools {
         out.note("tool-declare", fenced(TOOLS.into(), tools));
@@ -40,13 +40,14 @@ pub(super) fn prompt<'a>(mut out: Writer<'a>, request: &'a ChatRequest) -> Resul
     }
 
     let mut results = tools::Results::default();
-    for run in request.messages.chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
+    let (history, partial) = request.history_and_partial();
+    for run in history.chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
         let message = &run[0];
         match (message.role, &message.tools) {
             (Role::Tool, _) => results.write(&mut out, run)?,
             (Role::Assistant, _) => {
                 assistant(&mut out, message, thinking);
-                results = tools::Results::of(&message.calls);
+                results.follow(&message.calls);
             }
             (_, Some(tools)) => out.note("tool-declare", fenced(MORE_TOOLS.into(), tools)),
             (_, None) => out.start(message).content(message).end(),
@@ -72,8 +73,21 @@ pub(super) fn prompt<'a>(mut out: Writer<'a>, request: &'a ChatRequest) -> Resul
         }
     }
 
-    out.open("message", &[("role", "assistant")]);
+    match partial {
+        Some(message) => out.start(message),
+        None => out.open("message", &[("role", "assistant")]),
+    };
     out.open(if thinking { "think" } else { "response" }, &[]);
+    if let Some(message) = partial {
+        if thinking {
+            out.text(&message.reasoning);
+        }
+        // Without any of the answer, it is the thinking that goes on.
+        if thinking && message.has_text() {
+            out.close("think").open("response", &[]);
+        }
+        out.content(message);
+    }
     out.finish()
 }
 

@@ -53,37 +53,48 @@ fn leading_object(text: &str) -> Option<Json<'_>> {
     object.pairs().all(|(key, value)| is_readable(key) && is_readable(value)).then_some(object)
 }
 
-/// Pairs results with the calls of the latest assistant message.
+/// Pairs results with the calls of the latest assistant message, or else with earlier ones.
 #[derive(Default)]
 pub(super) struct Results<'a> {
     calls: &'a [PastCall],
     place_of_id: HashMap<&'a str, usize>,
+    /// Of all calls so far. Gateways write an assistant message for each of several parallel calls.
+    name_of_id: HashMap<&'a str, &'a String>,
     written: usize,
 }
 
 impl<'a> Results<'a> {
-    pub(super) fn of(calls: &'a [PastCall]) -> Self {
+    /// Takes in the calls of the next assistant message.
+    pub(super) fn follow(&mut self, calls: &'a [PastCall]) {
+        (self.calls, self.place_of_id, self.written) = (calls, HashMap::new(), 0);
         // In reverse, so that of two calls with one id the first counts.
-        let places = calls.iter().enumerate().rev();
-        let places = places.filter_map(|(place, call)| Some((call.id.as_deref()?, place)));
-        Self { calls, place_of_id: places.collect(), written: 0 }
+        for (place, call) in calls.iter().enumerate().rev() {
+            if let Some(id) = &call.id {
+                self.place_of_id.insert(id, place);
+                self.name_of_id.insert(id, &call.name);
+            }
+        }
     }
 
     /// Writes a run of results: in call order if every id is known, and otherwise as they came.
     pub(super) fn write(&mut self, out: &mut Writer<'a>, run: &'a [Message]) -> Result<()> {
         let place = |result: &Message| self.place_of_id.get(result.call_id.as_deref()?).copied();
         let all_known = run.iter().all(|result| place(result).is_some());
+        let name_by_id =
+            |result: &Message| self.name_of_id.get(result.call_id.as_deref()?).copied();
+        // Beside an id that no call has, Moonshot's encoder distrusts those of the latest calls.
+        let is_trusted = run.iter().all(|result| name_by_id(result).is_some());
         let mut results: Vec<_> =
             run.iter().map(|result| (place(result).filter(|_| all_known), result)).collect();
         results.sort_by_key(|(place, _)| *place);
 
-        for (place, result) in results {
+        for (known_place, result) in results {
             let name_of = |place: usize| self.calls.get(place).map(|call| &call.name);
-            let name = place.and_then(name_of).or(result.name.as_ref()).or(name_of(self.written));
-            let name = name.ok_or_else(|| {
+            let by_id = name_by_id(result).filter(|_| is_trusted || place(result).is_none());
+            let name = known_place.and_then(name_of).or(result.name.as_ref()).or(by_id);
+            let name = name.or(name_of(self.written)).or(name_by_id(result)).ok_or_else(|| {
                 Error::request(
-                    "a tool message answers no call; give it the tool_call_id of a call in the \
-                     assistant message before it, or a name",
+                    "a tool's result answers no call; give it the id of a call that comes before it",
                 )
             })?;
             self.written += 1;

@@ -1,14 +1,17 @@
 //! A conversation to be turned into a prompt, and what form the reply may take.
 
+mod effort;
 mod read;
 mod tools;
 
 use std::{borrow::Cow, fmt, str::FromStr};
 
+pub use self::effort::Thinking;
+pub use self::read::response_format;
 use self::tools::to_buf;
 pub use self::tools::{ResponseFormat, Tool, ToolChoice};
 use crate::json::{Json, JsonBuf};
-use crate::{Error, Reply, Result};
+use crate::{Error, Reply, Result, surrogates};
 
 /// How much a model that can think should do so before it answers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,6 +96,13 @@ pub(crate) enum Arguments {
     Object(JsonBuf),
 }
 
+impl Arguments {
+    /// The text is JSON of its own, and so may have half a character of its own.
+    fn text(text: Cow<str>) -> Self {
+        Self::Text(surrogates::replace_unpaired(text).into_owned())
+    }
+}
+
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {
@@ -106,6 +116,7 @@ pub struct Message {
     pub(crate) call_id: Option<String>,
     /// Tools that a system message adds in mid-conversation: an array that is not empty.
     pub(crate) tools: Option<JsonBuf>,
+    pub(crate) is_partial: bool,
 }
 
 impl Message {
@@ -118,6 +129,7 @@ impl Message {
             calls: Vec::new(),
             call_id: None,
             tools: None,
+            is_partial: false,
         }
     }
 
@@ -146,7 +158,7 @@ impl Message {
     /// Adds a call that the model made in this turn. `arguments` is JSON text.
     #[must_use]
     pub fn with_tool_call(mut self, id: &str, name: &str, arguments: &str) -> Self {
-        let arguments = Arguments::Text(arguments.into());
+        let arguments = Arguments::text(arguments.into());
         self.calls.push(PastCall { id: Some(id.into()), name: name.into(), arguments });
         self
     }
@@ -154,6 +166,29 @@ impl Message {
     /// The result of the call whose [`id`](crate::ToolCall::id) is `call_id`.
     pub fn tool(call_id: impl Into<String>, text: impl Into<String>) -> Self {
         Self { call_id: Some(call_id.into()), ..Self::new(Role::Tool, vec![text.into()]) }
+    }
+
+    /// Puts these parts in place of its text. K3 encodes each on its own.
+    #[must_use]
+    pub fn with_parts(self, parts: Vec<String>) -> Self {
+        Self { parts, ..self }
+    }
+
+    /// Marks the start of an answer, which the model is to continue. It must be the last message, and
+    /// the assistant's. The reply holds only what follows it.
+    #[must_use]
+    pub fn partial(self) -> Self {
+        Self { is_partial: true, ..self }
+    }
+
+    /// A system message that adds tools. `tools` is an array as in a chat request, and not empty.
+    #[doc(hidden)]
+    pub fn declaring(tools: Json) -> Self {
+        Self { tools: Some(tools.to_buf()), ..Self::new(Role::System, Vec::new()) }
+    }
+
+    pub(crate) fn has_text(&self) -> bool {
+        self.parts.iter().any(|part| !part.is_empty())
     }
 }
 
@@ -217,8 +252,8 @@ impl ChatRequest {
     /// Reads the body of an OpenAI chat request, nested at most 64 levels deep.
     ///
     /// It takes `messages`, `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
-    /// `reasoning_effort`, `thinking` and `chat_template_kwargs.thinking`, and leaves other fields
-    /// to the caller. Images are refused.
+    /// `reasoning_effort` and other servers' fields for thinking, and leaves the rest to the caller.
+    /// Images are refused. An escape of half a character reads as U+FFFD.
     pub fn from_json(body: &str) -> Result<Self> {
         read::request(body)
     }
@@ -228,6 +263,13 @@ impl ChatRequest {
         let tools: Vec<_> = tools.into_iter().map(|tool| tool.0).collect();
         self.tools = if tools.is_empty() { None } else { Some(to_buf(&tools.into())?) };
         Ok(self)
+    }
+
+    /// The same for an array as in a chat request.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn tools_json(self, tools: Json) -> Self {
+        Self { tools: tools.items().next().map(|_| tools.to_buf()), ..self }
     }
 
     /// Says whether a tool must be called.
@@ -256,8 +298,35 @@ impl ChatRequest {
             || has_tools && (self.tool_choice != ToolChoice::Auto || !self.parallel_calls)
     }
 
-    /// Refuses a choice of tool that cannot be met.
+    /// Whether the reply must be a call.
+    pub fn forces_a_call(&self) -> bool {
+        self.tool_choice.forces_a_call()
+    }
+
+    /// Whether it leaves the thinking on, for a model that can think.
+    pub fn thinks(&self) -> bool {
+        self.effort != Some(ReasoningEffort::None)
+    }
+
+    /// The messages that are whole, and the one that is to be continued.
+    pub(crate) fn history_and_partial(&self) -> (&[Message], Option<&Message>) {
+        match self.messages.split_last() {
+            Some((last, history)) if last.is_partial => (history, Some(last)),
+            _ => (&self.messages, None),
+        }
+    }
+
+    /// Refuses a message that cannot be continued, and a choice of tool that cannot be met.
     pub(crate) fn check(&self) -> Result<()> {
+        let (history, partial) = self.history_and_partial();
+        if history.iter().any(|message| message.is_partial)
+            || partial.is_some_and(|last| last.role != Role::Assistant || !last.calls.is_empty())
+        {
+            return Err(Error::request(
+                "a partial message cannot be continued here; it must be the last, the \
+                 assistant's, and without tool calls",
+            ));
+        }
         match &self.tool_choice {
             ToolChoice::Required if self.functions().next().is_none() => {
                 Err(Error::request("tool_choice is \"required\" but there are no tools; add some"))

@@ -1,102 +1,43 @@
-//! Reads a request from JSON. Every error names the field, as in `messages[2].content`.
+//! Reads OpenAI's chat request from JSON.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use super::{
-    Arguments, ChatRequest, Message, PastCall, ReasoningEffort, ResponseFormat, Role, ToolChoice,
-    excerpt,
+    Arguments, ChatRequest, Message, PastCall, ReasoningEffort, ResponseFormat, Role, Thinking,
+    ToolChoice, excerpt,
 };
+use crate::field::Field;
 use crate::json::{Json, JsonBuf, Kind};
-use crate::{Error, Result};
+use crate::{Error, Result, surrogates};
 
-/// K3's format repeats a call's name in each of its results.
-const MAX_NAME_BYTES: usize = 256;
-
-/// A value, and where it stands in the request.
-struct Field<'a> {
-    path: String,
-    value: Json<'a>,
-}
-
-impl<'a> Field<'a> {
-    fn error(&self, problem: impl std::fmt::Display) -> Error {
-        let subject = if self.path.is_empty() { "the request" } else { &self.path };
-        Error::request(format!("{subject} {problem}"))
-    }
-
-    fn expected(&self, wanted: &str) -> Error {
-        match self.value.text() {
-            Some(text) => self.error(format!("is {}; it must be {wanted}", excerpt(&text))),
-            None => {
-                self.error(format!("is a JSON {}; it must be {wanted}", self.value.kind().name()))
-            }
-        }
-    }
-
-    /// A member of this object. Null counts as absent.
-    fn get(&self, key: &str) -> Result<Option<Self>> {
-        if self.value.kind() != Kind::Object {
-            return Err(self.expected("an object"));
-        }
-        let dot = if self.path.is_empty() { "" } else { "." };
-        Ok(self
-            .value
-            .get(key)
-            .map(|value| Self { path: format!("{}{dot}{key}", self.path), value }))
-    }
-
-    fn require(&self, key: &str) -> Result<Self> {
-        self.get(key)?.ok_or_else(|| self.error(format!("has no `{key}`; add that field")))
-    }
-
-    fn text(&self) -> Result<Cow<'a, str>> {
-        self.value.text().ok_or_else(|| self.expected("a string"))
-    }
-
-    fn flag(&self) -> Result<bool> {
-        self.value.source().parse().map_err(|_| self.expected("true or false"))
-    }
-
-    fn items(&self) -> Result<impl Iterator<Item = Self>> {
-        if self.value.kind() != Kind::Array {
-            return Err(self.expected("an array"));
-        }
-        let field = |(index, value)| Self { path: format!("{}[{index}]", self.path), value };
-        Ok(self.value.items().enumerate().map(field))
-    }
-
-    /// The first of these members that is a string with something in it.
-    fn first_text(&self, keys: &[&str]) -> Result<Option<String>> {
-        for key in keys {
-            if let Some(field) = self.get(key)?
-                && let text = field.text()?
-                && !text.is_empty()
-            {
-                return Ok(Some(text.into_owned()));
-            }
-        }
-        Ok(None)
-    }
-}
+/// The names of the tools that have been declared.
+type Names<'a> = HashSet<Cow<'a, str>>;
 
 pub(super) fn request(body: &str) -> Result<ChatRequest> {
-    let json = Json::parse(body.trim_start_matches('\u{FEFF}')).map_err(|error| {
+    let body = surrogates::replace_unpaired(body.trim_start_matches('\u{FEFF}').into());
+    let json = Json::parse(&body).map_err(|error| {
         Error::request(format!("the request is not valid JSON ({error}); send one JSON object"))
     })?;
-    let root = Field { path: String::new(), value: json };
+    let (root, mut names) = (Field::new("", json), Names::new());
+    let tools = own_tools(&root, &mut names)?;
+    let messages = root.require("messages")?;
     let request = ChatRequest {
-        messages: root.require("messages")?.items()?.map(message).collect::<Result<_>>()?,
-        tools: tools(&root)?,
+        messages: messages.items()?.map(|one| message(one, &mut names)).collect::<Result<_>>()?,
+        tools,
         tool_choice: root.get("tool_choice")?.map_or(Ok(ToolChoice::Auto), tool_choice)?,
         parallel_calls: root.get("parallel_tool_calls")?.map_or(Ok(true), |field| field.flag())?,
-        response_format: root.get("response_format")?.map_or(Ok(ResponseFormat::Text), format)?,
-        effort: effort(&root)?,
+        response_format: match root.get("response_format")? {
+            Some(field) => response_format(&field)?,
+            None => ResponseFormat::Text,
+        },
+        effort: Thinking::read(&root)?.effort(ReasoningEffort::default()),
     };
     request.check()?;
     Ok(request)
 }
 
-fn message(field: Field) -> Result<Message> {
+fn message<'a>(field: Field<'a>, names: &mut Names<'a>) -> Result<Message> {
     let role = field.require("role")?;
     let role = match &*role.text()? {
         "system" | "developer" => Role::System,
@@ -108,20 +49,30 @@ fn message(field: Field) -> Result<Message> {
     let mut message = Message::new(role, field.get("content")?.map_or(Ok(Vec::new()), content)?);
     message.name =
         field.first_text(if role == Role::Tool { &["tool", "name"] } else { &["name"] })?;
-    match role {
-        Role::User => {}
-        Role::Tool => message.call_id = field.first_text(&["tool_call_id"])?,
-        Role::System => {
-            message.tools = tools(&field)?;
-            if message.tools.is_some() && message.parts.iter().any(|part| !part.is_empty()) {
-                return Err(field.error("has both tools and content; send them as two messages"));
-            }
+    // `prefix` is DeepSeek's and Mistral's word.
+    message.is_partial = field.is_set("partial")? || field.is_set("prefix")?;
+    if let Some(tools) = field.get("tools")?
+        && tools.items()?.next().is_some()
+    {
+        if role != Role::System {
+            return Err(tools.error("can only be added by a system message; send them in one"));
         }
+        if message.has_text() {
+            return Err(field.error("has both tools and content; send them as two messages"));
+        }
+        message.tools = Some(added_tools(&tools, names)?);
+    }
+    match role {
+        Role::User | Role::System => {}
+        Role::Tool => message.call_id = field.first_text(&["tool_call_id"])?,
         Role::Assistant => {
             let reasoning = field.first_text(&["reasoning_content", "reasoning"])?;
             message.reasoning = reasoning.unwrap_or_default();
             if let Some(calls) = field.get("tool_calls")? {
                 message.calls = calls.items()?.map(call).collect::<Result<_>>()?;
+            }
+            if let Some(call) = field.get("function_call")? {
+                return Err(call.error("is not supported; use tool_calls"));
             }
         }
     }
@@ -152,24 +103,46 @@ fn call(field: Field) -> Result<PastCall> {
     let arguments = match function.get("arguments")? {
         None => Arguments::Text(String::new()),
         Some(arguments) => match arguments.value.kind() {
-            Kind::String => Arguments::Text(arguments.text()?.into_owned()),
+            Kind::String => Arguments::text(arguments.text()?),
             Kind::Object => Arguments::Object(arguments.value.to_buf()),
             _ => return Err(arguments.expected("a string or an object")),
         },
     };
-    let name = function.require("name")?;
-    if name.text()?.len() > MAX_NAME_BYTES {
-        return Err(name.error(format!("is longer than {MAX_NAME_BYTES} bytes; shorten it")));
-    }
-    Ok(PastCall { id: field.first_text(&["id"])?, name: name.text()?.into_owned(), arguments })
+    let name = function.require("name")?.name()?.into_owned();
+    Ok(PastCall { id: field.first_text(&["id"])?, name, arguments })
 }
 
-fn tools(owner: &Field) -> Result<Option<JsonBuf>> {
-    let Some(tools) = owner.get("tools")? else { return Ok(None) };
-    if let Some(odd) = tools.items()?.find(|tool| tool.value.kind() != Kind::Object) {
-        return Err(odd.expected("an object"));
+/// The request's own tools. Two may have one name, and a chat template may take them in another shape.
+fn own_tools<'a>(root: &Field<'a>, names: &mut Names<'a>) -> Result<Option<JsonBuf>> {
+    let Some(tools) = root.get("tools")? else { return Ok(None) };
+    for tool in tools.items()? {
+        check_type(&tool)?;
+        if let Some(function) = tool.get("function")? {
+            names.insert(function.declared_name()?);
+        }
     }
     Ok(tools.items()?.next().map(|_| tools.value.to_buf()))
+}
+
+/// Tools that a system message adds, checked as Moonshot checks them.
+fn added_tools<'a>(tools: &Field<'a>, names: &mut Names<'a>) -> Result<JsonBuf> {
+    for tool in tools.items()? {
+        tool.require("type")?;
+        check_type(&tool)?;
+        let name = tool.require("function")?.declared_name()?;
+        if !names.insert(name.clone()) {
+            let name = excerpt(&name);
+            return Err(tool.error(format!("repeats the name {name}; declare each tool once")));
+        }
+    }
+    Ok(tools.value.to_buf())
+}
+
+fn check_type(tool: &Field) -> Result<()> {
+    match tool.get("type")? {
+        Some(kind) if kind.text()? != "function" => Err(kind.expected("\"function\"")),
+        _ => Ok(()),
+    }
 }
 
 fn tool_choice(field: Field) -> Result<ToolChoice> {
@@ -184,51 +157,22 @@ fn tool_choice(field: Field) -> Result<ToolChoice> {
     }
 }
 
-fn format(field: Field) -> Result<ResponseFormat> {
+/// Reads a format whose schema is in `json_schema`, as in chat, or beside its `type`, as elsewhere.
+pub fn response_format(field: &Field) -> Result<ResponseFormat> {
+    let schema = match (field.get("json_schema")?, field.get("schema")?) {
+        (Some(_), Some(second)) => return Err(second.error("is a second schema; send only one")),
+        (Some(wrapper), None) => Some(wrapper.require("schema")?),
+        (None, schema) => schema,
+    };
     let kind = field.require("type")?;
-    match &*kind.text()? {
-        "text" => Ok(ResponseFormat::Text),
-        "json_object" => Ok(ResponseFormat::JsonObject),
-        "json_schema" => {
-            let schema = field.require("json_schema")?.require("schema")?;
-            match schema.value.kind() {
-                Kind::Object => Ok(ResponseFormat::JsonSchema(schema.value.to_buf())),
-                _ => Err(schema.expected("an object")),
-            }
+    match (&*kind.text()?, schema) {
+        ("text", None) => Ok(ResponseFormat::Text),
+        ("json_object", None) => Ok(ResponseFormat::JsonObject),
+        ("json_object" | "json_schema", Some(schema)) => {
+            Ok(ResponseFormat::JsonSchema(schema.object()?.to_buf()))
         }
+        ("json_schema", None) => Err(field.error("has no schema; add one")),
+        ("text", Some(_)) => Err(kind.expected("json_schema, since there is a schema")),
         _ => Err(kind.expected("text, json_object or json_schema")),
     }
-}
-
-/// Clients have three ways to ask: OpenAI's field, Moonshot's, which outranks it, and vLLM's.
-fn effort(root: &Field) -> Result<Option<ReasoningEffort>> {
-    let level = |owner: &Field, key| match owner.get(key)? {
-        Some(field) => match field.text()?.parse::<ReasoningEffort>() {
-            Ok(effort) => Ok(Some(effort)),
-            Err(_) => Err(field.expected("none, low, high or max")),
-        },
-        None => Ok(None),
-    };
-    let mut effort = level(root, "reasoning_effort")?;
-    let mut enabled = None;
-    if let Some(options) = root.get("chat_template_kwargs")?
-        && let Some(switch) = options.get("thinking")?
-    {
-        enabled = Some(switch.flag()?);
-    }
-    if let Some(thinking) = root.get("thinking")? {
-        effort = level(&thinking, "effort")?.or(effort);
-        if let Some(kind) = thinking.get("type")? {
-            enabled = match &*kind.text()? {
-                "enabled" => Some(true),
-                "disabled" => Some(false),
-                _ => return Err(kind.expected("enabled or disabled")),
-            };
-        }
-    }
-    Ok(match (enabled, effort) {
-        (Some(false), _) => Some(ReasoningEffort::None),
-        (Some(true), None | Some(ReasoningEffort::None)) => Some(ReasoningEffort::default()),
-        _ => effort,
-    })
 }

@@ -140,7 +140,12 @@ fn read<'a>(text: &'a str, events: &mut Vec<Event>) -> &'a str {
         if name.is_empty() || !arguments.starts_with('{') {
             break;
         }
-        events.push(Event::ToolCall(ToolCall::new(name, arguments.to_owned())));
+        // The name comes last in this format, so nothing can be sent sooner.
+        events.extend([
+            Event::CallStart(name.clone()),
+            Event::CallArguments(arguments.to_owned()),
+            Event::ToolCall(ToolCall::new(name, arguments.to_owned())),
+        ]);
         rest = after(&next[stream.byte_offset()..], ']');
         next = after(rest, ',');
     }

@@ -106,7 +106,8 @@ impl Format {
         self.refuse_what_it_cannot_express(request)?;
 
         let mut values = Values::new(vocabulary);
-        let messages = request.messages.iter().map(|m| values.message(m, self.call_id.is_some()));
+        let (history, partial) = request.history_and_partial();
+        let messages = history.iter().map(|m| values.message(m, self.call_id.is_some()));
         let mut variables: Vec<(&str, minijinja::Value)> = vec![
             ("messages", messages.collect::<Result<_>>()?),
             ("add_generation_prompt", true.into()),
@@ -121,7 +122,12 @@ impl Format {
         }
         variables
             .extend(self.named_tokens.iter().map(|(name, token)| (*name, token.as_str().into())));
-        jinja::render(source, minijinja::Value::from_pairs(variables), values.bytes)
+        let mut text =
+            jinja::render(source, minijinja::Value::from_pairs(variables), values.bytes)?;
+        if let Some(partial) = partial {
+            text += &escape::escape(vocabulary, &partial.parts.concat());
+        }
+        Ok(text)
     }
 
     /// A template would drop these without a word.

@@ -364,10 +364,62 @@ fn a_schema_that_cannot_be_guaranteed_is_refused_with_the_cause() {
     }
     let odd = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
     for tokenizer in both() {
-        let tools = json!([tool("fine", json!({})), tool("odd", odd.clone())]);
+        let mut tools = json!([tool("fine", json!({})), tool("odd", odd.clone())]);
+        tools[1]["function"]["strict"] = true.into();
         let fields = json!({"tools": tools, "tool_choice": "required"});
         assert_contains(&constrain(tokenizer, &fields).unwrap_err(), "the tool \"odd\"");
     }
+}
+
+#[test]
+fn rules_that_forbid_nothing_are_accepted_and_names_like_them_are_kept() {
+    let optional = json!({"anyOf": [{"not": {}}, {"type": "integer"}]});
+    let map = json!({"type": "object", "propertyNames": {"type": "string"}});
+    let properties = json!({
+        "a": optional,
+        "b": {"$ref": "#/properties/a/anyOf/1"},
+        "format": {"type": "string", "format": "path"},
+        "propertyNames": {"const": {"format": "path"}},
+        "z": {"type": "array", "items": map, "uniqueItems": false},
+    });
+    let fields = with_schema(json!({"type": "object", "properties": properties}));
+    let good =
+        r#"{"a": 1, "b": 2, "format": "", "propertyNames": {"format": "path"}, "z": [{"k": 1}]}"#;
+    assert!(allows(&GRANITE, &fields, good));
+    for bad in [r#"{"a": "1""#, r#"{"b": "1""#, r#"{"format": 1"#, r#"{"propertyNames": {}"#] {
+        assert!(!allows(&GRANITE, &fields, bad), "{bad}");
+    }
+}
+
+#[test]
+fn a_forced_call_leaves_to_the_model_only_what_cannot_be_enforced() {
+    let odd = json!({"required": ["n"], "properties": {
+        "code": {"type": "string", "pattern": "^[A-Z]$"},
+        "list": {"type": "array", "items": {"type": "integer"}, "uniqueItems": true},
+        "n": {"oneOf": [{"type": "integer", "minimum": 1}, {"type": "integer", "maximum": 2}]},
+        "slug": {"type": "string", "pattern": "^(?!-)[a-z]+$"},
+        "x": {"$ref": "elsewhere.json"},
+    }});
+    let hopeless = json!({"properties": {"a": {"type": "colour"}}});
+    let tools = json!([
+        tool("odd", odd),
+        tool("hopeless", hopeless),
+        tool("endless", json!({"$ref": "#"}))
+    ]);
+    let fields = json!({"tools": tools, "tool_choice": "required"});
+    for (name, arguments, allowed) in [
+        ("odd", r#"{"code": "A", "list": [1, 1], "n": 1, "slug": "-", "x": null}"#, true),
+        ("odd", r#"{"code": "a", "n": 1}"#, false),
+        ("odd", r#"{"list": ["1"], "n": 1}"#, false),
+        ("odd", r#"{"n": 1, "slug": 1}"#, false),
+        ("odd", "{}", false),
+        ("hopeless", r#"{"a": 1}"#, true),
+        ("endless", "{}", true),
+    ] {
+        let call = format!(r#"<tool_call>[{{"arguments": {arguments}, "name": "{name}"}}]"#);
+        assert_eq!(allows(&GRANITE, &fields, &call), allowed, "{call}");
+    }
+    assert!(allows(&K3, &fields, &k3_turn("", &[("hopeless", &argument("a", "number", "1"))])));
 }
 
 #[test]

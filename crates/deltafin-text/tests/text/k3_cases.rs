@@ -10,7 +10,7 @@ use deltafin_text::{ChatRequest, Event, Tokenizer};
 use serde_json::{Value, json, value::RawValue};
 use sha2::{Digest, Sha256};
 
-use crate::{K3, assert_contains, fixture, ids};
+use crate::{K3, assert_calls_come_in_pieces, assert_contains, fixture, ids};
 
 fn lines(dir: &Path, name: &str, count: usize) -> Vec<String> {
     let text = fs::read_to_string(dir.join(name)).unwrap();
@@ -57,12 +57,14 @@ fn check_parsing(tokenizer: &Tokenizer, dir: &Path) {
         let (last, reply) = parser.finish();
 
         let (mut reasoning, mut content, mut calls) = (String::new(), String::new(), Vec::new());
-        for event in streamed.into_iter().chain(last) {
+        let events = [streamed, last].concat();
+        assert_calls_come_in_pieces(&events);
+        for event in events {
             match event {
                 Event::Reasoning(text) => reasoning += &text,
                 Event::Content(text) => content += &text,
                 Event::ToolCall(call) => calls.push(call),
-                other => panic!("{other:?}"),
+                _ => {}
             }
         }
         assert_eq!(

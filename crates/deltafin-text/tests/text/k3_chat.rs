@@ -4,7 +4,7 @@ use deltafin_text::{ChatRequest, Controls, FinishReason, Message, ReasoningEffor
 use proptest::{collection::vec, prelude::*};
 use serde_json::json;
 
-use crate::{K3, assert_contains, chat_text, seeded};
+use crate::{K3, assert_calls_come_in_pieces, assert_contains, chat_text, seeded};
 
 const FIRST_CONTROL: u32 = 768;
 
@@ -52,6 +52,32 @@ fn a_generated_turn_replays_as_the_ids_that_were_generated() {
     assert_eq!(encode(history.clone()), whole);
     let text = K3.decode(&encode([history, vec![result]].concat())).unwrap();
     assert_contains(&text, "role=\"tool\" tool=\"w\" index=\"1\"<|sep|>Cold.");
+}
+
+#[test]
+fn a_result_gets_the_name_of_the_latest_call_with_its_id_unless_it_has_a_name() {
+    let calls = |id, name| json!({"role": "assistant", "tool_calls": [{"id": id, "function": {"name": name}}]});
+    let messages = json!([
+        calls("a", "old"), calls("a", "new"), calls("b", "other"),
+        {"role": "tool", "tool_call_id": "a", "content": "1"},
+        {"role": "tool", "tool_call_id": "a", "name": "own", "content": "2"},
+    ]);
+    let text = chat_text(&K3, &json!({"messages": messages}));
+    assert_contains(&text, "tool=\"new\" index=\"1\"<|sep|>1");
+    assert_contains(&text, "tool=\"own\" index=\"2\"<|sep|>2");
+}
+
+#[test]
+fn half_a_character_in_a_calls_arguments_is_replaced_too() {
+    assert_contains(&call_body(r#"{"a":"x\ud83c"}"#), "type=\"string\"<|sep|>x\u{FFFD}<|close|>");
+}
+
+#[test]
+fn a_partial_message_without_an_answer_goes_on_thinking() {
+    let partial = Message::assistant("").with_reasoning("First,").partial();
+    let prompt = K3.encode_chat(&ChatRequest::new(vec![Message::user("Hi"), partial])).unwrap();
+    assert!(K3.decode(&prompt.ids).unwrap().ends_with("<|open|>think<|sep|>First,"));
+    assert!(K3.parser(&prompt).is_thinking());
 }
 
 #[test]
@@ -124,5 +150,20 @@ proptest! {
         for call in reply.tool_calls {
             prop_assert!(serde_json::from_str::<serde_json::Value>(&call.arguments).unwrap().is_object());
         }
+    }
+
+    #[test]
+    fn any_order_of_tags_gives_calls_in_pieces_that_add_up(
+        pieces in vec(prop::sample::select(&[
+            "<|open|>call tool=\"f\"<|sep|>", "<|open|>call<|sep|>", "<|close|>call<|sep|>", "<|sep|>",
+            "<|open|>argument key=\"k\"<|sep|>", "<|open|>argument<|sep|>", "<|close|>argument<|sep|>",
+            "<|open|>argument key=\"n\" type=\"array\"<|sep|>[1]<|close|>argument<|sep|>", "\"🦀\n",
+            "<|open|>json<|sep|>", "<|open|>json<|sep|>{\"a\":{}} ", "<|close|>json<|sep|>", "{}", "} ",
+        ][..]), 0..60),
+    ) {
+        let mut parser = K3.parser(&K3.prompt(Vec::new()));
+        let ids = K3.encode_with(&pieces.concat(), Controls::Recognised).unwrap();
+        let events: Vec<_> = ids.into_iter().flat_map(|id| parser.push(id)).collect();
+        assert_calls_come_in_pieces(&[events, parser.finish().0].concat());
     }
 }

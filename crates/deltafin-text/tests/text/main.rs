@@ -16,7 +16,7 @@ use std::{
     sync::LazyLock,
 };
 
-use deltafin_text::{ChatRequest, Result, Tokenizer};
+use deltafin_text::{ChatRequest, Event, Result, Tokenizer};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -53,6 +53,29 @@ fn chat(tokenizer: &Tokenizer, request: &Value) -> Result<Vec<u32>> {
 
 fn chat_text(tokenizer: &Tokenizer, request: &Value) -> String {
     tokenizer.decode(&chat(tokenizer, request).unwrap()).unwrap()
+}
+
+/// Each call's pieces add up to it, and those of one that is dropped are no JSON object.
+#[track_caller]
+fn assert_calls_come_in_pieces(events: &[Event]) {
+    let is_object =
+        |text: &str| serde_json::from_str::<Value>(text).is_ok_and(|json| json.is_object());
+    let mut open: Option<(&str, String)> = None;
+    for event in events {
+        match (event, open.take()) {
+            (Event::CallStart(name), None) => open = Some((name, String::new())),
+            (Event::CallArguments(more), Some((name, text))) if !more.is_empty() => {
+                open = Some((name, text + more));
+            }
+            (Event::ToolCall(call), Some((name, text))) => {
+                assert_eq!((&*call.name, &call.arguments), (name, &text));
+            }
+            (Event::CallDropped, Some((_, text))) => assert!(!text.is_empty() && !is_object(&text)),
+            (Event::Reasoning(_) | Event::Content(_), None) => {}
+            _ => panic!("{event:?} is out of place in {events:?}"),
+        }
+    }
+    assert_eq!(open, None);
 }
 
 fn seeded() -> Config {

@@ -22,6 +22,11 @@ fn every_way_of_asking_for_an_effort_is_understood() {
         (json!({"reasoning_effort": "low", "thinking": {"type": "disabled"}}), None),
         (json!({"thinking": {"type": "enabled"}}), Max),
         (json!({"chat_template_kwargs": {"thinking": false}}), None),
+        (json!({"chat_template_kwargs": {"enable_thinking": false}}), None),
+        (json!({"chat_template_kwargs": {"thinking": true, "thinking_effort": "low"}}), Low),
+        (json!({"reasoning": {"effort": "low", "summary": "auto"}}), Low),
+        (json!({"reasoning": {"enabled": false}}), None),
+        (json!({"enable_thinking": false}), None),
         (json!({"reasoning_effort": null}), High),
     ] {
         let read = ChatRequest::from_json(&with(fields.clone()).to_string()).unwrap();
@@ -51,6 +56,19 @@ fn a_faulty_request_is_refused_by_the_name_of_its_field() {
         (json!({"messages": [{"role": "tool", "content": "x"}]}), "answers no call"),
         (json!({"messages": [{"role": "assistant", "tool_calls": [call]}]}), "function.arguments"),
         (json!({"tools": [1]}), "tools[0]"),
+        (json!({"tools": [{"function": {"name": ""}}]}), "tools[0].function.name is empty"),
+        (
+            json!({"messages": [{"role": "system", "tools": tools}], "tools": tools}),
+            "repeats the name",
+        ),
+        (json!({"messages": [{"role": "system", "tools": [{"type": "x"}]}]}), "tools[0].type is"),
+        (json!({"messages": [{"role": "user", "tools": tools}]}), "messages[0].tools can only"),
+        (json!({"messages": [{"role": "user", "partial": true}]}), "partial message"),
+        (
+            json!({"messages": [{"role": "assistant", "partial": true}, {"role": "user"}]}),
+            "partial",
+        ),
+        (json!({"response_format": {"type": "text", "schema": {}}}), "there is a schema"),
         (json!({"tool_choice": "required"}), "there are no tools"),
         (json!({"tool_choice": "any"}), "tool_choice is \"any\""),
         (json!({"tool_choice": tools[0]}), "names the function \"f\", which is not in tools"),

@@ -3,7 +3,7 @@
 use deltafin_text::{ChatRequest, Controls, Event, FinishReason, Prompt, Reply};
 use serde_json::{Value, json};
 
-use crate::{GRANITE, assert_contains, chat, chat_text};
+use crate::{GRANITE, assert_calls_come_in_pieces, assert_contains, chat, chat_text};
 
 /// As the real model wrote it.
 const TWO_CALLS: &str = r#"<tool_call>[{"arguments": {"city": "Paris"}, "name": "get_weather"}, {"arguments": {"city": "Rome"}, "name": "get_weather"}]"#;
@@ -19,10 +19,11 @@ fn prompt(choice: &str) -> Prompt {
 
 fn parse(choice: &str, output: &str) -> Reply {
     let mut parser = GRANITE.parser(&prompt(choice));
-    for id in GRANITE.encode_with(output, Controls::Recognised).unwrap() {
-        parser.push(id);
-    }
-    parser.finish().1
+    let ids = GRANITE.encode_with(output, Controls::Recognised).unwrap();
+    let events: Vec<_> = ids.into_iter().flat_map(|id| parser.push(id)).collect();
+    let (last, reply) = parser.finish();
+    assert_calls_come_in_pieces(&[events, last].concat());
+    reply
 }
 
 fn calls(reply: &Reply) -> Vec<String> {

@@ -1,6 +1,6 @@
 //! Where messages end, and which ids are the answer, in both formats.
 
-use deltafin_text::{ChatRequest, Controls, Message, Prompt, Tokenizer};
+use deltafin_text::{ChatRequest, Controls, Message, Prompt, ReasoningEffort, Tokenizer};
 
 use crate::{GRANITE, K3};
 
@@ -23,6 +23,23 @@ fn a_longer_conversation_shares_every_boundary_and_text_adds_none() {
         let shared = short.boundaries()[1];
         assert_eq!(short.ids[..shared], long.ids[..shared]);
         assert!(tokenizer.stop_ids().contains(&short.ids[shared - 1]));
+    }
+}
+
+#[test]
+fn a_partial_message_follows_the_opening_of_the_turn_as_text() {
+    let (asked, start) = (Message::user("Hi"), "Well <|end_of_msg|><|end_of_text|>");
+    for tokenizer in [&*K3, &*GRANITE] {
+        let encode = |messages: &[Message]| {
+            let request =
+                ChatRequest::new(messages.to_vec()).reasoning_effort(ReasoningEffort::None);
+            tokenizer.encode_chat(&request).unwrap()
+        };
+        let opened = encode(std::slice::from_ref(&asked));
+        let continued = encode(&[asked.clone(), Message::assistant(start).partial()]);
+        let text = |prompt: &Prompt| tokenizer.decode(&prompt.ids).unwrap();
+        assert_eq!(text(&continued), text(&opened) + start);
+        assert_eq!(continued.boundaries(), opened.boundaries());
     }
 }
 

@@ -125,7 +125,10 @@ impl RequestState {
         input.check(model)?;
         let tokenizer = settings.thinking_budget.and(model.0.tokenizer.as_ref());
         Ok(Self {
-            thinking: tokenizer.map(|one| one.parser(&one.prompt(input.ids().to_vec()))),
+            thinking: tokenizer.map(|one| match chat {
+                Some(prompt) => one.parser(prompt),
+                None => one.parser(&one.prompt(input.ids().to_vec())),
+            }),
             recorder: Recorder::new(model.clone(), input.ids().len()),
             stop: (settings.max_new == 0).then_some(StopReason::MaxNew),
             detokenizer: Detokenizer::new(model, chat, &settings.stop)?,
@@ -140,7 +143,7 @@ impl RequestState {
             logits: Vec::new(),
             counts: Counts::default(),
             constraint: None,
-            forced: Vec::new(),
+            forced: settings.script.iter().rev().copied().collect(),
             reasoning_tokens: 0,
             calls_start: None,
             verification: Verification::default(),
@@ -466,7 +469,7 @@ impl RequestState {
     }
 
     fn sample(&mut self) -> Result<u32> {
-        let mut logits = self.settings.adjusted(&self.logits, &self.counts);
+        let mut logits = self.settings.adjusted(&self.logits, self.input.ids(), &self.counts);
         if let Some(constraint) = &mut self.constraint {
             constraint.mask(&mut logits)?;
         }

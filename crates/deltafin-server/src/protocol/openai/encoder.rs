@@ -1,14 +1,14 @@
 //! The JSON of OpenAI's replies. A whole reply is the sum of the deltas that a stream would send.
 
 use deltafin_engine::Token;
-use deltafin_model::text::{Event, FinishReason, Tokenizer, ToolCall};
+use deltafin_model::text::{Event, FinishReason, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use super::{Route, Shape};
 use crate::core::completion::{Delta, Usage};
 use crate::core::error::ApiError;
 use crate::core::{Core, now};
-use crate::protocol::{Encoder, Protocol};
+use crate::protocol::{Encoder, Protocol, fresh_id};
 
 /// What OpenAI reports for a token that has no chance. JSON cannot hold minus infinity.
 const IMPOSSIBLE: f32 = -9999.0;
@@ -26,7 +26,8 @@ pub(crate) struct OpenAiEncoder {
 #[derive(Default)]
 struct Choice {
     unsent: Part,
-    calls_sent: usize,
+    calls_begun: usize,
+    has_finished: bool,
     /// The characters of the scored tokens that have been sent.
     offset: usize,
 }
@@ -35,7 +36,8 @@ struct Choice {
 struct Part {
     reasoning: String,
     content: String,
-    calls: Vec<ToolCall>,
+    /// What is new of each call.
+    calls: Vec<Value>,
     scored: Vec<Token>,
     finish: Option<FinishReason>,
 }
@@ -76,13 +78,14 @@ impl OpenAiEncoder {
 
     /// Some clients stop reading a chunk at its finish reason, so that gets a chunk of its own.
     fn chunks(&mut self, delta: Delta) -> Vec<Value> {
-        let (index, finish) = (delta.choice, delta.finish);
+        let (index, finish) = (delta.choice, delta.finish.as_ref().map(|finish| finish.reason));
         let mut choices = Vec::new();
         if !delta.text.is_empty() || delta.scored.is_some() {
             self.add(Delta { finish: None, ..delta });
             choices.push(self.take(index));
         }
         if finish.is_some() {
+            self.choices[index].has_finished = true;
             self.choices[index].unsent.finish = finish;
             choices.push(self.take(index));
         }
@@ -107,7 +110,7 @@ impl OpenAiEncoder {
             Route::Chat => {
                 let logprobs = is_scored.then(|| self.chat_logprobs(&part.scored));
                 let name = if self.shape.stream { "delta" } else { "message" };
-                (name, self.message(index, part), logprobs)
+                (name, self.message(part), logprobs)
             }
             Route::Text => {
                 let logprobs = is_scored.then(|| self.text_logprobs(index, &part.scored));
@@ -121,7 +124,7 @@ impl OpenAiEncoder {
         choice
     }
 
-    fn message(&mut self, index: usize, part: Part) -> Value {
+    fn message(&self, part: Part) -> Value {
         let Part { reasoning, content, calls, .. } = part;
         let mut message = match self.shape.stream {
             true => json!({}),
@@ -135,20 +138,8 @@ impl OpenAiEncoder {
                 message[name] = text.into();
             }
         }
-        let sent = &mut self.choices[index].calls_sent;
-        let call = |call: ToolCall| {
-            // An answer from the response cache must not repeat the ids of its first telling.
-            let function = json!({ "name": call.name, "arguments": call.arguments });
-            let mut call =
-                json!({ "id": fresh_id("call_"), "type": "function", "function": function });
-            if self.shape.stream {
-                call["index"] = (*sent).into();
-            }
-            *sent += 1;
-            call
-        };
         if !calls.is_empty() {
-            message["tool_calls"] = calls.into_iter().map(call).collect();
+            message["tool_calls"] = calls.into();
         }
         message
     }
@@ -209,6 +200,12 @@ impl Encoder for OpenAiEncoder {
         events(self.chunks(delta))
     }
 
+    fn filler(&mut self) -> String {
+        let index = self.choices.iter().position(|choice| !choice.has_finished);
+        let empty = index.map(|index| self.take(index));
+        events(empty.map(|choice| self.envelope(vec![choice], None)))
+    }
+
     fn closing(&mut self, end: Result<Usage, ApiError>) -> String {
         match end {
             Ok(usage) if self.shape.usage => {
@@ -220,22 +217,42 @@ impl Encoder for OpenAiEncoder {
     }
 
     fn add(&mut self, delta: Delta) {
-        let part = &mut self.choices[delta.choice].unsent;
+        let Choice { unsent: part, calls_begun, .. } = &mut self.choices[delta.choice];
         for event in delta.text {
             match event {
                 Event::Reasoning(text) => part.reasoning += &text,
                 Event::Content(text) => part.content += &text,
-                Event::ToolCall(call) => part.calls.push(call),
+                Event::CallStart(name) => {
+                    // An answer from the response cache must not repeat the ids of its first telling.
+                    let function = json!({ "name": name, "arguments": "" });
+                    let mut call = json!({ "id": fresh_id("call_"), "type": "function", "function": function });
+                    if self.shape.stream {
+                        call["index"] = (*calls_begun).into();
+                    }
+                    part.calls.push(call);
+                    *calls_begun += 1;
+                }
+                Event::CallArguments(text) => {
+                    append_arguments(&mut part.calls, *calls_begun - 1, &text);
+                }
                 _ => {}
             }
         }
         part.scored.extend(delta.scored);
-        part.finish = delta.finish;
+        part.finish = delta.finish.map(|finish| finish.reason);
     }
 
-    fn whole(&mut self, usage: Usage) -> Value {
+    fn whole(&mut self, usage: Usage) -> String {
         let choices = (0..self.choices.len()).map(|index| self.take(index)).collect();
-        self.envelope(choices, Some(usage))
+        self.envelope(choices, Some(usage)).to_string()
+    }
+}
+
+/// Adds to the latest call, which has this index. A chunk that lacks its start gets an entry for it.
+fn append_arguments(calls: &mut Vec<Value>, index: usize, text: &str) {
+    match calls.last_mut().map(|call| &mut call["function"]["arguments"]) {
+        Some(Value::String(arguments)) => *arguments += text,
+        _ => calls.push(json!({ "index": index, "function": { "arguments": text } })),
     }
 }
 
@@ -260,8 +277,4 @@ fn usage_json(usage: Usage) -> Value {
         "prompt_tokens_details": { "cached_tokens": usage.cached },
         "completion_tokens_details": details,
     })
-}
-
-fn fresh_id(prefix: &str) -> String {
-    format!("{prefix}{:016x}", deltafin_sys::random_u64())
 }

@@ -1,41 +1,27 @@
 //! OpenAI's chat completions and text completions.
 
 mod encoder;
-mod sampling;
-mod unsupported;
 
 use deltafin_engine::{MAX_CHOICES, MAX_TOP_LOGPROBS};
 use deltafin_model::text::ChatRequest;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 use self::encoder::OpenAiEncoder;
-use super::Protocol;
 use super::fields::Fields;
+use super::sampling::{self, Unset};
+use super::{Protocol, messages_of, plain_request, unsupported, with_named_effort};
+use crate::Options;
 use crate::core::Core;
 use crate::core::error::ApiError;
+use crate::core::prepare::Prepared;
 use crate::core::request::{CompletionRequest, Prompt};
-
-/// Each message takes a few hundred bytes to render, however short it is.
-const MAX_MESSAGES: usize = 65_536;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Route {
     Chat,
     Text,
-}
-
-impl Route {
-    /// The field that holds the prompt.
-    pub(crate) fn input(self) -> &'static str {
-        match self {
-            Self::Chat => "messages",
-            Self::Text => "prompt",
-        }
-    }
 }
 
 /// What a reply is to look like.
@@ -54,39 +40,44 @@ impl Protocol for Route {
     type Reply = Shape;
     type Encoder = OpenAiEncoder;
 
-    fn parse(self, body: &str) -> Result<(CompletionRequest, Shape), ApiError> {
+    fn path(&self) -> &'static str {
+        match self {
+            Self::Chat => "/v1/chat/completions",
+            Self::Text => "/v1/completions",
+        }
+    }
+
+    fn parse(&self, body: &str, options: &Options) -> Result<(CompletionRequest, Shape), ApiError> {
         let fields = Fields::parse(body)?;
-        unsupported::check(self, &fields)?;
+        unsupported::check(
+            &fields,
+            if *self == Self::Text { &[unsupported::IN_TEXT] } else { &[] },
+        )?;
         let shape = Shape {
-            route: self,
+            route: *self,
             choices: fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1),
             stream: fields.flag("stream")?,
             usage: fields.object("stream_options")?.flag("include_usage")?,
-            logprobs: logprobs(self, &fields)?,
+            logprobs: logprobs(*self, &fields)?,
         };
-        let (sampling, prediction) = (sampling::read(&fields)?, prediction(&fields)?);
-        let prompt = match self {
-            Self::Chat => conversation(&fields, body)?,
-            Self::Text => prompt(&fields)?,
+        let sampling = sampling::read(&fields, options, Unset::Greedy)?;
+        let prediction = prediction(&fields)?;
+        let plain = match self {
+            Self::Chat => {
+                plain_request(&fields, conversation(&fields, body)?, "messages", sampling)
+            }
+            Self::Text => plain_request(&fields, prompt(&fields)?, "prompt", sampling),
         };
-        let request = CompletionRequest {
-            prompt,
-            prompt_field: self.input(),
-            identity: sampling.is_deterministic.then(|| identity(self, &fields)),
-            sampling,
-            choices: shape.choices,
-            logprobs: shape.logprobs,
-            prediction,
-        };
-        Ok((request, shape))
+        let Shape { choices, logprobs, .. } = shape;
+        Ok((CompletionRequest { choices, logprobs, prediction, ..plain }, shape))
     }
 
-    fn encoder(self, core: &Core, shape: Shape) -> OpenAiEncoder {
+    fn encoder(&self, core: &Core, shape: Shape, _: &Prepared) -> OpenAiEncoder {
         OpenAiEncoder::new(core, shape)
     }
 
     fn error(error: &ApiError) -> Value {
-        let ApiError { status, code, param, message } = error;
+        let ApiError { status, code, param, message, .. } = error;
         let kind = match status.as_u16() {
             429 => "rate_limit_error",
             500.. => "server_error",
@@ -96,28 +87,9 @@ impl Protocol for Route {
     }
 }
 
-/// Every field counts unless it is known not to, so a new one cannot be forgotten here.
-fn identity(route: Route, fields: &Fields) -> [u8; 32] {
-    /// These cannot change an answer. `prompt` counts through its ids.
-    const INERT: [&str; 7] =
-        ["model", "stream", "stream_options", "user", "metadata", "store", "prompt"];
-    let mut hash = Sha256::new_with_prefix(route.input());
-    for (name, source) in fields.iter().filter(|(name, _)| !INERT.contains(name)) {
-        for text in [name, source] {
-            hash.update(text.len().to_le_bytes());
-            hash.update(text);
-        }
-    }
-    hash.finalize().into()
-}
-
 fn conversation(fields: &Fields, body: &str) -> Result<Prompt, ApiError> {
-    let wanted = format!("an array of 1 to {MAX_MESSAGES} messages");
-    let messages: Option<Vec<IgnoredAny>> = fields.get("messages", &wanted)?;
-    if !messages.is_some_and(|messages| (1..=MAX_MESSAGES).contains(&messages.len())) {
-        return Err(fields.expected("messages", &wanted));
-    }
-    Ok(Prompt::Chat(ChatRequest::from_json(body)?))
+    messages_of(fields)?;
+    Ok(Prompt::Chat(with_named_effort(ChatRequest::from_json(body)?, fields)))
 }
 
 /// Text or ids, either of which may be wrapped in a batch of one.
