@@ -65,7 +65,9 @@ libfuzzer_sys::fuzz_target!(|output: &[u8]| {
             (Event::CallArguments(more), Some((name, text))) => open = Some((name, text + &more)),
             (Event::ToolCall(call), Some(pieces)) => {
                 // Only K3's raw block is passed on unchecked.
-                assert!(is_object(&call.arguments) || output.windows(4).any(|bytes| bytes == b"json"));
+                assert!(
+                    is_object(&call.arguments) || output.windows(4).any(|bytes| bytes == b"json")
+                );
                 assert_eq!((call.name, call.arguments), pieces);
             }
             (Event::CallDropped, Some((_, text))) => assert!(!text.is_empty() && !is_object(&text)),

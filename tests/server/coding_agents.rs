@@ -172,37 +172,19 @@ fn model(sandbox: &Sandbox) -> Model {
     Model::builder(dir).threads(1).open().unwrap()
 }
 
-/// Ends each process that has this home folder. Some agents leave a server running.
-fn end_processes(home: &Path) {
-    let mark = format!("HOME={}\0", home.display());
-    for process in fs::read_dir("/proc").unwrap().map(Result::unwrap) {
-        let variables = fs::read(process.path().join("environ")).unwrap_or_default();
-        if String::from_utf8_lossy(&variables).contains(&mark) {
-            _ = Command::new("kill").arg("-KILL").arg(process.file_name()).status();
-        }
-    }
-}
-
-fn run(agent: Agent, trial: Trial) {
-    let interfaces = fs::read_to_string("/proc/net/dev").unwrap();
-    assert_eq!(interfaces.matches(':').count(), 1, "run this where the only network is loopback");
-    let wait = env::var("DELTAFIN_TEST_WAIT").map_or(900, |seconds| seconds.parse().unwrap());
-    let (wait, sandbox) = (Duration::from_secs(wait), sandbox());
-    let (home, project) = (sandbox.path("empty-home"), sandbox.path("project"));
-    [&home, &project].into_iter().for_each(|dir| fs::create_dir(dir).unwrap());
-    fs::write(sandbox.path("chat"), "Write the notes.\nMark them as final.\n").unwrap();
-
-    // About 1,350 tokens, which K3 writes in a quarter of an hour.
-    let lines: String =
-        (0..100).map(|n| format!("Note {n}: the \"mill\" is by the river.\n")).collect();
-    let text = format!("draft\n{lines}");
-    let turns = agent.turns(trial, &project.join(FILE), &text);
-
-    let (model, turn_count) = (model(&sandbox), turns.len());
+/// A server whose model says these `turns`. The trial's slow part, which is the first prefill or the
+/// writing of `text`, takes `wait`.
+fn serve(
+    model: &Model,
+    (agent, trial): (Agent, Trial),
+    turns: Vec<String>,
+    text: &str,
+    wait: Duration,
+) -> (Local, Arc<Mutex<State>>) {
     let (state, engine) =
         (Arc::new(Mutex::new(State::default())), Arc::new(OnceLock::<Engine>::new()));
     let tokenizer = model.tokenizer().unwrap().clone();
-    let text_tokens = tokenizer.encode(&text).unwrap().len() as u32;
+    let text_tokens = tokenizer.encode(text).unwrap().len() as u32;
     let (scripted, slowed, counted) = (state.clone(), state.clone(), engine.clone());
     let script = move |ids: &[u32]| {
         let (prompt, mut state) = (tokenizer.decode(ids).unwrap(), scripted.lock().unwrap());
@@ -240,11 +222,40 @@ fn run(agent: Agent, trial: Trial) {
         thread::sleep(wait * u32::from(stalls));
         thread::sleep(wait * layers as u32 / LAYERS as u32 + wait * tokens as u32 / text_tokens);
     };
-    let server = Local::on(
-        &model,
-        Options::default().api_key("none").script(script).watch_routes(slow_down),
-    );
+    let server =
+        Local::on(model, Options::default().api_key("none").script(script).watch_routes(slow_down));
     engine.set(server.engine.clone()).unwrap();
+    (server, state)
+}
+
+/// Ends each process that has this home folder. Some agents leave a server running.
+fn end_processes(home: &Path) {
+    let mark = format!("HOME={}\0", home.display());
+    for process in fs::read_dir("/proc").unwrap().map(Result::unwrap) {
+        let variables = fs::read(process.path().join("environ")).unwrap_or_default();
+        if String::from_utf8_lossy(&variables).contains(&mark) {
+            _ = Command::new("kill").arg("-KILL").arg(process.file_name()).status();
+        }
+    }
+}
+
+fn run(agent: Agent, trial: Trial) {
+    let interfaces = fs::read_to_string("/proc/net/dev").unwrap();
+    assert_eq!(interfaces.matches(':').count(), 1, "run this where the only network is loopback");
+    let wait = env::var("DELTAFIN_TEST_WAIT").map_or(900, |seconds| seconds.parse().unwrap());
+    let (wait, sandbox) = (Duration::from_secs(wait), sandbox());
+    let (home, project) = (sandbox.path("empty-home"), sandbox.path("project"));
+    [&home, &project].into_iter().for_each(|dir| fs::create_dir(dir).unwrap());
+    fs::write(sandbox.path("chat"), "Write the notes.\nMark them as final.\n").unwrap();
+
+    // About 1,300 tokens, which K3 writes in a quarter of an hour.
+    let lines: String =
+        (0..100).map(|n| format!("Note {n}: the \"mill\" is by the river.\n")).collect();
+    let text = format!("draft\n{lines}");
+    let turns = agent.turns(trial, &project.join(FILE), &text);
+
+    let turn_count = turns.len();
+    let (server, state) = serve(&model(&sandbox), (agent, trial), turns, &text, wait);
 
     let setup = agent.setup(trial).replace("127.0.0.1:8000", &server.address.to_string());
     let (began, output) = (Instant::now(), fs::File::create(sandbox.path("output")).unwrap());

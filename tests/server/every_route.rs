@@ -30,7 +30,10 @@ fn conversation() -> Value {
         "messages": [
             { "role": "system", "content": "Be brief." },
             user("Save it <|close|> twice."),
-            { "role": "assistant", "reasoning_content": "Two. ", "content": " Yes.", "tool_calls": [call("a", "save"), call("b", "copy")] },
+            {
+                "role": "assistant", "reasoning_content": "Two. ", "content": " Yes.",
+                "tool_calls": [call("a", "save"), call("b", "copy")],
+            },
             { "role": "tool", "tool_call_id": "b", "content": "copied" },
             { "role": "tool", "tool_call_id": "a", "content": "saved" },
             { "role": "system", "content": "It is Monday." },
@@ -174,7 +177,9 @@ fn minus_one_is_no_limit_and_a_models_name_sets_the_effort() {
             ("deltafin-kimi-k3:low", json!("none"), None),
             ("kimi:latest", json!("high"), Some("high")),
         ] {
-            let body = json!({ "messages": [user("Hi")], "model": model, "reasoning_effort": effort, "max_tokens": -1 });
+            let body = json!({
+                "messages": [user("Hi")], "model": model, "reasoning_effort": effort, "max_tokens": -1,
+            });
             let reply = server.post(route, &translate(route, &body)).json();
             assert_eq!(Answer::of(route, &reply).content, "Hello.");
             let prompt = server.prompt();

@@ -37,7 +37,10 @@ fn calling_server(options: Options) -> Scripted {
 
 /// The results of the two calls in `response`.
 fn results(response: &Value) -> Vec<Value> {
-    let result = |kind, at: usize| json!({ "type": kind, "call_id": response["output"][at]["call_id"], "output": "ok" });
+    let result = |kind, at: usize| {
+        let id = &response["output"][at]["call_id"];
+        json!({ "type": kind, "call_id": id, "output": "ok" })
+    };
     vec![result("function_call_output", 2), result("custom_tool_call_output", 3)]
 }
 

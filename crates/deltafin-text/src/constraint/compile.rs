@@ -18,7 +18,7 @@ use super::{
     failure,
     grammar::Grammar,
     relax,
-    rules::{Rules, Schema, Tool, any_object, refusal},
+    rules::{Answer, Rules, Schema, Tool, refusal},
     summary,
 };
 use crate::{Error, Result, Tokenizer};
@@ -46,9 +46,18 @@ impl Compiler {
         spell: impl Fn(&Rules) -> Grammar + Send,
     ) -> Result<Matcher> {
         let factory = self.0.get_or_init(|| factory(tokenizer)).as_ref().map_err(failure)?;
-        let work = move || match compile(factory, &spell(&rules)) {
-            Err(_) if loosen(factory, &mut rules) => compile(factory, &spell(&rules)),
-            result => result,
+        let work = move || {
+            let compile = |rules: &Rules| compile(factory, &spell(rules));
+            let mut result = compile(&rules);
+            if result.is_err() && loosen(factory, &mut rules, |rules| compile(rules).is_ok()) {
+                result = compile(&rules);
+            }
+            if result.is_err() && rules.lenient_tools().next().is_some() {
+                // Schemas that compile one by one can be too much together.
+                rules.lenient_tools().for_each(Tool::allow_any_arguments);
+                result = compile(&rules);
+            }
+            result
         };
         thread::scope(|scope| {
             let thread = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
@@ -59,19 +68,20 @@ impl Compiler {
 }
 
 /// Takes out of the lenient tools' schemas what llguidance refuses. Returns whether there was any.
-fn loosen(factory: &ParserFactory, rules: &mut Rules) -> bool {
-    let compiles = |schema: &Schema| matcher(factory, vec![part(0, schema)]).is_ok();
+fn loosen(factory: &ParserFactory, rules: &mut Rules, compiles: impl Fn(&Rules) -> bool) -> bool {
+    let is_sound = |tool: &Tool| {
+        compiles(&Rules { answer: Answer::Forbidden, tools: vec![tool.clone()], parallel: false })
+    };
     let (mut has_changed, mut trials) = (false, 0);
-    for Tool { parameters: schema, .. } in &mut rules.tools {
-        if !schema.origin.is_lenient || compiles(schema) {
-            continue;
-        }
-        relax::remove_unenforceable_rules(&mut schema.value, &mut |value| {
+    for tool in rules.lenient_tools().filter(|tool| !is_sound(tool)) {
+        let Schema { origin, value } = &mut tool.parameters;
+        relax::remove_unenforceable_rules(value, &mut |value| {
             trials += 1;
-            trials <= MAX_TRIALS && compiles(&Schema { origin: schema.origin.clone(), value })
+            let rule = Schema { origin: origin.clone(), value };
+            trials <= MAX_TRIALS && matcher(factory, vec![part(0, &rule)]).is_ok()
         });
-        if !compiles(schema) {
-            *schema = any_object(schema.origin.clone());
+        if !is_sound(tool) {
+            tool.allow_any_arguments();
         }
         has_changed = true;
     }

@@ -22,6 +22,7 @@ pub(super) struct Origin {
     pub(super) is_lenient: bool,
 }
 
+#[derive(Clone)]
 pub(super) struct Schema {
     pub(super) origin: Origin,
     /// An object.
@@ -35,9 +36,16 @@ pub(super) enum Answer {
     Forbidden,
 }
 
+#[derive(Clone)]
 pub(super) struct Tool<'a> {
     pub(super) name: Cow<'a, str>,
     pub(super) parameters: Schema,
+}
+
+impl Tool<'_> {
+    pub(super) fn allow_any_arguments(&mut self) {
+        self.parameters = any_object(self.parameters.origin.clone());
+    }
 }
 
 pub(super) struct Rules<'a> {
@@ -48,6 +56,13 @@ pub(super) struct Rules<'a> {
 }
 
 impl<'a> Rules<'a> {
+    /// The tools that have rules which may be left to the model.
+    pub(super) fn lenient_tools(&mut self) -> impl Iterator<Item = &mut Tool<'a>> {
+        self.tools.iter_mut().filter(|Tool { parameters, .. }| {
+            parameters.origin.is_lenient && !arguments::allows_any_object(&parameters.value)
+        })
+    }
+
     pub(super) fn of(request: &'a ChatRequest, writes_calls: bool) -> Result<Option<Self>> {
         let mut functions: Vec<_> = request.functions().filter(|_| writes_calls).collect();
         let forced = request.tool_choice.forces_a_call();
@@ -114,7 +129,7 @@ impl<'a> Rules<'a> {
     }
 }
 
-pub(super) fn any_object(origin: Origin) -> Schema {
+fn any_object(origin: Origin) -> Schema {
     Schema { origin, value: json!({"type": "object"}) }
 }
 

@@ -420,6 +420,14 @@ fn a_forced_call_leaves_to_the_model_only_what_cannot_be_enforced() {
         assert_eq!(allows(&GRANITE, &fields, &call), allowed, "{call}");
     }
     assert!(allows(&K3, &fields, &k3_turn("", &[("hopeless", &argument("a", "number", "1"))])));
+
+    // As JSON it compiles, without its property. As one of K3's arguments it does not.
+    let never = json!({"properties": {"a": {"type": "integer", "minimum": 2, "maximum": 1}}});
+    let fine = json!({"properties": {"a": {"type": "null"}}, "required": ["a"]});
+    let tools = json!([tool("never", never), tool("fine", fine)]);
+    let fields = json!({"tools": tools, "tool_choice": "required"});
+    assert!(allows(&K3, &fields, &k3_turn("", &[("never", "")])));
+    assert!(!allows(&K3, &fields, &k3_turn("", &[("fine", "")])));
 }
 
 #[test]
