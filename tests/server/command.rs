@@ -9,7 +9,7 @@ use deltafin_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::{chat, content, endless, occupy, plus, sandbox, serve};
+use crate::{Local, chat, content, endless, occupy, plus, sandbox, serve, user};
 
 #[test]
 fn what_cannot_be_served_is_refused_before_a_model_is_looked_for() {
@@ -43,6 +43,18 @@ fn another_address_works_with_a_key_under_any_name_and_the_key_is_not_logged() {
     named.with("authorization", "Bearer sesame").complete(&chat("A secret"));
     let log = served.terminate();
     assert!(!log.contains("sesame") && !log.contains("secret"), "{log}");
+}
+
+#[test]
+fn flags_stand_in_for_the_fields_that_a_request_leaves_out() {
+    let sandbox = sandbox();
+    let flags = ["--temperature=1.5", "--top-p=0.5", "--thinking-budget=3"];
+    let body = json!({ "messages": [user("Hi")], "seed": 3, "max_tokens": 30 });
+    let spelled = plus(&body, json!({ "temperature": 1.5, "top_p": 0.5, "thinking_budget": 3 }));
+    assert_eq!(
+        essence(&serve(&sandbox, &flags).client.complete(&body)),
+        essence(&Local::plain().complete(&spelled))
+    );
 }
 
 #[test]
