@@ -6,7 +6,7 @@ use anyhow::Result;
 use candle_core::Tensor;
 use deltafin_kernels::{
     Activation, Backend, DeviceWeights, Gpu, KdaInput, KdaState, KdaWeights, KvCache, Matrix,
-    Mixture, Mlp, Routes, Scoring, Target, Vector,
+    MixWeights, Mixture, Mlp, Routes, Scoring, Target, Vector,
 };
 use deltafin_tests::full_size::{HIDDEN, INNER, LATENT};
 use serde_json::json;
@@ -56,7 +56,8 @@ impl Bench {
     }
 
     fn tensor(&mut self, rows: usize, width: usize) -> Result<Tensor> {
-        Ok(Tensor::from_vec(self.values(rows * width), (rows, width), self.ops.device())?)
+        let values = self.values(rows * width);
+        Ok(self.ops.upload(values, width)?)
     }
 
     /// Copies of one random matrix, and the bytes of each.
@@ -155,7 +156,9 @@ impl Bench {
         self.time(name("norm"), (0, 0), |_| self.ops.rms_norm(&x, &weight, 1e-5))?;
         self.time(name("sum"), (0, 0), |_| self.ops.add(&x, &x))?;
         let blocks = vec![x.clone(); 4];
-        self.time(name("AttnRes"), (0, 0), |_| self.ops.residual_mix(&blocks, &x, &weight, 1e-5))?;
+        let mix = MixWeights { query: weight.clone(), norm: weight, eps: 1e-5 };
+        let mixed = |_| self.ops.mix_and_norm(&blocks, &mut x.clone(), None, &mix);
+        self.time(name("AttnRes and its norm"), (0, 0), mixed)?;
         let logits = self.tensor(rows, 896)?;
         self.time(name("routing"), (0, 0), |_| self.ops.route(&logits, Scoring::Softmax, 16))?;
 

@@ -16,12 +16,28 @@ pub struct Fetch {
     pub(crate) claim: u64,
 }
 
+/// The experts that a [`Fetch`] has yet to deliver.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Undelivered {
+    /// All of them.
+    pub count: usize,
+    /// Those whose reads have ended.
+    pub ready: usize,
+    /// Those that wait for a slot.
+    pub unstarted: usize,
+}
+
 impl Fetch {
+    /// What is left, for a caller that holds earlier batches and must know when to let them go.
+    pub fn undelivered(&self) -> Undelivered {
+        self.runtime.state.lock().planner.undelivered(self.claim)
+    }
+
     /// Waits until an expert is ready, and returns all that are. Returns none once all have been
     /// delivered.
     ///
-    /// Drop each batch before asking this or another fetch for more: experts hold their slots, and
-    /// the call waits for one to be free.
+    /// Experts hold their slots, and the call waits for one to be free. So drop each batch before
+    /// asking this or another fetch for more, unless none of its experts is [unstarted](Undelivered).
     pub fn next(&mut self, order: Delivery) -> Result<Vec<Expert>, CacheError> {
         let runtime = &self.runtime;
         let mut state = runtime.state.lock();
@@ -116,7 +132,10 @@ impl Expert {
     }
 
     /// See [`Slot::attachment`](deltafin_io::Slot::attachment).
-    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce(&[u8]) -> T) -> Option<&T> {
+    pub fn attachment<T: Any + Send + Sync>(
+        &self,
+        make: impl FnOnce(*const [u8]) -> T,
+    ) -> Option<Arc<T>> {
         self.resident.slot.attachment(make)
     }
 

@@ -45,8 +45,8 @@ impl ExpertCache {
             .map(|bytes| (bytes / slot_bytes).min(total as u64) as usize);
         let ring = options.read_slots.min(2 * total);
 
-        let mut slots =
-            Slot::arena(slot_bytes as usize, most + ring).map_err(CacheError::resources)?;
+        let mut slots = Slot::arena_in_groups(slot_bytes as usize, most + ring, options.group)
+            .map_err(CacheError::resources)?;
         let further = slots.split_off(capacity + ring);
         let prefaulted = options.prefault && capacity < total;
         if prefaulted {
@@ -67,12 +67,15 @@ impl ExpertCache {
         })
     }
 
-    /// Makes each free slot's [attachment](crate::Expert::attachment) now and not at its first use,
-    /// if the slots' memory [has been taken](CacheOptions::prefault).
-    pub fn attach<T: Any + Send + Sync>(&self, make: impl Fn(&[u8]) -> T) {
-        for slot in self.runtime.state.lock().warm.iter().filter(|_| self.prefaulted) {
-            slot.attachment(&make);
-        }
+    /// Whether the slots' memory [has been taken](CacheOptions::prefault).
+    pub fn is_prefaulted(&self) -> bool {
+        self.prefaulted
+    }
+
+    /// Makes the [attachments](crate::Expert::attachment) of the slots that it may use now, and not at
+    /// their first use. It returns at once unless the cache has changed its size since the last call.
+    pub fn attach<T: Any + Send + Sync>(&self, make: impl Fn(*const [u8]) -> T) {
+        self.runtime.attach(make);
     }
 
     /// Starts reading the experts that are not in memory, each once. Ids must ascend.

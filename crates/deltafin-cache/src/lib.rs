@@ -25,7 +25,7 @@ mod usage;
 mod vram;
 
 pub use error::CacheError;
-pub use fetch::{Expert, ExpertMatrix, Fetch};
+pub use fetch::{Expert, ExpertMatrix, Fetch, Undelivered};
 pub use handle::ExpertCache;
 pub use options::CacheOptions;
 pub use request::{Delivery, Depth, ExpertUse};

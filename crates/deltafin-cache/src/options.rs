@@ -19,6 +19,7 @@ pub struct CacheOptions {
 
     pub(crate) prefetch: bool,
     pub(crate) prefault: bool,
+    pub(crate) group: usize,
 }
 
 impl CacheOptions {
@@ -38,6 +39,7 @@ impl CacheOptions {
 
             prefetch: true,
             prefault: false,
+            group: 1,
         }
     }
 
@@ -72,6 +74,12 @@ impl CacheOptions {
     #[must_use]
     pub fn prefault(self) -> Self {
         Self { prefault: true, ..self }
+    }
+
+    /// Lets this many neighbouring slots share an [attachment](crate::Expert::attachment).
+    #[must_use]
+    pub fn attach_in_groups(self, group: usize) -> Self {
+        Self { group, ..self }
     }
 
     /// Whether predictions are followed, as they are by default. Benchmarks measure their gain with this.

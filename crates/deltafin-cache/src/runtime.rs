@@ -1,5 +1,6 @@
 //! Carries out the planner's commands with real memory and real readers.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -30,8 +31,10 @@ pub(crate) struct State {
     /// The most experts that the owner allows in the cache, memory pressure aside.
     pub(crate) limit: usize,
     /// Free slots whose pages are in memory. They are used first.
-    pub(crate) warm: Vec<Slot>,
+    warm: Vec<Slot>,
     cold: Vec<Slot>,
+    /// Whether the slots have been attached, and none has been released since.
+    is_attached: bool,
 }
 
 /// What the handle, its fetches and its threads share. Its lock is taken before the readers'.
@@ -70,6 +73,7 @@ impl Runtime {
             limit,
             warm: slots,
             cold: further,
+            is_attached: false,
         };
         Arc::new_cyclic(|this| Self {
             state: Mutex::new(state),
@@ -124,10 +128,23 @@ impl Runtime {
         {
             slot.release();
             state.cold.push(slot);
+            state.is_attached = false;
         }
         if state.planner.wakes() {
             self.delivery.notify_all();
         }
+    }
+
+    /// See [`ExpertCache::attach`](crate::ExpertCache::attach).
+    pub(crate) fn attach<T: Any + Send + Sync>(&self, make: impl Fn(*const [u8]) -> T) {
+        let state = &mut *self.state.lock();
+        let stay_cold = state.cold.len().min(self.most_cached - state.planner.capacity());
+        if std::mem::replace(&mut state.is_attached, true) && stay_cold == state.cold.len() {
+            return;
+        }
+        state.warm.extend(state.cold.drain(stay_cold..));
+        let cached = state.residents.iter().flatten().map(|resident| &resident.slot);
+        Slot::attach_all(&state.warm.iter().chain(cached).collect::<Vec<_>>(), make);
     }
 
     fn cancel(&self, state: &mut State, key: Key) {

@@ -27,7 +27,15 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 /// Runs the command line `args`, of which the first is the program's name.
-pub fn main(args: Vec<OsString>) -> ExitCode {
+///
+/// # Safety
+/// The process must have no other thread yet, since this sets a variable of its environment.
+pub unsafe fn main(args: Vec<OsString>) -> ExitCode {
+    if cfg!(target_os = "macos") {
+        // Apple's driver is then slower to end GPU work that keeps the screen waiting.
+        // SAFETY: the caller's promise.
+        unsafe { std::env::set_var("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1") };
+    }
     terminal::log::init();
     match run(args) {
         Ok(()) => ExitCode::SUCCESS,

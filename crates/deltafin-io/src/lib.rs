@@ -8,6 +8,7 @@
 //! This crate knows nothing of experts or tensors. It serves Deltafin's own crates, and may change in
 //! any release.
 
+mod arena;
 mod buffer;
 #[cfg(feature = "emulation")]
 mod emulate;

@@ -3,23 +3,19 @@
 use std::any::Any;
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
-use std::slice;
-use std::sync::{Arc, OnceLock};
-use std::thread;
-
-use deltafin_sys::memory;
+use std::sync::Arc;
+use std::{slice, thread};
 
 use crate::BLOCK;
-use crate::buffer::Pages;
+use crate::arena::Arena;
 
 /// Block-aligned memory that one job reads into. Whoever holds the value owns the bytes.
 #[derive(Debug, Default)]
 pub struct Slot {
-    // First, so that it is dropped while the pages are still there.
-    attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     /// `None` in the default slot, which is empty.
-    arena: Option<Arc<Pages>>,
-    offset: usize,
+    arena: Option<Arc<Arena>>,
+    /// Its place there.
+    index: usize,
     len: usize,
 }
 
@@ -34,23 +30,36 @@ impl Slot {
     /// The slots lie back to back, so small ones share huge pages. They take memory only once
     /// they are touched.
     pub fn arena(len: usize, count: usize) -> io::Result<Vec<Self>> {
-        let len = len.checked_next_multiple_of(BLOCK).ok_or(io::ErrorKind::OutOfMemory)?;
-        let total = len.checked_mul(count).ok_or(io::ErrorKind::OutOfMemory)?;
-        let arena = Arc::new(Pages::new(total)?);
-        Ok((0..count)
-            .map(|index| Self {
-                attachment: OnceLock::new(),
-                arena: Some(arena.clone()),
-                offset: index * len,
-                len,
-            })
-            .collect())
+        Self::arena_in_groups(len, count, 1)
     }
 
-    /// What `make` made of this slot's memory the first time, such as a GPU's handle to it. It lasts
-    /// through refills, and is dropped before the pages are given back. `None` if it is not a `T`.
-    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce(&[u8]) -> T) -> Option<&T> {
-        self.attachment.get_or_init(|| Box::new(make(self))).downcast_ref()
+    /// The same, where each `group` of neighbours can share an [attachment](Self::attachment).
+    pub fn arena_in_groups(len: usize, count: usize, group: usize) -> io::Result<Vec<Self>> {
+        let len = len.checked_next_multiple_of(BLOCK).ok_or(io::ErrorKind::OutOfMemory)?;
+        let arena = Arc::new(Arena::new(len, count, group)?);
+        Ok((0..count).map(|index| Self { arena: Some(arena.clone()), index, len }).collect())
+    }
+
+    /// What `make` made of this slot's memory the first time, such as a GPU's handle to it. `None` if
+    /// that is not a `T`.
+    ///
+    /// That memory includes the neighbours in its group that have asked for one too. It lasts through
+    /// refills, until any of them is released. The result must not be kept longer than the slot is.
+    pub fn attachment<T: Any + Send + Sync>(
+        &self,
+        make: impl FnOnce(*const [u8]) -> T,
+    ) -> Option<Arc<T>> {
+        self.arena.as_ref()?.attachment(self.index, |bytes| Arc::new(make(bytes))).downcast().ok()
+    }
+
+    /// Makes the attachments of all `slots`, as few as their groups allow.
+    pub fn attach_all<T: Any + Send + Sync>(slots: &[&Self], make: impl Fn(*const [u8]) -> T) {
+        for slot in slots {
+            slot.arena.iter().for_each(|arena| arena.want_attachment(slot.index));
+        }
+        for slot in slots {
+            slot.attachment(&make);
+        }
     }
 
     /// Gives the slot's whole pages back to the system. Its contents are lost.
@@ -60,7 +69,7 @@ impl Slot {
 
     /// The same for the pages from `offset` on.
     pub fn release_from(&mut self, offset: usize) {
-        self.attachment.take();
+        self.arena.iter().for_each(|arena| arena.detach(self.index));
         // SAFETY: the slot is borrowed exclusively.
         unsafe { self.release_range(offset.min(self.len)..self.len) };
     }
@@ -70,12 +79,9 @@ impl Slot {
     /// # Safety
     /// The range must lie within the slot, and nothing may be reading or writing it.
     pub(crate) unsafe fn release_range(&self, range: Range<usize>) {
-        if self.attachment.get().is_some() {
-            return;
-        }
-        // SAFETY: the arena is an anonymous mapping, and the caller has the range alone.
-        let result =
-            unsafe { memory::release(self.start().wrapping_add(range.start), range.len()) };
+        let Some(arena) = &self.arena else { return };
+        // SAFETY: the caller's promise.
+        let result = unsafe { arena.release(self.index, range) };
         if let Err(error) = result {
             tracing::debug!("a slot's memory could not be given back: {error}");
         }
@@ -96,7 +102,7 @@ impl Slot {
 
     pub(crate) fn start(&self) -> *mut u8 {
         match &self.arena {
-            Some(arena) => arena.start().wrapping_add(self.offset),
+            Some(arena) => arena.start_of(self.index),
             None => std::ptr::dangling_mut(),
         }
     }
@@ -144,6 +150,26 @@ mod tests {
         assert_eq!(Arc::strong_count(&handle), 2);
         slot.release();
         assert_eq!(Arc::strong_count(&handle), 1);
+    }
+
+    #[test]
+    fn neighbours_share_an_attachment_that_never_covers_a_released_slot() {
+        let mut slots = Slot::arena_in_groups(BLOCK, 7, 4).unwrap();
+        let start = slots[0].as_ptr().addr();
+        let cover = |bytes: *const [u8]| ((bytes.addr() - start) / BLOCK, bytes.len() / BLOCK);
+        let covered = |slots: &[Slot], wanted: &[usize]| -> Vec<_> {
+            let wanted: Vec<_> = wanted.iter().map(|&index| &slots[index]).collect();
+            Slot::attach_all(&wanted, cover);
+            wanted.iter().map(|slot| *slot.attachment(cover).unwrap()).collect()
+        };
+        let whole = [[(0, 4); 4].as_slice(), &[(4, 2); 2]].concat();
+        assert_eq!(covered(&slots, &[0, 1, 2, 3, 4, 5]), whole);
+
+        let old = Arc::downgrade(&slots[0].attachment(cover).unwrap());
+        slots[1].release();
+        assert!(old.upgrade().is_none());
+        assert_eq!(covered(&slots, &[0, 2, 3, 4]), [(0, 1), (2, 2), (2, 2), (4, 2)]);
+        assert_eq!(covered(&slots, &[0, 1, 2, 3, 4, 5]), whole);
     }
 
     #[test]

@@ -1,10 +1,10 @@
 //! The handle through which every operation runs.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result};
 
 use crate::pool::Pool;
 use crate::simd::Isa;
-use crate::{Arithmetic, Gpu, Split};
+use crate::{Arithmetic, Gpu, Losses, Split};
 
 /// A device, an instruction set and a pool of threads. Operations take and return `f32` tensors
 /// of shape `[rows, width]`.
@@ -24,17 +24,17 @@ impl Backend {
 
     /// Runs on a GPU, where tensors and states then stay.
     pub fn on(gpu: Gpu) -> std::io::Result<Self> {
-        Ok(Self { device: gpu.device().clone(), gpu: Some(gpu), ..Self::cpu(Isa::best(), 1)? })
+        Self::beside(gpu, 1, None)
     }
 
-    /// The same, except that `threads` of the CPU multiply the row-int8 and MXFP4 matrices that lie
-    /// in RAM. If the GPU would give other bits than they do, it keeps all the work.
-    pub fn beside(gpu: Gpu, threads: usize, split: Split) -> std::io::Result<Self> {
-        if gpu.arithmetic() == Arithmetic::Floats {
-            return Self::on(gpu);
-        }
-        let (device, cpu) = (gpu.device().clone(), Self::cpu(Isa::best(), threads)?);
-        Ok(Self { device, gpu: Some(gpu), split: Some(split), ..cpu })
+    /// The same with `threads` of the CPU. Beside Apple's GPU they choose the experts. Beside another
+    /// they multiply the row-int8 and MXFP4 matrices that lie in RAM, if there is a `split`.
+    pub fn beside(gpu: Gpu, threads: usize, split: Option<Split>) -> std::io::Result<Self> {
+        // Its bits are not the CPU's, so the two cannot share a product.
+        let is_apples = gpu.arithmetic() == Arithmetic::Floats;
+        let split = split.filter(|_| !is_apples);
+        let cpu = Self::cpu(Isa::best(), if is_apples || split.is_some() { threads } else { 1 })?;
+        Ok(Self { device: gpu.device().clone(), gpu: Some(gpu), split, ..cpu })
     }
 
     /// Has no more than `threads` of its threads compute from now on.
@@ -52,20 +52,22 @@ impl Backend {
         self.gpu.as_ref()
     }
 
-    /// Runs `work`, on a GPU [in its turn](Gpu::take_turn).
-    pub fn take_turn<T>(&self, work: impl FnOnce() -> T) -> T {
-        match &self.gpu {
-            Some(gpu) => gpu.take_turn(work),
-            None => work(),
-        }
+    /// See [`Gpu::losses`]. The CPU has none.
+    pub fn losses(&self) -> Losses {
+        self.gpu().map(Gpu::losses).unwrap_or_default()
     }
 
-    /// The rows of `tensor`. Unlike `to_vec2`, it fails if a GPU has lost any of the work before it.
-    pub fn read(&self, tensor: &Tensor) -> Result<Vec<Vec<f32>>> {
-        self.gpu.as_ref().map_or_else(|| tensor.to_vec2(), |gpu| gpu.read(tensor))
+    /// See [`Gpu::check`].
+    pub fn check(&self, losses: Losses) -> Result<()> {
+        self.gpu().map_or(Ok(()), |gpu| gpu.check(losses))
     }
 
-    /// Where tensors must live.
+    /// See [`Gpu::confirm`].
+    pub fn confirm(&self, losses: Losses) -> Result<()> {
+        self.gpu().map_or(Ok(()), |gpu| gpu.confirm(losses))
+    }
+
+    /// candle's device. Only on CUDA and the CPU can candle itself make tensors that operations take.
     pub fn device(&self) -> &Device {
         &self.device
     }

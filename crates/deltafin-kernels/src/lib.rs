@@ -39,14 +39,18 @@ pub use backend::Backend;
 #[cfg(all(feature = "cuda", feature = "emulation"))]
 pub use gpu::pace_uploads;
 pub use gpu::{
-    Arithmetic, DeviceWeights, Fence, Gpu, Reclaim, RegisteredMemory, Target, VramSlot, VramSlots,
+    Arithmetic, Contents, DeviceWeights, Fence, Gpu, Losses, Reclaim, RegisteredMemory, Target,
+    VramSlot, VramSlots,
 };
+#[cfg(feature = "host-run")]
+pub use gpu::{MetalCounts, Simulator};
 pub use kda::{KdaInput, KdaState, KdaWeights};
 pub use kv_cache::KvCache;
 pub use math::Activation;
 pub use matrix::Matrix;
 pub use mixture::{Mixture, Mlp};
 pub use routing::{Routes, Routing, Scoring};
+pub use rowwise::MixWeights;
 pub use saved::Saved;
 pub use simd::Isa;
 pub use split::Split;

@@ -4,8 +4,8 @@ use candle_core::{Result, Tensor};
 
 use crate::gpu::Choice;
 use crate::math;
-use crate::op::{self, ensure};
-use crate::{Backend, Vector};
+use crate::op::{self, Rows, ensure};
+use crate::{Arithmetic, Backend, Fence, Gpu, Vector};
 
 /// How router logits become a choice and its weights. The lower id wins a tie.
 #[derive(Clone, Copy)]
@@ -39,6 +39,17 @@ pub struct Routing(Progress);
 enum Progress {
     Known(Routes),
     Queued(Choice),
+    /// The CPU is to choose, once a GPU has the logits.
+    Scoring(Logits),
+}
+
+struct Logits {
+    gpu: Gpu,
+    values: Tensor,
+    done: Fence,
+    /// Those of [`Scoring::Sigmoid`].
+    bias_and_total: Option<(Vector, f32)>,
+    top_k: usize,
 }
 
 impl Routing {
@@ -49,14 +60,25 @@ impl Routing {
 
     /// Whether a GPU has yet to get as far as the routes.
     pub fn is_pending(&self) -> bool {
-        matches!(&self.0, Progress::Queued(choice) if !choice.is_made())
+        match &self.0 {
+            Progress::Known(_) => false,
+            Progress::Queued(choice) => !choice.is_made(),
+            Progress::Scoring(logits) => !logits.done.has_passed(),
+        }
     }
 
     /// Waits for the routes, and not for what has been queued since.
-    pub fn wait(self) -> Result<Routes> {
+    pub fn wait(self, ops: &Backend) -> Result<Routes> {
         match self.0 {
             Progress::Known(routes) => Ok(routes),
             Progress::Queued(choice) => choice.wait(),
+            Progress::Scoring(Logits { gpu, values, done, bias_and_total, top_k }) => {
+                let scoring = match &bias_and_total {
+                    Some((bias, total)) => Scoring::Sigmoid { bias, total: *total },
+                    None => Scoring::Softmax,
+                };
+                ops.choose(Rows::new(&gpu.fetch(&values, &done)?, values.dim(1)?), scoring, top_k)
+            }
         }
     }
 }
@@ -69,34 +91,46 @@ impl Backend {
         scoring: Scoring<'_>,
         top_k: usize,
     ) -> Result<Routing> {
-        Ok(Routing(match self.gpu.as_ref().filter(|gpu| !gpu.shares_memory()) {
+        Ok(Routing(match &self.gpu {
+            None => {
+                Progress::Known(op::borrow(&[logits], |it| self.choose(it[0], scoring, top_k))?)
+            }
+            // The host waits here in any case, and can read the logits sooner than Apple's GPU
+            // could run another kernel.
+            Some(gpu) if gpu.arithmetic() == Arithmetic::Floats => Progress::Scoring(Logits {
+                gpu: gpu.clone(),
+                values: logits.clone(),
+                done: gpu.fence()?,
+                bias_and_total: match scoring {
+                    Scoring::Sigmoid { bias, total } => Some((bias.clone(), total)),
+                    Scoring::Softmax => None,
+                },
+                top_k,
+            }),
             Some(gpu) => Progress::Queued(gpu.route(logits, scoring, top_k)?),
-            None => Progress::Known(self.route(logits, scoring, top_k)?),
         }))
     }
 
     /// The `top_k` experts of each row of `logits`.
     pub fn route(&self, logits: &Tensor, scoring: Scoring<'_>, top_k: usize) -> Result<Routes> {
-        if let Some(gpu) = &self.gpu {
-            return gpu.route(logits, scoring, top_k)?.wait();
+        self.start_routing(logits, scoring, top_k)?.wait(self)
+    }
+
+    fn choose(&self, logits: Rows<'_>, scoring: Scoring<'_>, top_k: usize) -> Result<Routes> {
+        ensure!((1..=logits.width).contains(&top_k));
+        if let Scoring::Sigmoid { bias, .. } = scoring {
+            ensure!(bias.len() == logits.width);
         }
-        op::borrow(&[logits], |logits| {
-            let logits = logits[0];
-            ensure!((1..=logits.width).contains(&top_k));
-            if let Scoring::Sigmoid { bias, .. } = scoring {
-                ensure!(bias.len() == logits.width);
-            }
-            let entries = logits.count * top_k;
-            let mut routes = Routes { top_k, ids: vec![0; entries], weights: vec![0.0; entries] };
-            let rows = routes.ids.chunks_mut(top_k).zip(routes.weights.chunks_mut(top_k));
-            self.pool.each(rows.enumerate(), |(row, (ids, weights))| {
-                self.isa.vectorise(
-                    #[inline(always)]
-                    || choose(logits.row(row), scoring, ids, weights),
-                );
-            });
-            Ok(routes)
-        })
+        let entries = logits.count * top_k;
+        let mut routes = Routes { top_k, ids: vec![0; entries], weights: vec![0.0; entries] };
+        let rows = routes.ids.chunks_mut(top_k).zip(routes.weights.chunks_mut(top_k));
+        self.pool.each(rows.enumerate(), |(row, (ids, weights))| {
+            self.isa.vectorise(
+                #[inline(always)]
+                || choose(logits.row(row), scoring, ids, weights),
+            );
+        });
+        Ok(routes)
     }
 }
 

@@ -6,11 +6,21 @@ use crate::math;
 use crate::op::{self, Rows, ensure};
 use crate::{Backend, Vector};
 
+/// The weights with which a sublayer reads AttnRes's blocks.
+pub struct MixWeights {
+    /// What each input is scored against.
+    pub query: Vector,
+    /// Of the norm that follows.
+    pub norm: Vector,
+    /// Of the scores and the norm alike.
+    pub eps: f32,
+}
+
 impl Backend {
     /// `weight ⊙ x / sqrt(mean(x²) + eps)`, over each run of `weight.len()` values: a row or a head.
     pub fn rms_norm(&self, x: &Tensor, weight: &Vector, eps: f32) -> Result<Tensor> {
         if let Some(gpu) = &self.gpu {
-            return gpu.rms_norm(x, weight, eps);
+            return gpu.rms_norm(x, weight, eps, None);
         }
         let weight: &[f32] = weight;
         op::apply("rms_norm", x, x.dim(1)?, |x, out| {
@@ -31,8 +41,37 @@ impl Backend {
         })
     }
 
-    /// `x + y`. candle's own sum would start a second pool of threads on the CPU, and keep the next
-    /// kernel from starting early on a GPU.
+    /// `rms_norm(x) ⊙ σ(gate)`
+    pub fn gated_norm(
+        &self,
+        x: &Tensor,
+        weight: &Vector,
+        eps: f32,
+        gate: &Tensor,
+    ) -> Result<Tensor> {
+        match &self.gpu {
+            Some(gpu) => gpu.rms_norm(x, weight, eps, Some(gate)),
+            None => self.sigmoid_gate(&self.rms_norm(x, weight, eps)?, gate),
+        }
+    }
+
+    /// `x · factor`
+    pub fn scale(&self, x: &Tensor, factor: f64) -> Result<Tensor> {
+        match &self.gpu {
+            Some(gpu) => gpu.scale(x, factor as f32),
+            None => x * factor,
+        }
+    }
+
+    /// `x + (a + b)`
+    pub fn add_sum(&self, x: &Tensor, [a, b]: &[Tensor; 2]) -> Result<Tensor> {
+        match &self.gpu {
+            Some(gpu) => gpu.add_sum(x, a, b),
+            None => self.add(x, &self.add(a, b)?),
+        }
+    }
+
+    /// `x + y`. candle's own sum would start a second pool of threads.
     pub fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
         if let Some(gpu) = &self.gpu {
             return gpu.add(x, y);
@@ -80,17 +119,32 @@ impl Backend {
         })
     }
 
-    /// AttnRes: `Σᵢ aᵢ·vᵢ` over `blocks` and then `last`, with `a = softmax(query · unit(vᵢ))`.
-    pub fn residual_mix(
+    /// Adds `addend`, if there is one, to `last`. Then gives the norm of AttnRes's mix of `blocks` and `last`.
+    pub fn mix_and_norm(
+        &self,
+        blocks: &[Tensor],
+        last: &mut Tensor,
+        addend: Option<Tensor>,
+        weights: &MixWeights,
+    ) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.mix_and_norm(blocks, last, addend.as_ref(), weights);
+        }
+        if let Some(addend) = addend {
+            *last = self.add(last, &addend)?;
+        }
+        let MixWeights { query, norm, eps } = weights;
+        self.rms_norm(&self.residual_mix(blocks, last, query, *eps)?, norm, *eps)
+    }
+
+    /// AttnRes on the CPU: `Σᵢ aᵢ·vᵢ` over `blocks` and then `last`, with `a = softmax(query · unit(vᵢ))`.
+    pub(crate) fn residual_mix(
         &self,
         blocks: &[Tensor],
         last: &Tensor,
         query: &Vector,
         eps: f32,
     ) -> Result<Tensor> {
-        if let Some(gpu) = &self.gpu {
-            return gpu.residual_mix(blocks, last, query, eps);
-        }
         ensure!(
             last.dim(1)? == query.len() && blocks.iter().all(|block| block.dims() == last.dims())
         );

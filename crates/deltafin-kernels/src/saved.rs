@@ -43,8 +43,7 @@ impl Saved {
     }
 
     fn download(ops: &Backend, tensor: &Tensor, len: usize) -> Result<Self> {
-        // Copied first, because reading a view downloads all that lies behind it.
-        Ok(Self::padded(&ops.download(&ops.copy(tensor)?)?, len))
+        Ok(Self::padded(&ops.download(tensor)?, len))
     }
 }
 

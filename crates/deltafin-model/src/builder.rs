@@ -242,7 +242,7 @@ impl<'a> Builder<'a> {
         let (experts, discrete) =
             open_experts(source, options, gpu.as_ref(), &plan, graph.shape().top_k)?;
         let budgets = Budgets::new(&plan, &spine, experts.clone(), discrete, gpu.as_ref());
-        Ok(Model(Arc::new(Inner {
+        let model = Model(Arc::new(Inner {
             fingerprint: snapshot::fingerprint(&fingerprint, &plan, &ops),
             ops,
             // Checking four fast drives takes about four processors.
@@ -256,7 +256,9 @@ impl<'a> Builder<'a> {
             tokenizer,
             stop_ids,
             meta_dir,
-        })))
+        }));
+        model.0.wire();
+        Ok(model)
     }
 
     fn open_weights(&self) -> Result<Weights> {
@@ -405,10 +407,11 @@ fn open_experts(
     top_k: usize,
 ) -> Result<Opened> {
     let Some(source) = source else { return Ok((None, None)) };
+    let options = options.attach_in_groups(gpu.map_or(1, Gpu::slots_in_a_buffer));
     let cache = ExpertCache::new(source.clone(), options)?;
     Ok(match (gpu.cloned(), &plan.vram) {
         (None, _) => (Some(Arc::new(HostExperts(cache))), None),
-        (Some(gpu), None) => (Some(Arc::new(UnifiedExperts { cache, gpu })), None),
+        (Some(gpu), None) => (Some(Arc::new(UnifiedExperts::new(cache, gpu, top_k))), None),
         (Some(gpu), Some(vram)) => {
             let most = (vram.expert_cache / vram.slots.cost) as usize;
             let tier = VramCache::new(source.layers(), source.experts(), most);

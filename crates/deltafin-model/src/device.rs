@@ -6,10 +6,9 @@ use crate::{Error, Result};
 
 /// What computes on `gpu`, or else on this many threads of the CPU. With a `split`, both do.
 pub(crate) fn backend(gpu: Option<Gpu>, threads: usize, split: Option<Split>) -> Result<Backend> {
-    let backend = match (gpu, split) {
-        (None, _) => Backend::cpu(Isa::best(), threads),
-        (Some(gpu), None) => Backend::on(gpu),
-        (Some(gpu), Some(split)) => Backend::beside(gpu, threads, split),
+    let backend = match gpu {
+        Some(gpu) => Backend::beside(gpu, threads, split),
+        None => Backend::cpu(Isa::best(), threads),
     };
     backend.map_err(Error::Thread)
 }

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use deltafin_kernels::Gpu;
 use deltafin_sys::size::binary;
 
 /// A result with this crate's [`Error`].
@@ -42,6 +43,12 @@ pub enum Error {
          compute on the CPU"
     )]
     GpuFull,
+
+    #[error(
+        "the GPU has lost work: {0}; if that keeps happening, close what else uses it, plan for less \
+         memory, or compute on the CPU"
+    )]
+    GpuLost(String),
 
     #[error("the prompt is empty; give at least one token")]
     EmptyPrompt,
@@ -87,10 +94,10 @@ impl Error {
     }
 
     pub(crate) fn of_tensor(error: &candle_core::Error) -> Self {
-        if deltafin_kernels::Gpu::is_out_of_memory(error) {
-            Self::GpuFull
-        } else {
-            Self::Internal(error.to_string())
+        match Gpu::reason_for_loss(error) {
+            Some(reason) => Self::GpuLost(reason),
+            None if Gpu::is_out_of_memory(error) => Self::GpuFull,
+            None => Self::Internal(error.to_string()),
         }
     }
 }

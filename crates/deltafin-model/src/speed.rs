@@ -27,10 +27,10 @@ impl Plan {
             (ops.upload(vec![1.0; rows * WIDTH], WIDTH)?, Instant::now(), Duration::MAX);
         while began.elapsed() < TIME {
             let start = Instant::now();
-            ops.take_turn(|| {
-                ops.linear(&x, matrix)?;
-                ops.gpu().map_or(Ok(()), |gpu| gpu.fence()?.wait())
-            })?;
+            ops.linear(&x, matrix)?;
+            if let Some(gpu) = ops.gpu() {
+                gpu.fence()?.wait()?;
+            }
             least = least.min(start.elapsed());
         }
         Ok((2 * rows * WIDTH * WIDTH) as f64 / least.as_secs_f64())

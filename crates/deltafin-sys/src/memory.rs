@@ -1,6 +1,7 @@
 //! How much memory may be used, and the pages behind large buffers.
 
 use std::io;
+use std::ops::Range;
 
 use crate::os;
 
@@ -41,6 +42,28 @@ pub unsafe fn release(start: *mut u8, len: usize) -> io::Result<()> {
     }
     // SAFETY: these pages lie within the caller's range.
     unsafe { os::release_pages(start.wrapping_add(skip), len) }
+}
+
+/// Pages that the system neither compresses nor swaps until this is dropped. On macOS such locks nest.
+#[derive(Debug)]
+pub struct Locked(Range<usize>);
+
+impl Locked {
+    /// Locks the pages at these addresses.
+    ///
+    /// # Safety
+    /// They must stay mapped until the result is dropped.
+    pub unsafe fn new(addresses: Range<usize>) -> io::Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { os::set_locked(&addresses, true) }.map(|()| Self(addresses))
+    }
+}
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        // SAFETY: the pages are still mapped. Those that have been replaced are unlocked already.
+        _ = unsafe { os::set_locked(&self.0, false) };
+    }
 }
 
 /// Gives back to the system the pages that the allocator keeps of what has been freed.

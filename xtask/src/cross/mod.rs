@@ -99,8 +99,8 @@ fn host_run() -> Result<Command> {
     require("clang", "clang")?;
     // With fewer packages cargo would pick other features, and build the dependencies again.
     let mut cargo = shell::cargo();
-    cargo.args(["test", "--workspace", "--features", "deltafin-model/host-run"]);
-    cargo.args(["--lib", "--test", "model", "gpu"]);
+    cargo.args(["test", "--workspace", "--features", "deltafin-engine/host-run"]);
+    cargo.args(["--lib", "--test", "model", "--test", "engine", "gpu"]);
     Ok(cargo)
 }
 

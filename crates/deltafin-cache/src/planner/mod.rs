@@ -19,7 +19,7 @@ use self::accuracy::Accuracy;
 use self::prefetch::Prediction;
 use crate::policy::Policy;
 pub use crate::request::Key;
-use crate::{Delivery, Depth, ExpertUse, Usage};
+use crate::{Delivery, Depth, ExpertUse, Undelivered, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
@@ -249,6 +249,20 @@ impl Planner {
         }
         self.pump();
         Take::Ready(ready)
+    }
+
+    pub fn undelivered(&self, id: u64) -> Undelivered {
+        let mut left = Undelivered::default();
+        let claims = self.claims.iter().filter(|claim| claim.id == id);
+        for &key in claims.flat_map(|claim| &claim.undelivered) {
+            left.count += 1;
+            match self.entries[key].state {
+                State::Absent | State::Cancelling => left.unstarted += 1,
+                State::Failed | State::InRing | State::Cached => left.ready += 1,
+                State::Loading(_) => {}
+            }
+        }
+        left
     }
 
     /// Whether a fetch that was told to wait has something to take now.

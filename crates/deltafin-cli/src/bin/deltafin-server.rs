@@ -9,5 +9,6 @@ fn main() -> std::process::ExitCode {
     {
         args.insert(args.len().min(1), "serve".into());
     }
-    deltafin_cli::main(args)
+    // SAFETY: nothing has started a thread.
+    unsafe { deltafin_cli::main(args) }
 }

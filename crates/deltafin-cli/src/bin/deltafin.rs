@@ -1,5 +1,6 @@
 //! The `deltafin` command.
 
 fn main() -> std::process::ExitCode {
-    deltafin_cli::main(std::env::args_os().collect())
+    // SAFETY: nothing has started a thread.
+    unsafe { deltafin_cli::main(std::env::args_os().collect()) }
 }

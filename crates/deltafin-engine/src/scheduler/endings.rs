@@ -99,7 +99,8 @@ impl Scheduler {
     /// be read may be one that only another's row asked for.
     pub(super) fn recover(&mut self, running: Running, error: deltafin_model::Error) {
         let Running { pass, jobs, .. } = running;
-        let may_help = jobs.len() > 1 || error.is_out_of_memory();
+        let is_lost = matches!(error, deltafin_model::Error::GpuLost(_));
+        let may_help = jobs.len() > 1 || error.is_out_of_memory() || is_lost;
         let error = Arc::new(error);
         for (mut job, sequence) in jobs.into_iter().zip(pass.abandon()) {
             job.pass_snapshots = PassSnapshots::default();

@@ -2,6 +2,7 @@
 
 mod batching;
 mod endings;
+mod metal_gpu;
 mod prefixes;
 mod sessions;
 mod snapshots;

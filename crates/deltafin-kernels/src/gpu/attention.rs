@@ -47,8 +47,11 @@ impl Gpu {
             None => {
                 let new = self.lasting_tensor(room, each)?;
                 if let Some(old) = &cache.entries {
+                    let losses = self.losses();
                     // SAFETY: both have at least `len` positions.
                     unsafe { self.copy_runs(len, each, (old, 0, each), (&new, 0, each)) }?;
+                    // The earlier positions must outlast a pass that is lost.
+                    self.confirm(losses)?;
                 }
                 Arc::new(new)
             }
@@ -154,14 +157,24 @@ impl Gpu {
             ..Matmul::single()
         };
         let step = (MOST_SCORES / (heads * cache.len.next_multiple_of(SPAN))).max(1);
+        // Room for the scores of the pass's last rows, since memory of one size can be used again.
+        let longest = heads * cache.len.max(cache.expected).next_multiple_of(SPAN);
+        let room = (rows * longest).min(MOST_SCORES.max(longest));
+        let all_scores = self.tensor(1, room)?;
+        let all_sums =
+            (longest > heads * SPAN).then(|| self.tensor(1, room.div_ceil(SPAN) * value_width));
+        let all_sums = all_sums.transpose()?;
         for start in (0..rows).step_by(step) {
             let count = step.min(rows - start);
             let first_sees = if causal { cache.len - rows + start + 1 } else { cache.len };
             let seen = if causal { first_sees + count - 1 } else { cache.len };
             let (stride, spans) = (seen.next_multiple_of(SEGMENT), seen.div_ceil(SPAN));
             let (q, out) = (q.narrow(0, start, count)?, out.narrow(0, start, count)?);
-            let scores = self.tensor(count * heads, stride)?;
-            let sums = if spans > 1 { self.tensor(spans, out.elem_count())? } else { out.clone() };
+            let scores = all_scores.narrow(1, 0, count * heads * stride)?;
+            let sums = match &all_sums {
+                Some(all) if spans > 1 => all.narrow(1, 0, spans * out.elem_count())?,
+                _ => out.clone(),
+            };
 
             let between = |matmul: Matmul, from: usize, to: usize| Matmul {
                 x_stride: (batches * from) as u32,

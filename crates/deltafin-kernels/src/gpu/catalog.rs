@@ -34,6 +34,11 @@ constants! {
     /// Padded, so that a column of a tile lies in different banks.
     TILE_PITCH = TILE_OUTPUTS + 4;
     ITEM_PITCH = TILE_ITEMS + 4;
+    /// Items and outputs in a group of Apple's `tile`, and the floats from one to the next.
+    SIDE = 64;
+    SIDE_PITCH = SEGMENT + 4;
+    /// Columns of x that a group of Apple's `strip` keeps at once.
+    STRIP_COLUMNS = 256;
     /// Rows of x that a group of the `dots` kernel takes, and matrix rows for one of `few`.
     DOT_ITEMS = 8;
     FEW_OUTPUTS = 32;
@@ -65,6 +70,14 @@ pub(super) enum Role {
     Bank,
 }
 
+/// Kernels that are compiled together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Library {
+    Plain,
+    /// Faster ones with the same bits, which Metal does without if they fail.
+    Tuned,
+}
+
 pub(super) struct Kernel {
     /// Its place in [`KERNELS`].
     pub(super) index: usize,
@@ -82,11 +95,17 @@ pub(super) struct Kernel {
     pub(super) scratch_floats: usize,
     /// The GPUs that have it.
     pub(super) arithmetics: &'static [Arithmetic],
+    pub(super) library: Library,
 }
 
-/// The kernels that a GPU has. Those of [`Arithmetic::Floats`] come first in [`KERNELS`].
+/// The plain kernels that a GPU has.
 pub(super) fn kernels(arithmetic: Arithmetic) -> impl Iterator<Item = &'static Kernel> {
-    KERNELS.iter().copied().filter(move |kernel| kernel.arithmetics.contains(&arithmetic))
+    let plain = KERNELS.iter().copied().filter(|kernel| kernel.library == Library::Plain);
+    plain.filter(move |kernel| kernel.arithmetics.contains(&arithmetic))
+}
+
+pub(super) fn tuned_kernels() -> impl Iterator<Item = &'static Kernel> {
+    KERNELS.iter().copied().filter(|kernel| kernel.library == Library::Tuned)
 }
 
 impl Kernel {
@@ -107,12 +126,25 @@ pub(super) trait Params: Pod {
     const NAME: &str;
 
     fn groups(&self) -> usize;
+
+    /// Roughly how long it takes, in multiply-adds.
+    fn work(&self) -> u64 {
+        floats(&[self.groups() as u32, 4 * WIDE as u32])
+    }
+}
+
+/// The multiply-adds that take as long as a byte of memory does.
+const BYTE: u32 = 16;
+
+/// The work of going through as many floats as the product of `counts`.
+fn floats(counts: &[u32]) -> u64 {
+    counts.iter().chain(&[4 * BYTE]).map(|&count| u64::from(count)).product()
 }
 
 /// Defines structs that have one layout in Rust and in the kernels' source.
 macro_rules! structs {
     ($($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty),* $(,)? }
-       $(groups |$p:ident| $groups:expr)?;)*) => {
+       $(groups |$p:ident| $groups:expr $(, work $work:expr)?)?;)*) => {
         $(
             $(#[$doc])*
             #[derive(Clone, Copy, Default)]
@@ -129,6 +161,11 @@ macro_rules! structs {
                     let $p = self;
                     $groups as usize
                 }
+
+                $(fn work(&self) -> u64 {
+                    let $p = self;
+                    $work
+                })?
             })?
         )*
         /// Each struct's name, and the type and name of its fields.
@@ -185,8 +222,12 @@ structs! {
         teams: u32,
         /// See `pair_rows`.
         zero: u32,
+        /// For `gemv`: whether jobs come in pairs, a gate and an up matrix, whose outputs are joined.
+        gated: u32, gate_cap: f32, up_cap: f32,
         all_groups: u32, jobs: [Job; JOBS],
-    } groups |p| p.all_groups;
+    } groups |p| p.all_groups,
+      work p.jobs.iter().map(|job| u64::from(job.outputs) * u64::from(job.count.max(BYTE))).sum::<u64>()
+        * u64::from(p.depth) * u64::from(p.batches);
     /// `pitch` is the words of a row of digits.
     Digitise { rows: u32, width: u32, pitch: u32 } groups |p| p.rows;
     Attend {
@@ -198,10 +239,12 @@ structs! {
         first_sees: u32, causal: u32, scale: f32,
     } groups |p| p.queries.div_ceil(p.tile) * p.groups * p.spans;
     MergeSpans { len: u32, width: u32, heads: u32, first_sees: u32, causal: u32 } groups |p| p.len.div_ceil(EACH);
-    RmsNorm { runs: u32, width: u32, eps: f32 } groups |p| p.runs;
-    ShortRmsNorm { runs: u32, width: u32, eps: f32 } groups |p| p.runs.div_ceil(EACH / 32);
-    MixScores { rows: u32, inputs: u32, width: u32, eps: f32 } groups |p| p.rows * p.inputs;
-    MixInputs { len: u32, inputs: u32, width: u32 } groups |p| p.len.div_ceil(EACH);
+    RmsNorm { runs: u32, width: u32, eps: f32 } groups |p| p.runs, work floats(&[p.runs, 2 * p.width]);
+    ShortRmsNorm { runs: u32, width: u32, eps: f32, gated: u32 } groups |p| p.runs.div_ceil(EACH / 32);
+    MixNorm { rows: u32, inputs: u32, width: u32, eps: f32, adds: u32 }
+        groups |p| p.rows, work floats(&[p.rows, p.inputs + 3, p.width]);
+    Scale { len: u32, factor: f32 } groups |p| p.len.div_ceil(EACH);
+    GatherRows { len: u32, width: u32 } groups |p| p.len.div_ceil(EACH);
     Elementwise { len: u32 } groups |p| p.len.div_ceil(EACH);
     Join { len: u32, gate_cap: f32, up_cap: f32 } groups |p| p.len.div_ceil(EACH);
     Turn { len: u32, width: u32, head: u32, pairs: u32, adjacent: u32 }
@@ -209,18 +252,20 @@ structs! {
     CopyRuns { len: u32, width: u32, from_at: u32, from_stride: u32, to_at: u32, to_stride: u32 }
         groups |p| p.len.div_ceil(EACH);
     Softmax { queries: u32, heads: u32, stride: u32, first_sees: u32, causal: u32, scale: f32 }
-        groups |p| p.queries;
-    AddSpans { len: u32, spans: u32 } groups |p| p.len.div_ceil(EACH);
-    AddExperts { len: u32, width: u32, top_k: u32, terms_at: u32 } groups |p| p.len.div_ceil(EACH);
+        groups |p| p.queries, work floats(&[p.queries, 2 * p.stride]);
+    AddSpans { len: u32, spans: u32 } groups |p| p.len.div_ceil(EACH), work floats(&[p.len, p.spans]);
+    AddExperts { len: u32, width: u32, top_k: u32, terms_at: u32 }
+        groups |p| p.len.div_ceil(EACH), work floats(&[p.len, p.top_k]);
     Route { rows: u32, experts: u32, top_k: u32, sigmoid: u32, total: f32 } groups |p| p.rows;
     KdaPrepare { rows: u32, heads: u32, dim: u32, taps: u32, fresh: u32, lower_bound: f32, eps: f32 }
         groups |p| p.rows * p.heads;
     KdaScan { rows: u32, heads: u32, dim: u32, fresh: u32 }
-        groups |p| p.heads * p.dim.div_ceil(SCAN_COLUMNS as u32);
+        groups |p| p.heads * p.dim.div_ceil(SCAN_COLUMNS as u32),
+        work floats(&[p.rows, p.heads, p.dim * p.dim / 4]);
 }
 
 macro_rules! kernels {
-    ($($arithmetics:ident {
+    ($($arithmetics:ident in $library:ident {
         $($name:ident = $body:literal($roles:expr, $params:ident), $threads:expr, $resident:expr, $scratch:expr;)*
     })*) => {
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
@@ -236,6 +281,7 @@ macro_rules! kernels {
             resident_groups: $resident,
             scratch_floats: $scratch,
             arithmetics: $arithmetics,
+            library: Library::$library,
         };)*)*
         pub(super) const KERNELS: &[&Kernel] = &[$($($name,)*)*];
     };
@@ -246,6 +292,7 @@ use Role::{Bank, In, Indices, Out};
 const MATMUL: [Role; 4] = [Bank, In, Indices, Out];
 const ROUND: usize = (ROUND_ROWS + 1) * WIDE;
 const TILES: usize = SEGMENT * (TILE_PITCH + ITEM_PITCH) + TILE_OUTPUTS;
+const SIDES: usize = 2 * SIDE * SIDE_PITCH + SIDE;
 /// Two sums over a group.
 const SUMS: usize = 2 * WIDE / 32;
 
@@ -270,7 +317,7 @@ const TENSOR_CORES: &[Arithmetic] = &[Arithmetic::TensorCores];
 
 // Name = body(buffers, parameters), threads in a group, resident groups, floats of threadgroup memory.
 kernels! {
-    ALL {
+    ALL in Plain {
         GEMV_BF16 = "gemv<BF16>"(MATMUL, Matmul), WIDE, 2, ROUND;
         GEMV_F32 = "gemv<F32>"(MATMUL, Matmul), WIDE, 2, ROUND;
         GEMM_BF16 = "gemm<BF16, false>"(MATMUL, Matmul), NARROW, 2, TILES;
@@ -280,10 +327,12 @@ kernels! {
         TRANSPOSED_F32 = "gemm<F32, true>"(MATMUL, Matmul), NARROW, 2, TILES;
         PLAIN = "plain"(MATMUL, Matmul), NARROW, 2, 0;
         RMS_NORM = "rms_norm"([In, In, Out], RmsNorm), WIDE, 2, SUMS;
-        SHORT_RMS_NORM = "short_rms_norm"([In, In, Out], ShortRmsNorm), WIDE, 2, 0;
-        MIX_SCORES = "mix_scores"([Bank, In, Out], MixScores), WIDE, 2, SUMS;
-        MIX_INPUTS = "mix_inputs"([Bank, In, Out], MixInputs), WIDE, 2, 0;
+        SHORT_RMS_NORM = "short_rms_norm"([In, In, In, Out], ShortRmsNorm), WIDE, 2, 0;
+        MIX_NORM = "mix_norm"([Bank, In, In, In, Out, Out], MixNorm), WIDE, 2, (BANK_SIZE + 1) * SUMS + BANK_SIZE;
         ADD = "add"([In, In, Out], Elementwise), WIDE, 2, 0;
+        ADD_SUM = "add_sum"([In, In, In, Out], Elementwise), WIDE, 2, 0;
+        SCALE = "scale"([In, Out], Scale), WIDE, 2, 0;
+        GATHER_ROWS = "gather_rows"([In, Indices, Out], GatherRows), WIDE, 2, 0;
         SIGMOID_GATE = "sigmoid_gate"([In, In, Out], Elementwise), WIDE, 2, 0;
         JOIN = "join"([In, Out], Join), WIDE, 2, 0;
         TURN = "turn"([In, In, Out], Turn), WIDE, 2, 0;
@@ -291,22 +340,34 @@ kernels! {
         SOFTMAX = "softmax"([Out], Softmax), WIDE, 2, SUMS;
         ADD_SPANS = "add_spans"([In, Out], AddSpans), WIDE, 2, 0;
         ADD_EXPERTS = "add_experts"([In, Indices, Out], AddExperts), WIDE, 2, 0;
-        ROUTE = "route"([In, In, Out], Route), WIDE, 2, MOST_EXPERTS + 2 * WIDE;
         KDA_PREPARE = "kda_prepare"([In, In, In, In, In, In, In, Out, Out], KdaPrepare), NARROW, 2, SUMS;
         KDA_SCAN = "kda_scan"([In, In, Out, Out], KdaScan), NARROW, 3, 0;
     }
-    FLOATS {
+    FLOATS in Plain {
         GEMV_INT8 = "gemv<INT8>"(MATMUL, Matmul), WIDE, 2, ROUND;
         GEMV_MXFP4 = "gemv<MXFP4>"(MATMUL, Matmul), WIDE, 3, ROUND;
         GEMM_INT8 = "gemm<INT8, false>"(MATMUL, Matmul), NARROW, 2, TILES;
         GEMM_MXFP4 = "gemm<MXFP4, false>"(MATMUL, Matmul), NARROW, 2, TILES;
     }
-    INTEGERS {
+    FLOATS in Tuned {
+        TILE_BF16 = "tile<BF16, false>"(MATMUL, Matmul), WIDE, 3, SIDES;
+        TILE_INT8 = "tile<INT8, false>"(MATMUL, Matmul), WIDE, 3, SIDES;
+        TILE_MXFP4 = "tile<MXFP4, false>"(MATMUL, Matmul), WIDE, 3, SIDES;
+        TILE_F32 = "tile<F32, false>"(MATMUL, Matmul), WIDE, 3, SIDES;
+        TRANSPOSED_TILE_BF16 = "tile<BF16, true>"(MATMUL, Matmul), WIDE, 3, SIDES;
+        TRANSPOSED_TILE_INT8 = "tile<INT8, true>"(MATMUL, Matmul), WIDE, 3, SIDES;
+        TRANSPOSED_TILE_F32 = "tile<F32, true>"(MATMUL, Matmul), WIDE, 3, SIDES;
+        STRIP_BF16 = "strip<BF16>"(MATMUL, Matmul), NARROW, 6, 8 * STRIP_COLUMNS;
+        STRIP_INT8 = "strip<INT8>"(MATMUL, Matmul), NARROW, 6, 8 * STRIP_COLUMNS;
+        STRIP_MXFP4 = "strip<MXFP4>"(MATMUL, Matmul), NARROW, 6, 8 * STRIP_COLUMNS;
+    }
+    INTEGERS in Plain {
+        ROUTE = "route"([In, In, Out], Route), WIDE, 2, MOST_EXPERTS + 2 * WIDE;
         DIGITISE = "digitise"([In, Out], Digitise), WIDE, 2, SUMS;
         DOTS_INT8 = "dots<INT8>"(MATMUL, Matmul), NARROW, 2, 0;
         DOTS_MXFP4 = "dots<MXFP4>"(MATMUL, Matmul), NARROW, 2, 0;
     }
-    TENSOR_CORES {
+    TENSOR_CORES in Plain {
         ATTEND = "attend"([In, In, Out, Out], Attend), WIDE, 1, 2 * 4096 + 64 * WIDE;
         MERGE_SPANS = "merge_spans"([In, In, Out], MergeSpans), WIDE, 2, 0;
         FEW_INT8 = "few<INT8, WIDE>"(MATMUL, Matmul), WIDE, 2, few(WIDE);

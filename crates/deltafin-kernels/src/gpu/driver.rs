@@ -1,12 +1,14 @@
-//! What the operations need of a GPU. CUDA, Metal and the host run each implement it.
+//! What the operations need of a GPU. CUDA, Metal and the simulated card each implement it.
 
 use std::any::Any;
 use std::sync::Arc;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Tensor};
 
-use super::Arithmetic;
 use super::catalog::Kernel;
+use super::{Arithmetic, Contents, addressed};
+
+type Result<T, E = candle_core::Error> = std::result::Result<T, E>;
 
 /// What does not change about a GPU.
 pub(super) struct DeviceProperties {
@@ -15,6 +17,8 @@ pub(super) struct DeviceProperties {
     /// Whether kernels read [wrapped](Driver::wrap) host memory where it lies.
     pub(super) shares_memory: bool,
     pub(super) arithmetic: Arithmetic,
+    /// Whether its [tuned](super::catalog::Library::Tuned) kernels have compiled, if it has any.
+    pub(super) tuned: Option<Result<(), String>>,
     /// What the fast kernels need of the address of weights, in bytes. See `load_words`.
     pub(super) alignment: usize,
     /// Each runs a kernel's [`Kernel::resident_groups`] at once.
@@ -23,6 +27,8 @@ pub(super) struct DeviceProperties {
     pub(super) granule: u64,
     /// See [`Gpu::margin`](super::Gpu::margin).
     pub(super) margin: u64,
+    /// See [`Gpu::slots_in_a_buffer`](super::Gpu::slots_in_a_buffer).
+    pub(super) slots_in_a_buffer: usize,
 }
 
 /// Bytes that kernels read. Dropping the last handle must not disturb work that is queued.
@@ -38,15 +44,23 @@ pub(super) type Buffer = Arc<dyn Memory>;
 /// One buffer of a launch.
 #[derive(Clone, Copy)]
 pub(super) enum Arg<'a> {
-    /// Contiguous, of 4-byte elements, and bound from its layout's start offset on.
+    /// Contiguous, and bound from its layout's start offset on.
     Tensor(&'a Tensor),
     /// Bound from its start.
     Buffer(&'a Buffer),
 }
 
+/// The size of a launch.
+#[derive(Clone, Copy)]
+pub(super) struct Grid {
+    pub(super) groups: u32,
+    /// See [`Params::work`](super::catalog::Params::work).
+    pub(super) work: u64,
+}
+
 /// A point in the queue of kernels.
 pub(super) trait Fence: Send {
-    /// Waits until all that was launched before it has finished.
+    /// Waits until all that was launched before it has finished. Fails if work has been lost since.
     fn wait(&self) -> Result<()>;
 
     /// Whether that is known to have happened.
@@ -55,35 +69,36 @@ pub(super) trait Fence: Send {
     }
 }
 
-/// A GPU with one queue, which it shares with candle's own operations on [`Self::device`].
+/// A GPU with one queue. Its tensors are [addressed](addressed), unless it says otherwise.
 ///
 /// Any thread may call. An error for lack of memory must say [`OUT_OF_MEMORY`].
-pub(super) trait Driver: Send + Sync {
+pub(super) trait Driver: Any + Send + Sync {
     fn properties(&self) -> &DeviceProperties;
 
-    fn device(&self) -> &Device;
+    fn device(&self) -> &Device {
+        &Device::Cpu
+    }
+
+    /// Whether `tensor` is one of its own.
+    fn holds(&self, tensor: &Tensor) -> bool {
+        addressed::address(tensor).is_some()
+    }
 
     /// The bytes that can still be allocated or, where memory is shared, kept resident.
     fn free_memory(&self) -> Result<u64>;
 
     /// Waits for all work, and gives back the memory that it keeps for reuse.
-    fn trim(&self) -> Result<()> {
-        Ok(())
-    }
+    fn trim(&self) -> Result<()>;
 
     /// A `[rows, width]` tensor of `f32` whose values are left over.
     fn tensor(&self, rows: usize, width: usize) -> Result<Tensor>;
 
     /// The same for one that outlasts its pass. It must not lie among the temporaries, whose memory
     /// it would keep from being given back.
-    fn lasting_tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
-        self.tensor(rows, width)
-    }
+    fn lasting_tensor(&self, rows: usize, width: usize) -> Result<Tensor>;
 
-    /// Is given each tensor that candle has allocated, so that a simulation can count it.
-    fn adopt(&self, tensor: Tensor) -> Result<Tensor> {
-        Ok(tensor)
-    }
+    /// A tensor of `values`.
+    fn tensor_of(&self, values: &[f32], rows: usize) -> Result<Tensor>;
 
     /// A buffer of `len` bytes, whose memory anything can have again once it is dropped.
     fn reserve(&self, len: usize) -> Result<Buffer>;
@@ -110,16 +125,18 @@ pub(super) trait Driver: Send + Sync {
         upload_now(self, bytemuck::cast_slice(words))
     }
 
-    /// A tensor of `values`, made without waiting for the uploads that are queued.
+    /// As [`tensor_of`](Self::tensor_of), without waiting for the uploads that are queued.
     fn send(&self, values: &[f32], rows: usize) -> Result<Tensor> {
-        self.adopt(Tensor::from_slice(values, (rows, ()), self.device())?)
+        self.tensor_of(values, rows)
     }
 
-    /// The values of one of its [tensors](Self::tensor) whose work has finished. A GPU does not
-    /// wait for later work.
-    fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
-        let values = tensor.flatten_all()?.to_vec1()?;
-        self.check().map(|()| values)
+    /// The values of one of its contiguous tensors. It does not wait for any work.
+    ///
+    /// # Safety
+    /// The work that writes them must have finished.
+    unsafe fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
+        // SAFETY: the caller's promise.
+        unsafe { addressed::read(tensor) }
     }
 
     /// Opens host memory to the GPU without a copy, and returns where `bytes` start in the buffer,
@@ -129,9 +146,12 @@ pub(super) trait Driver: Send + Sync {
     /// # Safety
     /// The pages must stay mapped until the buffer is dropped, and by then no queued work may
     /// use it. The host may write to them whenever no queued work does.
-    unsafe fn wrap(&self, bytes: &[u8]) -> Result<(Buffer, usize)>;
+    unsafe fn wrap(&self, bytes: *const [u8], contents: Contents) -> Result<(Buffer, usize)>;
 
-    /// Queues `groups` groups of `kernel.threads` threads. `args` match [`Kernel::buffers`], whose
+    /// See [`Gpu::wire`](super::Gpu::wire).
+    fn wire(&self) {}
+
+    /// Queues groups of `kernel.threads` threads. `args` match [`Kernel::buffers`], whose
     /// roles say which are written. One buffer may be bound several times, and `params` come last.
     ///
     /// # Safety
@@ -139,23 +159,23 @@ pub(super) trait Driver: Send + Sync {
     /// that it writes.
     unsafe fn launch(
         &self,
-        kernel: &Kernel,
+        kernel: &'static Kernel,
         args: &[Arg<'_>],
         params: &[u8],
-        groups: u32,
+        grid: Grid,
     ) -> Result<()>;
 
     /// Marks the present end of the queue.
     fn fence(&self) -> Result<Box<dyn Fence>>;
 
-    /// Called after a tensor has been read. Fails if work was lost without that read failing.
-    fn check(&self) -> Result<()> {
-        Ok(())
+    /// How often it has lost work and gone on. `None` if it never goes on after a failure.
+    fn losses(&self) -> Option<u64> {
+        None
     }
 
-    /// Runs `work` once. See [`Gpu::take_turn`](super::Gpu::take_turn).
-    fn take_turn(&self, work: &mut dyn FnMut()) {
-        work();
+    /// Fails with [`LOST_WORK`] if it has had more than these [`losses`](Self::losses).
+    fn check(&self, _losses: u64) -> Result<()> {
+        Ok(())
     }
 }
 
@@ -167,3 +187,6 @@ pub(super) fn upload_now(driver: &(impl Driver + ?Sized), bytes: &[u8]) -> Resul
 
 /// CUDA's words for it, which candle's own allocations pass on too.
 pub(super) const OUT_OF_MEMORY: &str = "OUT_OF_MEMORY";
+
+/// How an error for a [loss](Driver::losses) begins.
+pub(super) const LOST_WORK: &str = "the GPU has lost work";

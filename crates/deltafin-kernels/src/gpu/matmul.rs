@@ -7,8 +7,8 @@ use candle_core::{Result, Tensor};
 
 use super::catalog::{
     self, BANK_SIZE, BF16, DIGITISE, DOT_ITEMS, Digitise, FEW_OUTPUTS, INT8, INT8_ITEMS, JOBS, Job,
-    Kernel, MXFP4, MXFP4_ITEMS, Matmul, NARROW, ROUND_ROWS, SEGMENT, TILE_ITEMS, TILE_OUTPUTS,
-    WIDE,
+    Kernel, MXFP4, MXFP4_ITEMS, Matmul, NARROW, ROUND_ROWS, SEGMENT, SIDE, TILE_ITEMS,
+    TILE_OUTPUTS, WIDE,
 };
 use super::driver::{Arg, Buffer};
 use super::{Arithmetic, Gpu, Place, with_bank};
@@ -19,6 +19,8 @@ use crate::op::ensure;
 const MOST_GEMV_ROWS: usize = 12;
 /// The same for the two kernels on tensor cores, with row-int8 and with MXFP4 weights.
 const MOST_FEW_ROWS: [usize; 2] = [24, 8];
+/// The width of one of Apple's fragments.
+const MOST_STRIP_ROWS: usize = 8;
 /// No 32-bit sum of a band of MXFP4 weights overflows in this many columns.
 const MOST_BAND_COLUMNS: usize = 8192;
 
@@ -179,7 +181,8 @@ impl Gpu {
     /// # Safety
     /// All that `matmul` and `tasks` address must exist, and no two outputs may coincide. In a
     /// transposed matmul of `f32` weights, x must be padded with zeros to whole segments. In any
-    /// that is not transposed, x must be an [operand](Self::operand) for its format.
+    /// that is not transposed, x must be an [operand](Self::operand) for its format. It may be gated only
+    /// where it [can be](Self::can_gate).
     pub(super) unsafe fn multiply(
         &self,
         matmul: Matmul,
@@ -188,28 +191,38 @@ impl Gpu {
         gather: Option<&Buffer>,
         out: &Tensor,
     ) -> Result<()> {
-        let is_aligned = |bytes: usize| bytes.is_multiple_of(self.driver.properties().alignment);
-        let aligned = tasks.iter().all(|task| is_aligned(task.weights.1))
-            && [matmul.row_bytes, matmul.weights_batch]
-                .iter()
-                .all(|&bytes| is_aligned(bytes as usize))
-            && (matmul.transposed == 1 || (matmul.depth as usize).is_multiple_of(SEGMENT));
-        let matmul = Matmul { gathers: gather.is_some().into(), aligned: aligned.into(), ..matmul };
+        let offsets = || tasks.iter().flat_map(|task| [task.weights.1, task.scales.1]);
+        ensure!(offsets().all(|offset| u32::try_from(offset).is_ok()));
+        let matmul = Matmul { gathers: gather.is_some().into(), ..self.aligned(matmul, tasks) };
+        let together = tasks.chunks(1 + matmul.gated as usize);
         let mut left: Vec<_> =
-            tasks.iter().map(|task| (self.kernel_for(&matmul, task, x), *task)).collect();
+            together.map(|tasks| (self.kernel_for(&matmul, &tasks[0], x), tasks)).collect();
         while let Some(&(kernel, _)) = left.first() {
             let (mut bank, mut jobs) = (Vec::new(), Vec::new());
-            for (_, task) in left.extract_if(.., |(wanted, task)| {
-                wanted.index == kernel.index && admit(task, &mut bank, &mut jobs)
-            }) {
-                ensure!(u32::try_from(task.weights.1.max(task.scales.1)).is_ok());
-            }
+            left.retain(|(wanted, tasks)| {
+                wanted.index != kernel.index || !admit(tasks, &mut bank, &mut jobs)
+            });
             let (x, out) = (Arg::Tensor(x), Arg::Tensor(out));
             let args = with_bank(&bank, &[x, gather.map_or(x, Arg::Buffer), out]);
             // SAFETY: the caller's promise, and `kernel_for` has checked what the kernel assumes.
             unsafe { self.launch(kernel, &args, self.cut(kernel, matmul, &jobs)) }?;
         }
         Ok(())
+    }
+
+    /// Whether these gate and up matrices can be joined in the launch that multiplies by them.
+    pub(super) fn can_gate(&self, matmul: Matmul, tasks: &[Task<'_>], x: &Tensor) -> bool {
+        let matmul = self.aligned(matmul, tasks);
+        tasks.iter().all(|task| self.kernel_for(&matmul, task, x).family() == "gemv")
+    }
+
+    fn aligned(&self, matmul: Matmul, tasks: &[Task<'_>]) -> Matmul {
+        let is_aligned = |bytes: usize| bytes.is_multiple_of(self.driver.properties().alignment);
+        let aligned = tasks.iter().all(|task| is_aligned(task.weights.1))
+            && is_aligned(matmul.row_bytes as usize)
+            && is_aligned(matmul.weights_batch as usize)
+            && (matmul.transposed == 1 || (matmul.depth as usize).is_multiple_of(SEGMENT));
+        Matmul { aligned: aligned.into(), ..matmul }
     }
 
     fn kernel_for(&self, p: &Matmul, task: &Task<'_>, x: &Tensor) -> &'static Kernel {
@@ -234,15 +247,23 @@ impl Gpu {
             && floats.iter().all(|floats| floats.is_multiple_of(4))
             && (p.transposed == 0
                 || whole(task.outputs) && (format == F32 || whole(p.depth as usize)));
-        match (fast, p.transposed, format) {
-            (false, ..) => PLAIN,
-            (_, 0, _) if task.count <= MOST_GEMV_ROWS => {
-                [GEMV_BF16, GEMV_INT8, GEMV_MXFP4, GEMV_F32][format]
-            }
-            (_, 0, _) => [GEMM_BF16, GEMM_INT8, GEMM_MXFP4, GEMM_F32][format],
-            (.., BF16) => TRANSPOSED_BF16,
-            (.., INT8) => TRANSPOSED_INT8,
-            _ => TRANSPOSED_F32,
+        if !fast {
+            return PLAIN;
+        }
+        if p.transposed == 1 {
+            let [plain, tuned] = match format {
+                BF16 => [TRANSPOSED_BF16, TRANSPOSED_TILE_BF16],
+                INT8 => [TRANSPOSED_INT8, TRANSPOSED_TILE_INT8],
+                _ => [TRANSPOSED_F32, TRANSPOSED_TILE_F32],
+            };
+            return if self.is_tuned { tuned } else { plain };
+        }
+        let gemv = [GEMV_BF16, GEMV_INT8, GEMV_MXFP4, GEMV_F32][format];
+        match (self.is_tuned, task.count) {
+            (false, ..=MOST_GEMV_ROWS) | (true, 1) => gemv,
+            (false, _) => [GEMM_BF16, GEMM_INT8, GEMM_MXFP4, GEMM_F32][format],
+            (true, ..=MOST_STRIP_ROWS) => [STRIP_BF16, STRIP_INT8, STRIP_MXFP4, gemv][format],
+            (true, _) => [TILE_BF16, TILE_INT8, TILE_MXFP4, TILE_F32][format],
         }
     }
 
@@ -268,8 +289,10 @@ impl Gpu {
                     BF16 => 2,
                     _ => 1,
                 };
-            let sizes =
-                || jobs.iter().map(|job| (job.count as usize * batches, job.outputs as usize));
+            let sizes = || {
+                let leading = jobs.iter().step_by(1 + p.gated as usize);
+                leading.map(|job| (job.count as usize * batches, job.outputs as usize))
+            };
             let groups = |share| sizes().map(|(n, rows)| n * rows.div_ceil(share)).sum::<usize>();
             let (room, all) =
                 (self.driver.properties().processors * kernel.resident_groups, groups(1));
@@ -280,13 +303,17 @@ impl Gpu {
             (p.lanes, p.teams, p.share) = (lanes as u32, teams as u32, share as u32);
         }
         p.jobs = [Job { first_group: u32::MAX, ..Job::default() }; JOBS];
-        for (to, job) in p.jobs.iter_mut().zip(jobs) {
+        for (number, (to, job)) in p.jobs.iter_mut().zip(jobs).enumerate() {
             *to = Job { first_group: p.all_groups, ..*job };
             let (count, outputs) = (job.count as usize, job.outputs as usize);
             let tiles = |items: usize, rows: usize| count.div_ceil(items) * outputs.div_ceil(rows);
             let groups = match kernel.family() {
+                // The groups of the gate before it take this job too.
+                "gemv" if p.gated == 1 && number % 2 == 1 => 0,
                 "gemv" => tiles(1, p.share as usize),
                 "gemm" => tiles(TILE_ITEMS, TILE_OUTPUTS),
+                "tile" => tiles(SIDE, SIDE),
+                "strip" => tiles(MOST_STRIP_ROWS, NARROW / 4),
                 "dots" => tiles(DOT_ITEMS, p.share as usize),
                 "few" => tiles(8, FEW_OUTPUTS),
                 "many" if p.format as usize == INT8 => tiles(INT8_ITEMS, NARROW),
@@ -299,35 +326,40 @@ impl Gpu {
     }
 }
 
-/// Adds `task` to a launch, if there is room.
-fn admit<'a>(task: &Task<'a>, bank: &mut Vec<Arg<'a>>, jobs: &mut Vec<Job>) -> bool {
-    let before = bank.len();
-    let [weights, scales] = [task.weights.0, task.scales.0].map(|arg| {
-        let same = |other: &Arg<'_>| match (arg, other) {
-            (Arg::Buffer(a), Arg::Buffer(b)) => Arc::ptr_eq(a, b),
-            (Arg::Tensor(a), Arg::Tensor(b)) => a.id() == b.id(),
-            _ => false,
-        };
-        bank.iter().position(same).unwrap_or_else(|| {
-            bank.push(arg);
-            bank.len() - 1
-        }) as u32
-    });
-    if bank.len() > BANK_SIZE || jobs.len() == JOBS {
-        bank.truncate(before);
-        return false;
+/// Adds `tasks` to a launch, if there is room for them all.
+fn admit<'a>(tasks: &[Task<'a>], bank: &mut Vec<Arg<'a>>, jobs: &mut Vec<Job>) -> bool {
+    let before = (bank.len(), jobs.len());
+    for task in tasks {
+        jobs.push(Job {
+            first_group: 0,
+            weights: place_in(bank, task.weights.0),
+            weights_at: task.weights.1 as u32,
+            scales: place_in(bank, task.scales.0),
+            scales_at: task.scales.1 as u32,
+            outputs: task.outputs as u32,
+            first_x: task.first_x as u32,
+            count: task.count as u32,
+            out_at: task.out_at as u32,
+            out_stride: task.out_stride as u32,
+        });
     }
-    jobs.push(Job {
-        first_group: 0,
-        weights,
-        weights_at: task.weights.1 as u32,
-        scales,
-        scales_at: task.scales.1 as u32,
-        outputs: task.outputs as u32,
-        first_x: task.first_x as u32,
-        count: task.count as u32,
-        out_at: task.out_at as u32,
-        out_stride: task.out_stride as u32,
-    });
-    true
+    let fits = bank.len() <= BANK_SIZE && jobs.len() <= JOBS;
+    if !fits {
+        bank.truncate(before.0);
+        jobs.truncate(before.1);
+    }
+    fits
+}
+
+/// The number of `arg` in `bank`, to which it is added if need be.
+fn place_in<'a>(bank: &mut Vec<Arg<'a>>, arg: Arg<'a>) -> u32 {
+    let same = |other: &Arg<'_>| match (arg, other) {
+        (Arg::Buffer(a), Arg::Buffer(b)) => Arc::ptr_eq(a, b),
+        (Arg::Tensor(a), Arg::Tensor(b)) => a.id() == b.id(),
+        _ => false,
+    };
+    bank.iter().position(same).unwrap_or_else(|| {
+        bank.push(arg);
+        bank.len() - 1
+    }) as u32
 }

@@ -4,9 +4,8 @@ use std::sync::Weak;
 
 use candle_core::{Error, Result, Tensor, bail};
 
+use super::Gpu;
 use super::driver::{Buffer, OUT_OF_MEMORY};
-use super::{Fence, Gpu};
-use crate::op::ensure;
 
 /// Holds memory of a GPU that it could do without.
 pub trait Reclaim: Send + Sync {
@@ -44,10 +43,7 @@ impl Gpu {
 
     /// Whether an operation failed because a GPU's memory is full.
     pub fn is_out_of_memory(error: &Error) -> bool {
-        // On Metal, the words of a failed command buffer and those of candle's own allocations.
-        let signs = [OUT_OF_MEMORY, "ErrorOutOfMemory", "create metal resource: Buffer"];
-        let message = error.to_string();
-        signs.iter().any(|sign| message.contains(sign))
+        error.to_string().contains(OUT_OF_MEMORY)
     }
 
     /// Repeats `allocate`, which needs at least `bytes`, for as long as room can be made for it. The
@@ -71,42 +67,12 @@ impl Gpu {
         }
     }
 
-    /// The same for one of candle's own operations.
-    pub(crate) fn through_candle(&self, operation: impl Fn() -> Result<Tensor>) -> Result<Tensor> {
-        self.take_turn(|| self.with_room(0, || self.driver.adopt(operation()?)))
-    }
-
     pub(super) fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
         self.with_room(tensor_bytes(rows, width)?, || self.driver.tensor(rows, width))
     }
 
     pub(super) fn lasting_tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
         self.with_room(tensor_bytes(rows, width)?, || self.driver.lasting_tensor(rows, width))
-    }
-
-    /// Rows of `width` values, as a tensor that outlasts its pass.
-    pub(crate) fn upload_lasting(&self, values: &[f32], width: usize) -> Result<Tensor> {
-        let rows = values.len() / width;
-        let uploaded =
-            self.through_candle(|| Tensor::from_slice(values, (rows, width), self.device()))?;
-        if self.shares_memory() {
-            return Ok(uploaded);
-        }
-        let lasting = self.lasting_tensor(rows, width)?;
-        // SAFETY: both have this shape, and `lasting` is new.
-        unsafe { self.copy_runs(rows, width, (&uploaded, 0, width), (&lasting, 0, width)) }?;
-        Ok(lasting)
-    }
-
-    /// The values of `tensor`, which is finished at `fence`. It does not wait for later work.
-    pub(crate) fn fetch(&self, tensor: &Tensor, fence: &Fence) -> Result<Vec<f32>> {
-        ensure!(tensor.is_contiguous());
-        fence.wait().and_then(|()| self.driver.download(tensor))
-    }
-
-    /// A tensor of what the CPU has computed.
-    pub(crate) fn send(&self, values: &[f32], rows: usize) -> Result<Tensor> {
-        self.with_room(size_of_val(values), || self.driver.send(values, rows))
     }
 
     pub(super) fn reserve(&self, len: usize) -> Result<Buffer> {

@@ -1,12 +1,13 @@
-//! Gated MLPs, and a layer's routed ones in four launches for every sixteen.
+//! Gated MLPs, and a layer's routed ones in a few launches for every sixteen.
 
 use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
 
 use super::Gpu;
-use super::catalog::{ADD_EXPERTS, AddExperts, JOIN, Join};
+use super::catalog::{ADD_EXPERTS, AddExperts, JOIN, Join, Matmul};
 use super::driver::{Arg, Buffer};
+use super::matmul::Task;
 use crate::op::ensure;
 use crate::{Activation, Mlp, Routes};
 
@@ -182,19 +183,16 @@ impl Gpu {
                 batch.push((mlp, total, rows.clone()));
                 total += rows.len();
             }
-            let branches = self.tensor(2 * total, inner)?;
             let (mut ups, mut downs) = (Vec::new(), Vec::new());
             for ([gate, up, down], at, rows) in batch {
                 ups.push(gate.task(rows.clone(), at * inner));
                 ups.push(up.task(rows.clone(), (total + at) * inner));
                 downs.push(down.task(at..at + rows.len(), rows.start * out_width));
             }
-            // SAFETY: the shapes agree, each piece has its own rows of the two scratch tensors,
-            // and the caller vouches for those of x and `out`.
+            // SAFETY: the shapes agree, each piece has its own rows of the scratch tensors, and the
+            // caller vouches for those of x and `out`.
             unsafe {
-                self.multiply(first.matmul(x), &ups, x, gather, &branches)?;
-                let joined = self.join(&branches, activation)?;
-                drop(branches);
+                let joined = self.gate(first.matmul(x), &ups, (x, gather), total, activation)?;
                 let joined = self.operand(&joined, last.format)?;
                 self.multiply(last.matmul(&joined), &downs, &joined, None, out)?;
             }
@@ -202,16 +200,42 @@ impl Gpu {
         Ok(())
     }
 
+    /// The `rows` of `act(gate·x, up·x)`.
+    ///
+    /// # Safety
+    /// As for [`multiply`](Self::multiply). The tasks must be each gate's and then its up matrix's, whose
+    /// outputs lie `rows` further down.
+    unsafe fn gate(
+        &self,
+        matmul: Matmul,
+        tasks: &[Task<'_>],
+        (x, gather): (&Tensor, Option<&Buffer>),
+        rows: usize,
+        activation: Activation,
+    ) -> Result<Tensor> {
+        let (is_gated, (gate_cap, up_cap)) = (self.can_gate(matmul, tasks, x), caps(activation));
+        let out = self.tensor(if is_gated { rows } else { 2 * rows }, tasks[0].outputs)?;
+        let matmul = Matmul { gated: is_gated.into(), gate_cap, up_cap, ..matmul };
+        // SAFETY: the caller's promise. A gated launch writes only where the gates' outputs lie.
+        unsafe { self.multiply(matmul, tasks, x, gather, &out) }?;
+        if is_gated { Ok(out) } else { self.join(&out, activation) }
+    }
+
     /// Joins the gate's rows with the up rows that follow them.
     pub(crate) fn join(&self, branches: &Tensor, activation: Activation) -> Result<Tensor> {
-        let (gate_cap, up_cap) = match activation {
-            Activation::Silu => (0.0, 0.0),
-            Activation::Situ { gate_cap, up_cap } => (gate_cap, up_cap),
-        };
+        let (gate_cap, up_cap) = caps(activation);
         let joined = self.tensor(branches.dim(0)? / 2, branches.dim(1)?)?;
         let params = Join { len: joined.elem_count() as u32, gate_cap, up_cap };
         // SAFETY: `joined` has a value for each two of `branches`.
         unsafe { self.launch(JOIN, &[branches, &joined].map(Arg::Tensor), params) }?;
         Ok(joined)
+    }
+}
+
+/// As the kernels take an activation.
+fn caps(activation: Activation) -> (f32, f32) {
+    match activation {
+        Activation::Silu => (0.0, 0.0),
+        Activation::Situ { gate_cap, up_cap } => (gate_cap, up_cap),
     }
 }

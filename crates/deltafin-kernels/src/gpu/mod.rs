@@ -2,7 +2,10 @@
 //!
 //! NVIDIA's exact products give the CPU's bits. Every other sum has a fixed order, though not the CPU's.
 
+#[cfg_attr(not(feature = "host-run"), allow(dead_code, reason = "each driver uses a part"))]
+mod addressed;
 mod attention;
+mod carry;
 #[cfg_attr(not(feature = "host-run"), allow(dead_code, reason = "each driver uses a part"))]
 mod catalog;
 mod check;
@@ -15,11 +18,9 @@ mod host;
 mod kda;
 mod matmul;
 mod memory;
-#[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+#[cfg(any(feature = "host-run", all(target_os = "macos", target_arch = "aarch64")))]
 mod metal;
 mod mixture;
-#[cfg(any(test, all(target_os = "macos", target_arch = "aarch64")))]
-mod recycler;
 mod rowwise;
 mod slots;
 #[allow(dead_code, reason = "each driver uses one language")]
@@ -30,20 +31,22 @@ mod weights;
 
 use std::sync::{Arc, Weak};
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Error, Result, bail};
 use parking_lot::Mutex;
 
 pub(crate) use self::attention::Entries;
-use self::catalog::{Kernel, Params};
+use self::catalog::{Kernel, Library, Params};
 #[cfg(all(feature = "cuda", feature = "emulation"))]
 pub use self::cuda::pacing::pace_uploads;
-use self::driver::{Arg, Driver};
+use self::driver::{Arg, Driver, Grid, LOST_WORK};
 pub use self::memory::Reclaim;
+#[cfg(feature = "host-run")]
+pub use self::metal::simulator::{MetalCounts, Simulator};
 pub(crate) use self::mixture::Pairs;
 pub(crate) use self::rowwise::Choice;
 pub use self::slots::{VramSlot, VramSlots};
 pub(crate) use self::weights::Place;
-pub use self::weights::{DeviceWeights, RegisteredMemory};
+pub use self::weights::{Contents, DeviceWeights, RegisteredMemory};
 use crate::op::ensure;
 
 /// How a GPU multiplies by row-int8 and MXFP4 weights.
@@ -72,10 +75,10 @@ pub enum Target {
     },
     /// Apple's GPU.
     Metal,
-    /// For tests: the kernels, run slowly on the processor.
+    /// For tests: a simulated Metal. Each number is a GPU of its own.
+    SimulatedMetal(u32),
+    /// For tests: a card whose kernels run slowly on the processor.
     Host {
-        /// Whether it reads host memory in place, as Apple's GPU does, or has memory of its own.
-        shares_memory: bool,
         /// Which kernels it runs.
         arithmetic: Arithmetic,
         /// The size of its simulated memory. Each size is a GPU of its own.
@@ -90,7 +93,7 @@ impl Target {
         metal.into_iter().chain(cfg!(feature = "cuda").then_some(Self::Cuda(0))).collect()
     }
 
-    /// What tests run on: the real GPUs, or else the host run.
+    /// What tests run on: the real GPUs, or else simulated ones.
     ///
     /// # Panics
     /// If this build has neither, since tests would then pass without having run.
@@ -103,12 +106,8 @@ impl Target {
             targets.extend([(true, TensorCores), (false, Dp4a), (true, Floats)].map(like));
         }
         if targets.is_empty() && cfg!(feature = "host-run") {
-            let host = |(shares_memory, arithmetic)| Self::Host {
-                shares_memory,
-                arithmetic,
-                bytes: 1 << 30,
-            };
-            targets.extend([(false, Dp4a), (true, Floats)].map(host));
+            targets
+                .extend([Self::Host { arithmetic: Dp4a, bytes: 1 << 30 }, Self::SimulatedMetal(0)]);
         }
         assert!(!targets.is_empty(), "this build has no GPU to test");
         targets
@@ -127,15 +126,17 @@ impl Target {
             #[cfg(not(feature = "cuda"))]
             Self::Cuda(_) | Self::CudaLike { .. } => bail!("this build lacks the `cuda` feature"),
             #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
-            Self::Metal => Ok(Arc::new(metal::Metal::open()?)),
+            Self::Metal => Ok(Arc::new(metal::Metal::open(metal::bindings::Bindings::open()?)?)),
             #[cfg(not(all(target_os = "macos", target_arch = "aarch64")))]
             Self::Metal => bail!("it needs a Mac with Apple Silicon, and a build for that"),
             #[cfg(feature = "host-run")]
-            Self::Host { shares_memory, arithmetic, bytes } => {
-                Ok(Arc::new(host::Host::open(shares_memory, arithmetic, bytes)?))
-            }
+            Self::SimulatedMetal(_) => Ok(Arc::new(metal::Metal::open(Simulator::default())?)),
+            #[cfg(feature = "host-run")]
+            Self::Host { arithmetic, bytes } => Ok(Arc::new(host::Host::open(arithmetic, bytes)?)),
             #[cfg(not(feature = "host-run"))]
-            Self::Host { .. } => bail!("this build lacks the `host-run` feature"),
+            Self::SimulatedMetal(_) | Self::Host { .. } => {
+                bail!("this build lacks the `host-run` feature")
+            }
         }
     }
 }
@@ -144,6 +145,8 @@ impl Target {
 #[derive(Clone)]
 pub struct Gpu {
     driver: Arc<dyn Driver>,
+    /// Whether it uses its [tuned](Library::Tuned) kernels.
+    is_tuned: bool,
     /// Those who are asked for memory when there is none.
     lenders: Arc<Mutex<Vec<Weak<dyn Reclaim>>>>,
 }
@@ -156,14 +159,23 @@ impl Fence {
     pub fn wait(&self) -> Result<()> {
         self.0.wait()
     }
+
+    /// Whether that is known to have happened.
+    pub fn has_passed(&self) -> bool {
+        self.0.has_passed()
+    }
 }
+
+/// How often a GPU had lost work at some moment. Nothing that was under way at a loss may be used.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Losses(Option<u64>);
 
 impl Gpu {
     /// Kernels count elements in 32 bits, so every tensor has fewer than this.
     pub const MOST_ELEMENTS: usize = 1 << 31;
 
     fn new(driver: Arc<dyn Driver>) -> Self {
-        Self { driver, lenders: Arc::default() }
+        Self { driver, is_tuned: false, lenders: Arc::default() }
     }
 
     /// Compiles the kernels and checks each against the CPU. A process does that once for a target.
@@ -175,8 +187,10 @@ impl Gpu {
         }
         // The bindings to a GPU's libraries panic at what they do not expect of a system.
         let checked = std::panic::catch_unwind(|| {
-            let gpu = Self::new(target.driver()?);
-            gpu.take_turn(|| check::all(&gpu)).map(|()| gpu)
+            // On the processor K3's shapes take a minute, so a test of their own runs them there.
+            let is_simulated = matches!(target, Target::SimulatedMetal(_) | Target::Host { .. });
+            let suite = if is_simulated { check::small_shapes } else { check::all_shapes };
+            check::start_up(Self::new(target.driver()?), suite)
         });
         let gpu = checked.unwrap_or_else(|_| bail!("its library has panicked"))?;
         open.push((target, gpu.clone()));
@@ -203,18 +217,29 @@ impl Gpu {
         self.driver.fence().map(Fence)
     }
 
-    /// Runs `work` while other threads wait for their turn, if this GPU needs that. Threads that
-    /// share a GPU must call candle's own operations in turns. A turn may hold further turns.
-    pub fn take_turn<T>(&self, work: impl FnOnce() -> T) -> T {
-        let (mut work, mut result) = (Some(work), None);
-        self.driver.take_turn(&mut || result = work.take().map(|work| work()));
-        result.expect("a driver runs the work once")
+    /// The count so far, for [`check`](Self::check).
+    pub fn losses(&self) -> Losses {
+        Losses(self.driver.losses())
     }
 
-    /// The rows of `tensor`. Unlike `to_vec2`, it fails if any of the work before it was lost.
-    pub(crate) fn read(&self, tensor: &Tensor) -> Result<Vec<Vec<f32>>> {
-        let rows = tensor.to_vec2()?;
-        self.driver.check().map(|()| rows)
+    /// Fails if it is known to have lost work since `losses`. It takes new work even so.
+    pub fn check(&self, Losses(losses): Losses) -> Result<()> {
+        losses.map_or(Ok(()), |losses| self.driver.check(losses))
+    }
+
+    /// The same, after waiting for all work if it is a GPU that can lose any.
+    pub fn confirm(&self, losses: Losses) -> Result<()> {
+        if losses.0.is_some() {
+            self.fence()?.wait()?;
+        }
+        self.check(losses)
+    }
+
+    /// Why a GPU has lost work, if that is what made an operation fail.
+    pub fn reason_for_loss(error: &Error) -> Option<String> {
+        let message = error.to_string();
+        let reason = message.split_once(LOST_WORK)?.1.trim_start_matches(": ");
+        Some(reason.lines().next().unwrap_or_default().to_owned())
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -223,21 +248,27 @@ impl Gpu {
 
     /// # Safety
     /// As for [`Driver::launch`].
-    unsafe fn launch<P: Params>(&self, kernel: &Kernel, args: &[Arg<'_>], params: P) -> Result<()> {
+    unsafe fn launch<P: Params>(
+        &self,
+        kernel: &'static Kernel,
+        args: &[Arg<'_>],
+        params: P,
+    ) -> Result<()> {
         ensure!(kernel.params == P::NAME && kernel.buffers().count() == args.len());
         ensure!(kernel.arithmetics.contains(&self.arithmetic()));
+        ensure!(kernel.library == Library::Plain || self.is_tuned);
         for arg in args {
             if let Arg::Tensor(tensor) = arg {
-                ensure!(tensor.is_contiguous() && tensor.device().same_device(self.device()));
-                ensure!(matches!(tensor.dtype(), DType::F32 | DType::U32));
+                ensure!(
+                    tensor.is_contiguous() && tensor.dtype() == DType::F32 && self.holds(tensor)
+                );
                 ensure!(tensor.elem_count() < Self::MOST_ELEMENTS);
             }
         }
         ensure!((1..Self::MOST_ELEMENTS).contains(&params.groups()));
+        let grid = Grid { groups: params.groups() as u32, work: params.work() };
         // SAFETY: the caller's promise.
-        unsafe {
-            self.driver.launch(kernel, args, bytemuck::bytes_of(&params), params.groups() as u32)
-        }
+        unsafe { self.driver.launch(kernel, args, bytemuck::bytes_of(&params), grid) }
     }
 }
 

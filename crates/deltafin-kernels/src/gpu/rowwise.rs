@@ -3,14 +3,14 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::catalog::{
-    ADD, BANK_SIZE, COPY_RUNS, CopyRuns, Elementwise, Kernel, MIX_INPUTS, MIX_SCORES, MOST_EXPERTS,
-    MixInputs, MixScores, RMS_NORM, ROUTE, RmsNorm, Route, SHORT_RMS_NORM, SHORT_RUN, SIGMOID_GATE,
-    ShortRmsNorm, TURN, Turn, WIDE,
+    ADD, ADD_SUM, BANK_SIZE, Elementwise, Kernel, MIX_NORM, MOST_EXPERTS, MixNorm, RMS_NORM, ROUTE,
+    RmsNorm, Route, SCALE, SHORT_RMS_NORM, SHORT_RUN, SIGMOID_GATE, Scale, ShortRmsNorm, TURN,
+    Turn, WIDE,
 };
 use super::driver::Arg;
 use super::{Fence, Gpu, with_bank};
 use crate::op::ensure;
-use crate::{Routes, Scoring, Vector};
+use crate::{MixWeights, Routes, Scoring, Vector};
 
 /// Routes that a GPU may still be working out: for each row, ids as floats and then weights.
 pub(crate) struct Choice {
@@ -21,15 +21,14 @@ pub(crate) struct Choice {
 
 impl Choice {
     pub(crate) fn is_made(&self) -> bool {
-        self.done.0.has_passed()
+        self.done.has_passed()
     }
 
     /// The one wait for the GPU within a layer, since the host must fetch the experts.
     pub(crate) fn wait(&self) -> Result<Routes> {
-        self.done.wait()?;
         let top_k = self.out.dim(1)? / 2;
         let mut routes = Routes { top_k, ..Routes::default() };
-        for row in self.gpu.driver.download(&self.out)?.chunks(2 * top_k) {
+        for row in self.gpu.fetch(&self.out, &self.done)?.chunks(2 * top_k) {
             routes.ids.extend(row[..top_k].iter().map(|&id| id as u32));
             routes.weights.extend(&row[top_k..]);
         }
@@ -43,57 +42,86 @@ impl Gpu {
         self.tensor(rows, width)
     }
 
-    pub(crate) fn rms_norm(&self, x: &Tensor, weight: &Vector, eps: f32) -> Result<Tensor> {
+    /// With a `gate`, the result is then multiplied by `σ(gate)`.
+    pub(crate) fn rms_norm(
+        &self,
+        x: &Tensor,
+        weight: &Vector,
+        eps: f32,
+        gate: Option<&Tensor>,
+    ) -> Result<Tensor> {
         ensure!(!weight.is_empty() && x.dim(1)?.is_multiple_of(weight.len()));
+        ensure!(gate.is_none_or(|gate| gate.dims() == x.dims()));
         let (out, runs) = (self.like(x)?, (x.elem_count() / weight.len()) as u32);
-        let (width, args) = (weight.len() as u32, [x, weight.on(self)?, &out].map(Arg::Tensor));
-        // SAFETY: x and `out` are `runs` times as long as the weight.
-        unsafe {
-            match weight.len() <= SHORT_RUN {
-                true => self.launch(SHORT_RMS_NORM, &args, ShortRmsNorm { runs, width, eps })?,
-                false => self.launch(RMS_NORM, &args, RmsNorm { runs, width, eps })?,
-            }
+        let (width, on_gpu) = (weight.len() as u32, weight.on(self)?);
+        if weight.len() <= SHORT_RUN {
+            let params = ShortRmsNorm { runs, width, eps, gated: gate.is_some().into() };
+            let args = [x, on_gpu, gate.unwrap_or(x), &out].map(Arg::Tensor);
+            // SAFETY: x, the gate and `out` are `runs` times as long as the weight.
+            return unsafe { self.launch(SHORT_RMS_NORM, &args, params) }.map(|()| out);
         }
-        Ok(out)
+        let args = [x, on_gpu, &out].map(Arg::Tensor);
+        // SAFETY: as above.
+        unsafe { self.launch(RMS_NORM, &args, RmsNorm { runs, width, eps }) }?;
+        gate.map_or(Ok(out.clone()), |gate| self.sigmoid_gate(&out, gate))
     }
 
     pub(crate) fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        self.elementwise(ADD, a, b)
+        self.elementwise(ADD, &[a, b])
+    }
+
+    pub(crate) fn add_sum(&self, x: &Tensor, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        self.elementwise(ADD_SUM, &[x, a, b])
     }
 
     pub(crate) fn sigmoid_gate(&self, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
-        self.elementwise(SIGMOID_GATE, x, gate)
+        self.elementwise(SIGMOID_GATE, &[x, gate])
     }
 
-    fn elementwise(&self, kernel: &Kernel, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        ensure!(a.dims() == b.dims());
-        let (out, len) = (self.like(a)?, a.elem_count() as u32);
-        // SAFETY: all three have `len` values.
-        unsafe { self.launch(kernel, &[a, b, &out].map(Arg::Tensor), Elementwise { len }) }?;
+    fn elementwise(&self, kernel: &'static Kernel, inputs: &[&Tensor]) -> Result<Tensor> {
+        ensure!(inputs.iter().all(|input| input.dims() == inputs[0].dims()));
+        let out = self.like(inputs[0])?;
+        let args: Vec<_> = inputs.iter().copied().chain([&out]).map(Arg::Tensor).collect();
+        // SAFETY: all have this many values.
+        unsafe { self.launch(kernel, &args, Elementwise { len: out.elem_count() as u32 }) }?;
         Ok(out)
     }
 
-    pub(crate) fn residual_mix(
+    pub(crate) fn scale(&self, x: &Tensor, factor: f32) -> Result<Tensor> {
+        let (out, len) = (self.like(x)?, x.elem_count() as u32);
+        // SAFETY: both have `len` values.
+        unsafe { self.launch(SCALE, &[x, &out].map(Arg::Tensor), Scale { len, factor }) }?;
+        Ok(out)
+    }
+
+    pub(crate) fn mix_and_norm(
         &self,
         blocks: &[Tensor],
-        last: &Tensor,
-        query: &Vector,
-        eps: f32,
+        last: &mut Tensor,
+        addend: Option<&Tensor>,
+        MixWeights { query, norm, eps }: &MixWeights,
     ) -> Result<Tensor> {
         if blocks.len() >= BANK_SIZE {
             bail!("a GPU mixes fewer than {BANK_SIZE} AttnRes blocks; use the CPU");
         }
         let (rows, width) = last.dims2()?;
-        ensure!(width == query.len() && blocks.iter().all(|block| block.dims() == last.dims()));
-        let bank: Vec<_> = blocks.iter().chain([last]).map(Arg::Tensor).collect();
-        let (scores, out) = (self.tensor(rows, bank.len())?, self.like(last)?);
-        let (rows, inputs, width) = (rows as u32, bank.len() as u32, width as u32);
-        // SAFETY: the inputs and `out` have one shape, and there is a score for each row of each.
-        unsafe {
-            let args = with_bank(&bank, &[query.on(self)?, &scores].map(Arg::Tensor));
-            self.launch(MIX_SCORES, &args, MixScores { rows, inputs, width, eps })?;
-            let args = with_bank(&bank, &[&scores, &out].map(Arg::Tensor));
-            self.launch(MIX_INPUTS, &args, MixInputs { len: rows * width, inputs, width })?;
+        ensure!(width == query.len() && width == norm.len());
+        ensure!(blocks.iter().chain(addend).all(|input| input.dims() == last.dims()));
+        let (sum, out) = (addend.map(|_| self.like(last)).transpose()?, self.like(last)?);
+        let bank: Vec<_> = blocks.iter().chain([&*last]).map(Arg::Tensor).collect();
+        let (query, norm) = (query.on(self)?, norm.on(self)?);
+        let rest = [addend.unwrap_or(last), query, norm, sum.as_ref().unwrap_or(&out), &out];
+        let params = MixNorm {
+            rows: rows as u32,
+            inputs: bank.len() as u32,
+            width: width as u32,
+            eps: *eps,
+            adds: addend.is_some().into(),
+        };
+        // SAFETY: the inputs, the sum and `out` have one shape, and the weights its width.
+        unsafe { self.launch(MIX_NORM, &with_bank(&bank, &rest.map(Arg::Tensor)), params) }?;
+        if let Some(sum) = sum {
+            *last = sum;
         }
         Ok(out)
     }
@@ -148,26 +176,5 @@ impl Gpu {
         // SAFETY: the shapes agree, and the kernel's threadgroup memory holds this many experts.
         unsafe { self.launch(ROUTE, &[logits, bias, &out].map(Arg::Tensor), params) }?;
         Ok(Choice { gpu: self.clone(), out, done: self.fence()? })
-    }
-
-    /// Copies `runs` runs of `width`. Each side is a tensor, its first run's start and its stride.
-    ///
-    /// # Safety
-    /// The runs must exist on both sides, and nothing else may be using those that are written.
-    pub(super) unsafe fn copy_runs(
-        &self,
-        runs: usize,
-        width: usize,
-        (from, from_at, from_stride): (&Tensor, usize, usize),
-        (to, to_at, to_stride): (&Tensor, usize, usize),
-    ) -> Result<()> {
-        let [len, width, from_at, from_stride, to_at, to_stride] =
-            [runs * width, width, from_at, from_stride, to_at, to_stride].map(|n| n as u32);
-        if len == 0 {
-            return Ok(());
-        }
-        let params = CopyRuns { len, width, from_at, from_stride, to_at, to_stride };
-        // SAFETY: the caller's promise.
-        unsafe { self.launch(COPY_RUNS, &[from, to].map(Arg::Tensor), params) }
     }
 }

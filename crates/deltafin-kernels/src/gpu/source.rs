@@ -1,7 +1,7 @@
 //! The kernels' source, with entry points written from the [catalog](super::catalog).
 
 use super::Arithmetic;
-use super::catalog::{CONSTANTS, Kernel, Role, STRUCTS, kernels};
+use super::catalog::{CONSTANTS, Kernel, Library, Role, STRUCTS, kernels, tuned_kernels};
 
 const PORTABLE: &str = include_str!("kernels/portable.h");
 const BODIES: [&str; 4] = [
@@ -10,6 +10,7 @@ const BODIES: [&str; 4] = [
     include_str!("kernels/rowwise.h"),
     include_str!("kernels/kda.h"),
 ];
+const SIMDGROUP: &str = include_str!("kernels/simdgroup.h");
 const INSTRUCTIONS: &str = include_str!("kernels/instructions.h");
 
 /// What needs NVIDIA's instructions. The first needs no tensor cores.
@@ -41,29 +42,34 @@ pub(super) fn cuda(arithmetic: Arithmetic) -> String {
 }
 
 /// The Metal Shading Language, to be compiled with safe maths.
-pub(super) fn metal() -> String {
-    whole(&[], kernels(Arithmetic::Floats), metal_entry)
+pub(super) fn metal(library: Library) -> String {
+    match library {
+        Library::Plain => whole(&[], kernels(Arithmetic::Floats), metal_entry),
+        Library::Tuned => whole(&[SIMDGROUP], tuned_kernels(), metal_entry),
+    }
 }
 
 /// The same with every kernel, for the host run, which has `instructions` in place of NVIDIA's.
 pub(super) fn emulated(instructions: &str) -> String {
     whole(
-        &[instructions, &NVIDIA_BODIES.concat()],
+        &[SIMDGROUP, instructions, &NVIDIA_BODIES.concat()],
         super::catalog::KERNELS.iter().copied(),
         metal_entry,
     )
 }
 
+/// A long launch is cut into pieces, each of which is told its `first` group.
 fn metal_entry(kernel: &Kernel) -> String {
-    let Kernel { name, params, .. } = kernel;
+    let (Kernel { name, params, .. }, count) = (kernel, kernel.buffers().count());
     format!(
-        "kernel void {name}({}constant {params}& p [[buffer({})]], \
+        "kernel void {name}({}constant {params}& p [[buffer({count})]], \
+         constant uint& first [[buffer({})]], \
          uint group [[threadgroup_position_in_grid]], \
          uint tid [[thread_index_in_threadgroup]]) {{\n    threadgroup float4 scratch[{}];\n{}}}\n",
         each_buffer(kernel, |index, kind| format!("{kind} a{index} [[buffer({index})]], ")),
-        kernel.buffers().count(),
+        count + 1,
         kernel.scratch_floats.div_ceil(4).max(1),
-        call(kernel, "group, tid"),
+        call(kernel, "first + group, tid"),
     )
 }
 
@@ -115,12 +121,11 @@ mod tests {
 
     #[test]
     fn both_languages_take_the_buffers_at_the_indices_that_drivers_bind() {
-        let (metal, cuda) = (metal(), cuda(Arithmetic::Floats));
-        for (place, kernel) in kernels(Arithmetic::Floats).enumerate() {
-            assert_eq!(kernel.index, place);
+        let (metal, cuda) = (metal(Library::Plain), cuda(Arithmetic::Floats));
+        for kernel in kernels(Arithmetic::Floats) {
             let (metal, cuda) = (arguments(&metal, kernel), arguments(&cuda, kernel));
             let count = kernel.buffers().count();
-            assert_eq!((metal.len(), cuda.len()), (count + 3, count + 1));
+            assert_eq!((metal.len(), cuda.len()), (count + 4, count + 1));
             for (index, role) in kernel.buffers().enumerate() {
                 assert_eq!(metal[index], format!("{} [[buffer({index})]]", cuda[index]));
                 assert_eq!(metal[index].starts_with("OUT"), role == Role::Out);
@@ -139,13 +144,15 @@ mod tests {
 
     #[test]
     fn every_kernel_of_metal_is_within_apples_limits() {
-        for kernel in kernels(Arithmetic::Floats) {
-            assert!(kernel.buffers().count() < 31, "{}: 31 buffers in all", kernel.name);
+        for kernel in kernels(Arithmetic::Floats).chain(tuned_kernels()) {
+            assert!(kernel.buffers().count() + 2 <= 31, "{}: 31 buffers in all", kernel.name);
             assert!(kernel.params_bytes <= 4096, "{}: setBytes takes 4 KiB", kernel.name);
             assert!(kernel.scratch_floats * 4 <= 32 << 10, "{}: 32 KiB", kernel.name);
             assert!(kernel.threads <= 256 && kernel.threads.is_multiple_of(32), "{}", kernel.name);
         }
         // Only entry points can declare threadgroup memory, so the catalog accounts for all of it.
-        assert!(BODIES.iter().all(|body| !body.contains("threadgroup") && !body.contains("[[")));
+        let lines = BODIES.iter().chain([&SIMDGROUP]).flat_map(|body| body.lines());
+        let mut code = lines.filter(|line| !line.starts_with("//"));
+        assert!(code.all(|line| !line.contains("threadgroup") && !line.contains("[[")));
     }
 }

@@ -5,12 +5,11 @@
     all(target_os = "macos", target_arch = "aarch64")
 ))]
 
-use candle_core::Tensor;
 use proptest::prelude::*;
 
 use super::catalog::{BF16, INT8, MXFP4, SEGMENT};
 use super::check::Check;
-use super::{Arithmetic, Gpu, Target, VramSlots};
+use super::{Arithmetic, Contents, Gpu, Target, VramSlots};
 use crate::matrix::Format;
 use crate::reference::matmul::{Kind, Weights, exact_kinds, extreme_rows, kinds};
 use crate::reference::{Draw, bits, cases};
@@ -21,19 +20,19 @@ fn gpus() -> impl Iterator<Item = Gpu> {
 }
 
 /// The kernels are the same whichever way memory is reached, so one GPU of each arithmetic is enough.
+/// One with tuned kernels is tried without them too.
 fn check(seed: u64, run: impl Fn(&Check) -> candle_core::Result<()>) {
     let mut gpus: Vec<_> = gpus().collect();
-    if let Target::Host { shares_memory, bytes, .. } = Target::tested()[0] {
+    if let Target::Host { bytes, .. } = Target::tested()[0] {
         // Whole models would take too long on emulated tensor cores.
-        gpus.push(
-            Gpu::open(Target::Host { shares_memory, arithmetic: Arithmetic::TensorCores, bytes })
-                .unwrap(),
-        );
+        gpus.push(Gpu::open(Target::Host { arithmetic: Arithmetic::TensorCores, bytes }).unwrap());
     }
     gpus.sort_by_key(Gpu::arithmetic);
     gpus.dedup_by_key(|gpu| gpu.arithmetic());
-    for gpu in gpus {
-        let result = gpu.take_turn(|| run(&Check::new(&gpu, seed).unwrap()));
+    let tuned = gpus.iter().filter(|gpu| gpu.is_tuned);
+    let plain: Vec<_> = tuned.map(|gpu| Gpu { is_tuned: false, ..gpu.clone() }).collect();
+    for gpu in gpus.into_iter().chain(plain) {
+        let result = run(&Check::new(&gpu, seed).unwrap());
         result.unwrap_or_else(|error| panic!("{:?}: {error}", gpu.arithmetic()));
     }
 }
@@ -42,12 +41,12 @@ fn check(seed: u64, run: impl Fn(&Check) -> candle_core::Result<()>) {
 fn assert_exact(w: &Weights, x: &[Vec<f32>]) {
     let expected = bits(&x.iter().map(|x| w.times(x)).collect::<Vec<_>>());
     check(0, |check| {
-        if let Some(gpu) = check.gpu.gpu().filter(|gpu| gpu.is_exact(INT8)) {
-            let x = Tensor::from_vec(x.concat(), (x.len(), ()), check.gpu.device())?;
+        if check.gpu().is_exact(INT8) {
+            let x = check.ops.upload(x.concat(), x[0].len())?;
             assert!(
-                bits(&check.gpu.linear(&x, w.matrix())?.to_vec2()?) == expected,
+                bits(&check.ops.read(&check.ops.linear(&x, w.matrix())?)?) == expected,
                 "{:?}",
-                gpu.arithmetic()
+                check.gpu().arithmetic()
             );
         }
         Ok(())
@@ -81,15 +80,15 @@ fn assert_reference(w: &Weights, x: &[Vec<f32>]) {
         assert_exact(w, x);
     }
     check(0, |check| {
-        if is_quantised && check.gpu.gpu().unwrap().is_exact(INT8) {
+        if is_quantised && check.gpu().is_exact(INT8) {
             return Ok(());
         }
-        let x = Tensor::from_vec(x.concat(), (x.len(), ()), check.gpu.device())?;
-        let found = check.gpu.linear(&x, w.matrix())?.flatten_all()?.to_vec1::<f32>()?;
+        let x = check.ops.upload(x.concat(), x[0].len())?;
+        let found = check.ops.download(&check.ops.linear(&x, w.matrix())?)?;
         // Metal may turn a subnormal result into zero.
         let same = |(found, &expected): (&f32, &u32)| {
             let flushed = *found == 0.0 && f32::from_bits(expected).is_subnormal();
-            found.to_bits() == expected || flushed && check.gpu.device().is_metal()
+            found.to_bits() == expected || flushed && cfg!(target_os = "macos")
         };
         assert!(found.len() == expected.len() && found.iter().zip(&expected).all(same));
         Ok(())
@@ -101,7 +100,7 @@ proptest! {
 
     #[test]
     fn matmuls_equal_their_reference_bit_for_bit(
-        seed: u64, kind in kinds(), rows in 1..300usize, cols in lengths(600), count in prop_oneof![1..5usize, 13..90usize],
+        seed: u64, kind in kinds(), rows in 1..300usize, cols in lengths(600), count in prop_oneof![1..13usize, 13..90usize],
     ) {
         let (mut draw, cols) = (Draw::new(seed), if kind == Kind::Mxfp4 { cols.next_multiple_of(32) } else { cols });
         assert_reference(&Weights::new(&mut draw, kind, rows, cols), &draw.rows(count, cols));
@@ -156,13 +155,20 @@ proptest! {
 }
 
 #[test]
+fn a_gpu_with_tuned_kernels_uses_them() {
+    for gpu in gpus() {
+        assert_eq!(gpu.is_tuned, gpu.driver.properties().tuned.is_some(), "{}", gpu.name());
+    }
+}
+
+#[test]
 fn matmuls_at_k3s_widths_equal_their_reference() {
     let mut draw = Draw::new(1);
     for (kind, cols) in
         [(Kind::Int8, 7168), (Kind::Int8, 12288), (Kind::Bf16, 33792), (Kind::Mxfp4, 3584)]
     {
         let w = Weights::new(&mut draw, kind, 150, cols);
-        [1, 13].into_iter().for_each(|count| assert_reference(&w, &draw.rows(count, cols)));
+        [1, 5, 13].into_iter().for_each(|count| assert_reference(&w, &draw.rows(count, cols)));
     }
 }
 
@@ -211,12 +217,14 @@ fn attention_is_as_accurate_as_f32_for_small_and_large_entries() {
         };
         let expected: Vec<_> = q.iter().flat_map(attend).collect();
         check(0, |check| {
-            let (ops, mut cache) = (&check.gpu, KvCache::latent(LATENT, 64));
+            let (ops, mut cache) = (&check.ops, KvCache::latent(LATENT, 64));
             let all = ops.upload(entries.concat(), LATENT + 64)?;
             cache.append(ops, &ops.columns(&all, 0, LATENT)?, &ops.columns(&all, LATENT, 64)?)?;
-            let found = ops
-                .attention(&ops.upload(q.concat(), 4 * (LATENT + 64))?, &cache, scale)?
-                .to_vec2::<f32>()?;
+            let found = ops.read(&ops.attention(
+                &ops.upload(q.concat(), 4 * (LATENT + 64))?,
+                &cache,
+                scale,
+            )?)?;
             let error: f64 =
                 found[0].iter().zip(&expected).map(|(&a, b)| (f64::from(a) - b).powi(2)).sum();
             let error = (error / expected.iter().map(|x| x * x).sum::<f64>()).sqrt();
@@ -231,7 +239,7 @@ fn attention_is_as_accurate_as_f32_for_small_and_large_entries() {
 #[test]
 fn attention_of_many_rows_gives_the_bits_of_one() {
     check(1, |check| {
-        let processors = check.gpu.gpu().unwrap().driver.properties().processors;
+        let processors = check.gpu().driver.properties().processors;
         check.attention(KvCache::latent(88, 8), 96, 500, 3 * processors + 6)
     });
 }
@@ -250,8 +258,8 @@ fn registered_weights_give_the_bits_of_copied_ones_at_any_alignment() {
     let on = |gpu: &Gpu| {
         let check = Check::new(gpu, 1).unwrap();
         let sample = check.sample(MXFP4, 20, 64);
-        let x = Tensor::from_vec(check.values(64), (1, 64), check.gpu.device()).unwrap();
-        let run = |w| check.gpu.linear(&x, w).unwrap().to_vec2::<f32>().unwrap();
+        let x = check.ops.upload(check.values(64), 64).unwrap();
+        let run = |w| check.ops.read(&check.ops.linear(&x, w).unwrap()).unwrap();
         let (packed, expected) = (sample.matrix().unwrap().bytes, run(sample.matrix().unwrap()));
         let crate::matrix::Encoding::Mxfp4(scales) = sample.matrix().unwrap().encoding else {
             panic!()
@@ -261,7 +269,7 @@ fn registered_weights_give_the_bits_of_copied_ones_at_any_alignment() {
             let (packed, scales) = bytes[lead..].split_at(packed.len());
             // SAFETY: `bytes` outlives both, unchanged.
             let placed = unsafe {
-                let registered = gpu.register(&bytes).unwrap();
+                let registered = gpu.register(&bytes[..], Contents::Experts).unwrap();
                 (
                     gpu.place(&[Matrix::mxfp4(packed, scales, 64).unwrap()], Some(&registered))
                         .unwrap(),
@@ -269,35 +277,35 @@ fn registered_weights_give_the_bits_of_copied_ones_at_any_alignment() {
                 )
             };
             assert_eq!(
-                check.gpu.linear(&x, placed.0.matrix(0)).unwrap().to_vec2::<f32>().unwrap(),
+                check.ops.read(&check.ops.linear(&x, placed.0.matrix(0)).unwrap()).unwrap(),
                 expected
             );
         }
     };
-    gpus().for_each(|gpu| gpu.take_turn(|| on(&gpu)));
+    gpus().for_each(|gpu| on(&gpu));
 }
 
 #[test]
 fn slots_are_refilled_in_turn_within_their_limit_and_give_the_bits_of_copies() {
     check(1, |check| {
-        let gpu = check.gpu.gpu().unwrap();
+        let gpu = check.gpu();
         let slots = VramSlots::new(gpu, VramSlots::slot_bytes(2 * 20 * 68, 2) as usize, 2);
         slots.set_limit(5);
-        let x = Tensor::from_vec(check.values(64), (1, 64), check.gpu.device())?;
+        let x = check.ops.upload(check.values(64), 64)?;
         let (mut numbers, mut results) = (Vec::new(), Vec::new());
         for _ in 0..7 {
             let (slot, samples) = (slots.take(9)?, [(); 2].map(|()| check.sample(INT8, 20, 64)));
             for sample in &samples {
                 // SAFETY: the sample outlives the result.
                 let placed = unsafe { slot.place(&[sample.matrix()?]) }?;
-                let run = |matrix| check.gpu.linear(&x, matrix);
+                let run = |matrix| check.ops.linear(&x, matrix);
                 results.push([run(placed.matrix(0))?, run(sample.matrix()?)?]);
             }
             numbers.push(slot.number());
         }
         assert_eq!(numbers, [0, 2, 3, 1, 0, 2, 3]);
         for [found, expected] in results {
-            assert_eq!(found.to_vec2::<f32>()?, expected.to_vec2::<f32>()?);
+            assert_eq!(check.ops.read(&found)?, check.ops.read(&expected)?);
         }
         Ok(())
     });
@@ -309,15 +317,25 @@ mod faults {
 
     use super::super::catalog::KERNELS;
     use super::super::host::Host;
-    use super::super::{Gpu, check};
+    use super::super::{Arithmetic, Gpu, check};
 
     #[test]
     fn the_start_up_check_notices_any_one_kernel_that_does_nothing() {
         for kernel in KERNELS {
-            let host = Host::open(true, kernel.arithmetics[0], 1 << 30).unwrap();
+            // Those of Metal alone have a test of their own.
+            let exact = kernel.arithmetics.iter().find(|&&it| it != Arithmetic::Floats);
+            let Some(&arithmetic) = exact else { continue };
+            let host = Host::open(arithmetic, 1 << 30).unwrap();
             let gpu = Gpu::new(Arc::new(Host { skipped: Some(kernel.index), ..host }));
-            let error = check::all(&gpu).expect_err(kernel.name).to_string();
+            let error =
+                check::start_up(gpu, check::small_shapes).err().expect(kernel.name).to_string();
             assert!(error.contains("kernel"), "{error}");
         }
+    }
+
+    #[test]
+    fn exact_kernels_pass_the_start_up_check_at_k3s_shapes() {
+        let gpu = Gpu::new(Arc::new(Host::open(Arithmetic::Dp4a, 1 << 30).unwrap()));
+        check::start_up(gpu, check::k3s_shapes).unwrap();
     }
 }

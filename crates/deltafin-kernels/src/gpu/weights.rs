@@ -26,6 +26,15 @@ pub(crate) struct Place {
     pub(super) scales: (Buffer, usize),
 }
 
+/// What registered memory holds. A GPU may keep the two resident apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// Weights that every token uses.
+    Spine,
+    /// The slots of the expert cache.
+    Experts,
+}
+
 /// Host memory that a GPU reads in place or, if it has memory of its own, copies from at full speed.
 pub struct RegisteredMemory {
     buffer: Buffer,
@@ -59,6 +68,15 @@ impl DeviceWeights {
         self.slot.as_ref().map(|slot| slot.number())
     }
 
+    /// Has [`wait`](Self::wait), and so dropping this, leave queued kernels out of account.
+    ///
+    /// # Safety
+    /// The caller must itself keep this, and the bytes that it reads in place, until the last kernel that
+    /// uses it has finished.
+    pub unsafe fn leave_waiting_to_caller(&mut self) {
+        self.reader = None;
+    }
+
     /// Waits until the GPU has let go of the host's bytes: it has copied them, or has finished all
     /// the work that is queued.
     pub fn wait(&self) -> Result<()> {
@@ -69,7 +87,7 @@ impl DeviceWeights {
 
 impl Drop for DeviceWeights {
     fn drop(&mut self) {
-        // A GPU that has failed reads nothing more, and reports it to the next operation.
+        // A GPU reads nothing more for work that has failed, and the owner of that work learns of it.
         let _ = self.wait();
     }
 }
@@ -79,11 +97,25 @@ impl Gpu {
     ///
     /// # Safety
     /// The pages must stay mapped until the result, and all that was placed in it, is dropped.
-    pub unsafe fn register(&self, bytes: &[u8]) -> Result<RegisteredMemory> {
+    pub unsafe fn register(
+        &self,
+        bytes: *const [u8],
+        contents: Contents,
+    ) -> Result<RegisteredMemory> {
         // SAFETY: the caller's promise, and a `DeviceWeights` waits for the GPU when it is dropped.
-        let (buffer, offset) = unsafe { self.driver.wrap(bytes) }?;
-        let start = bytes.as_ptr().addr();
+        let (buffer, offset) = unsafe { self.driver.wrap(bytes, contents) }?;
+        let start = bytes.addr();
         Ok(RegisteredMemory { buffer, offset, addresses: start..start + bytes.len() })
+    }
+
+    /// How many neighbouring read slots are best [registered](Self::register) as one.
+    pub fn slots_in_a_buffer(&self) -> usize {
+        self.driver.properties().slots_in_a_buffer
+    }
+
+    /// Makes all that has been registered resident now, and not at its first use.
+    pub fn wire(&self) {
+        self.driver.wire();
     }
 
     /// Copies `matrices` to memory of their own on this GPU.
@@ -170,7 +202,8 @@ impl Gpu {
         let mut bytes = memmap2::MmapMut::map_anon(len)?;
         bytes.fill(0);
         // SAFETY: the mapping is dropped last. Memory that cannot be registered is uploaded as it is.
-        let (_registered, buffer) = (unsafe { self.register(&bytes) }, self.reserve(len)?);
+        let _registered = unsafe { self.register(&bytes[..], Contents::Experts) };
+        let buffer = self.reserve(len)?;
         let mut least = Duration::MAX;
         for _ in 0..4 {
             let start = Instant::now();

@@ -1,7 +1,7 @@
 //! What a model's graph is, and the parts that all graphs share. A graph knows no files or threads.
 
 use candle_core::Tensor;
-use deltafin_kernels::{Activation, Backend, Matrix, Routes, Routing, Vector};
+use deltafin_kernels::{Activation, Backend, Matrix, Routing, Vector};
 use deltafin_storage::{ExpertSpec, Table};
 
 use super::catalog::{Catalog, Linear};
@@ -27,13 +27,13 @@ pub(crate) trait Graph: Send + Sync {
         Ok(embeddings)
     }
 
-    /// The routes that a layer would choose if `stream` were its router's input. Only prefetch uses it.
+    /// The routes that a layer would choose if `residual` were its router's input. Only prefetch uses it.
     fn predict_routes(
         &self,
         cx: &Context<'_>,
         index: usize,
         residual: &Residual,
-    ) -> Result<Option<Routes>>;
+    ) -> Result<Option<Routing>>;
 
     fn layer(
         &self,
@@ -162,7 +162,7 @@ impl Context<'_> {
     }
 
     pub(crate) fn scaled(&self, x: &Tensor, factor: f64) -> Result<Tensor> {
-        Ok(self.ops.through_candle(|| x * factor)?)
+        Ok(self.ops.scale(x, factor)?)
     }
 
     pub(crate) fn linears<const N: usize>(
@@ -181,7 +181,7 @@ impl Context<'_> {
 /// `weight ⊙ x / sqrt(mean(x²) + eps)`
 pub(crate) struct Norm {
     weight: Vector,
-    pub(crate) eps: f32,
+    eps: f32,
 }
 
 impl Norm {
@@ -191,6 +191,11 @@ impl Norm {
 
     pub(crate) fn forward(&self, cx: &Context<'_>, x: &Tensor) -> Result<Tensor> {
         Ok(cx.ops.rms_norm(x, &self.weight, self.eps)?)
+    }
+
+    /// `norm(x) ⊙ σ(gate)`
+    pub(crate) fn gated(&self, cx: &Context<'_>, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
+        Ok(cx.ops.gated_norm(x, &self.weight, self.eps, gate)?)
     }
 }
 

@@ -46,12 +46,8 @@ impl HiddenStates {
 
     /// These rows of every layer, side by side on the device.
     pub(crate) fn joined(&self, ops: &Backend, rows: Range<usize>) -> Result<Tensor> {
-        let layers = self.sums.iter().map(|pieces| within(pieces, rows.clone()));
-        let layers = layers.collect::<candle_core::Result<Vec<_>>>()?;
-        Ok(ops.through_candle(|| {
-            let layers = layers.iter().map(|pieces| Tensor::cat(pieces, 0));
-            Tensor::cat(&layers.collect::<Result<Vec<_>, _>>()?, 1)?.to_device(ops.device())
-        })?)
+        let layers = self.sums.iter().map(|pieces| ops.join(&within(pieces, rows.clone())?));
+        Ok(ops.to_device(&ops.join_columns(&layers.collect::<Result<Vec<_>, _>>()?)?)?)
     }
 }
 

@@ -2,13 +2,17 @@
 
 use std::sync::Once;
 
-use deltafin_kernels::{Gpu, RegisteredMemory};
+use deltafin_kernels::{Contents, Gpu, RegisteredMemory};
 
 /// What opens a slot to `gpu`, as the slot's attachment. Without it, the slot's bytes are copied slowly.
 ///
 /// # Safety
 /// The result must be dropped before the slot's pages, as an attachment is.
-pub(super) unsafe fn register(gpu: &Gpu, slot: &[u8]) -> Option<RegisteredMemory> {
+pub(super) unsafe fn register(
+    gpu: &Gpu,
+    slot: *const [u8],
+    contents: Contents,
+) -> Option<RegisteredMemory> {
     static WARNING: Once = Once::new();
     let warn = |error: &candle_core::Error| {
         WARNING.call_once(|| {
@@ -19,5 +23,5 @@ pub(super) unsafe fn register(gpu: &Gpu, slot: &[u8]) -> Option<RegisteredMemory
         });
     };
     // SAFETY: the caller's promise.
-    unsafe { gpu.register(slot) }.inspect_err(warn).ok()
+    unsafe { gpu.register(slot, contents) }.inspect_err(warn).ok()
 }

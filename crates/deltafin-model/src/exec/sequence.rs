@@ -31,7 +31,8 @@ impl Sequence {
         self.len == 0
     }
 
-    /// Keeps the first `rows` of those that the last pass staged. The others leave no trace.
+    /// Keeps the first `rows` of those that the last pass staged. The others leave no trace. If a GPU
+    /// fails meanwhile, it falls back as after an [abandoned](crate::Pass::abandon) pass.
     pub fn commit(&mut self, rows: usize) -> Result<()> {
         if rows > self.staged {
             return Err(Error::Invalid(format!(
@@ -40,9 +41,10 @@ impl Sequence {
             )));
         }
         (self.len, self.staged) = (self.len + rows, 0);
-        for layer in &mut self.layers {
-            layer.commit(&self.model.0.ops, self.len, rows)?;
-        }
+        let (ops, len) = (&self.model.0.ops, self.len);
+        let losses = ops.losses();
+        let replayed = self.layers.iter_mut().try_for_each(|layer| layer.commit(ops, len, rows));
+        replayed.and_then(|()| Ok(ops.confirm(losses)?)).inspect_err(|_| self.recover())?;
         self.reserve(0, 0)
     }
 

@@ -84,7 +84,23 @@ impl Inner {
             self.keep_displaced_in_ram(is_long);
             self.budgets.ram.settle(is_long);
         }
-        self.spine.refill(|_, _| ())
+        self.spine.refill(|_, _| ())?;
+        if let Some(gpu) = self.ops.gpu().filter(|gpu| is_long && gpu.shares_memory()) {
+            // What an earlier pass has left for reuse has other sizes, and the plan has no room for both.
+            gpu.trim()?;
+        }
+        self.wire();
+        Ok(())
+    }
+
+    /// Has a GPU that shares RAM keep all the weights resident, so that no token waits for that.
+    pub(crate) fn wire(&self) {
+        if let Some(experts) = &self.experts {
+            experts.open_slots();
+        }
+        if let Some(gpu) = self.ops.gpu() {
+            gpu.wire();
+        }
     }
 
     fn recover_lost_memory(&self, unallocated: u64) {

@@ -12,7 +12,7 @@ use crate::{Model, Plan, Result, Sequence};
 pub const PAGE: usize = KvCache::PAGE;
 
 /// Raise this with any change to the bits of a state, so that older snapshots are ignored.
-const ARITHMETIC: u32 = 2;
+const ARITHMETIC: u32 = 3;
 
 /// The sizes of a model's saved state, in bytes.
 #[derive(Clone, Copy, Debug, Default)]

@@ -180,8 +180,9 @@ impl Generation<'_> {
         };
         let began = Instant::now();
         if let Err(error) = pass.advance() {
-            // A GPU that was full has less memory in the plan now.
-            let goes_on = self.request.retry(pass.abandon().pop(), matches!(error, Error::GpuFull));
+            // A GPU that was full has less memory in the plan now, and one that lost work a new queue.
+            let may_help = matches!(error, Error::GpuFull | Error::GpuLost(_));
+            let goes_on = self.request.retry(pass.abandon().pop(), may_help);
             return if goes_on { Ok(Step::Working { done: 0.0 }) } else { Err(error) };
         }
         let speculator = &mut *self.session.speculator;

@@ -6,6 +6,7 @@ mod full_size;
 mod goldens;
 mod gpu;
 mod long_passes;
+mod metal_gpu;
 mod reference;
 mod same_bits;
 mod session;

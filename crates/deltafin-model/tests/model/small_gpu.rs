@@ -9,7 +9,7 @@ use crate::{assert_same_bits, generate};
 
 /// Each size is a GPU of its own.
 fn card(bytes: u64) -> Target {
-    Target::Host { shares_memory: false, arithmetic: Arithmetic::Dp4a, bytes }
+    Target::Host { arithmetic: Arithmetic::Dp4a, bytes }
 }
 
 fn open(dir: &tempfile::TempDir, bytes: u64) -> Model {

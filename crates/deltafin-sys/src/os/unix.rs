@@ -14,6 +14,14 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::file::{self, FileId, PositionedIo};
 
+/// # Safety
+/// The addresses must be mapped.
+pub(crate) unsafe fn set_locked(addresses: &Range<usize>, is_locked: bool) -> io::Result<()> {
+    let call = if is_locked { rustix::mm::mlock } else { rustix::mm::munlock };
+    // SAFETY: the caller's promise, and neither call changes a byte.
+    Ok(unsafe { call(addresses.start as *mut _, addresses.len()) }?)
+}
+
 impl PositionedIo for File {
     fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
         FileExt::read_at(self, out, offset)

@@ -1,7 +1,7 @@
 //! The kinds of memory that CUDA's kernels read.
 //!
 //! Tensors come from two stream-ordered pools, so that freeing never waits: one for a pass's
-//! temporaries, which candle uses too, and one for what lasts longer. A pool cannot give back memory
+//! temporaries, and one for what lasts longer. A pool cannot give back memory
 //! in which anything still lies, so weights are allocated outside both.
 
 use std::ffi::{c_int, c_void};
@@ -183,9 +183,9 @@ pub(super) struct Pinned {
 impl Pinned {
     /// # Safety
     /// The pages must stay mapped until the result is dropped.
-    pub(super) unsafe fn new(bytes: &[u8], context: &Arc<CudaContext>) -> Result<Self> {
+    pub(super) unsafe fn new(bytes: *const [u8], context: &Arc<CudaContext>) -> Result<Self> {
         context.bind_to_thread().w()?;
-        let start = bytes.as_ptr().cast_mut().cast::<c_void>();
+        let start = bytes.cast_mut().cast::<c_void>();
         // SAFETY: the caller's promise, and the second call writes one address.
         unsafe {
             let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP;

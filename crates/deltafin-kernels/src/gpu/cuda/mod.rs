@@ -24,8 +24,8 @@ use candle_core::{Device, Error, Result, Storage, Tensor, bail};
 
 use self::memory::{Allocation, Filled, Pinned, Pools};
 use super::catalog::{KERNELS, Kernel, kernels};
-use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, upload_now};
-use super::{Arithmetic, source};
+use super::driver::{Arg, Buffer, DeviceProperties, Driver, Fence, Grid, upload_now};
+use super::{Arithmetic, Contents, source};
 
 /// The driver puts a copy of less than this into the queue itself, and does not wait for its turn.
 const INLINE_BYTES: usize = 32 << 10;
@@ -96,10 +96,13 @@ impl Cuda {
                 name: format!("{} (CUDA)", context.name().w()?),
                 shares_memory: is_integrated || in_place,
                 arithmetic,
+                tuned: None,
                 alignment: 16,
                 processors,
                 granule: GRANULE,
                 margin: MARGIN,
+                // Pinned ranges may not overlap, so each comes and goes by itself.
+                slots_in_a_buffer: 1,
             },
             device: Device::Cuda(cuda.clone()),
             copies: context.new_stream().w()?,
@@ -125,7 +128,7 @@ impl Cuda {
         Ok(Arc::new(unsafe { Filled::start(allocation, stream, parts) }?))
     }
 
-    fn tensor_of(&self, values: CudaSlice<f32>, rows: usize) -> Tensor {
+    fn as_tensor(&self, values: CudaSlice<f32>, rows: usize) -> Tensor {
         let shape = (rows, values.len() / rows);
         let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(values, self.cuda.clone()));
         Tensor::from_storage(storage, shape, BackpropOp::none(), false)
@@ -136,11 +139,10 @@ impl Cuda {
             Arg::Tensor(tensor) => {
                 let (storage, layout) = tensor.storage_and_layout();
                 let Storage::Cuda(storage) = &*storage else { bail!("a tensor is not on the GPU") };
-                let start = match &storage.slice {
-                    CudaStorageSlice::F32(slice) => slice.device_ptr(&self.compute).0,
-                    CudaStorageSlice::U32(slice) => slice.device_ptr(&self.compute).0,
-                    _ => bail!("kernels take tensors of f32 or u32"),
+                let CudaStorageSlice::F32(slice) = &storage.slice else {
+                    bail!("kernels take tensors of f32");
                 };
+                let start = slice.device_ptr(&self.compute).0;
                 Ok(start + 4 * layout.start_offset() as u64)
             }
             Arg::Buffer(buffer) => {
@@ -185,6 +187,10 @@ impl Driver for Cuda {
         &self.device
     }
 
+    fn holds(&self, tensor: &Tensor) -> bool {
+        tensor.device().same_device(&self.device)
+    }
+
     fn free_memory(&self) -> Result<u64> {
         self.trim()?;
         let (free, total) = result::mem_get_info().w()?;
@@ -200,11 +206,15 @@ impl Driver for Cuda {
 
     fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
         // SAFETY: any bits are a float, and the host only sees copies.
-        Ok(self.tensor_of(unsafe { self.cuda.alloc(rows * width) }?, rows))
+        Ok(self.as_tensor(unsafe { self.cuda.alloc(rows * width) }?, rows))
     }
 
     fn lasting_tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
-        Ok(self.tensor_of(self.pools.lasting(&self.compute, rows * width)?, rows))
+        Ok(self.as_tensor(self.pools.lasting(&self.compute, rows * width)?, rows))
+    }
+
+    fn tensor_of(&self, values: &[f32], rows: usize) -> Result<Tensor> {
+        Tensor::from_slice(values, (rows, ()), &self.device)
     }
 
     fn reserve(&self, len: usize) -> Result<Buffer> {
@@ -245,7 +255,7 @@ impl Driver for Cuda {
         Ok(tensor)
     }
 
-    fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
+    unsafe fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
         self.results.context().bind_to_thread().w()?;
         let (address, mut values) =
             (self.address(&Arg::Tensor(tensor))?, vec![0.0; tensor.elem_count()]);
@@ -254,17 +264,17 @@ impl Driver for Cuda {
         self.results.synchronize().w().map(|()| values)
     }
 
-    unsafe fn wrap(&self, bytes: &[u8]) -> Result<(Buffer, usize)> {
+    unsafe fn wrap(&self, bytes: *const [u8], _: Contents) -> Result<(Buffer, usize)> {
         // SAFETY: the caller's promise.
         Ok((Arc::new(unsafe { Pinned::new(bytes, self.compute.context()) }?), 0))
     }
 
     unsafe fn launch(
         &self,
-        kernel: &Kernel,
+        kernel: &'static Kernel,
         args: &[Arg<'_>],
         params: &[u8],
-        groups: u32,
+        grid: Grid,
     ) -> Result<()> {
         self.compute.context().bind_to_thread().w()?;
         let addresses = args.iter().map(|arg| self.address(arg)).collect::<Result<Vec<_>>>()?;
@@ -277,7 +287,7 @@ impl Driver for Cuda {
             value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
         };
         let config = sys::CUlaunchConfig {
-            gridDimX: groups,
+            gridDimX: grid.groups,
             gridDimY: 1,
             gridDimZ: 1,
             blockDimX: kernel.threads as u32,

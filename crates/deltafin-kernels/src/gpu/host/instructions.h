@@ -2,9 +2,6 @@
 
 typedef uint uint2 __attribute__((ext_vector_type(2)));
 
-// In fibers.c. Returns the six words of each of the 32 lanes.
-extern "C" device const uint* host_share(uint a0, uint a1, uint a2, uint a3, uint b0, uint b1);
-
 FUNC int dot4(uint a, uint b, int sum) {
     for (uint i = 0; i < 32; i += 8) sum += int((signed char)(a >> i)) * int((signed char)(b >> i));
     return sum;

@@ -35,6 +35,12 @@ FUNC float hyperbolic_tangent(float x) {
     return from_bits(to_bits(grown / (grown + 2.0f)) | (to_bits(x) & 0x80000000u));
 }
 
+// Joins a gated MLP's branches. Caps of zero mean SiLU.
+FUNC float joined(float gate, float up, float gate_cap, float up_cap) {
+    if (gate_cap == 0.0f) return gate * logistic(gate) * up;
+    return gate_cap * hyperbolic_tangent(gate / gate_cap) * logistic(gate) * (up_cap * hyperbolic_tangent(up / up_cap));
+}
+
 FUNC float lane_sum(float value) {
     UNROLL for (uint mask = 16; mask > 0; mask >>= 1) value += SHUFFLE_XOR(value, mask);
     return value;

@@ -51,10 +51,12 @@ FUNC uint job_of(CONSTANT Matmul& p, uint group) {
 
 // For a few rows of x. A thread keeps one segment of x in registers and takes it down the group's
 // share of the matrix. `lanes` neighbours form a team that reads whole matrix rows. After each
-// round, a thread for each of its rows adds up the segments.
+// round, a thread for each of its rows adds up the segments. If `gated`, each round is run on the next
+// job too, and the two results are joined.
 template <uint FORMAT> FUNC void gemv(MATMUL_PARAMS) {
     const uint AT_ONCE = FORMAT == MXFP4 ? 4 : 32 / WORDS(FORMAT);
-    CONSTANT Job& job = p.jobs[job_of(p, group)];
+    uint number = job_of(p, group);
+    CONSTANT Job& job = p.jobs[number];
     uint place = group - job.first_group, shares = parts(job.outputs, p.share);
     uint item = place % job.count, batch = place / job.count / shares;
     uint first = place / job.count % shares * p.share, end = least(first + p.share, job.outputs);
@@ -74,8 +76,13 @@ template <uint FORMAT> FUNC void gemv(MATMUL_PARAMS) {
     GLOBAL const float4* row_of_x = (GLOBAL const float4*)X_ROW(item);
 
     float xs[SEGMENT];
-    for (uint top = first; top < end; top += p.teams * ROUND_ROWS) {
+    float gate = 0.0f;
+    for (uint top = first, branch = 0; top < end;) {
         uint height = least(p.teams * ROUND_ROWS, end - top);
+        if (p.gated) {
+            CONSTANT Job& job = p.jobs[number + branch];
+            weights = WEIGHTS, scales = SCALES;
+        }
         float total = 0.0f;
         for (uint start = 0; start < segments; start += p.lanes) {
             uint segment = start + lane;
@@ -108,7 +115,13 @@ template <uint FORMAT> FUNC void gemv(MATMUL_PARAMS) {
             }
             BARRIER();
         }
-        if (tid < height) OUT_ROW(item)[top + tid] = FORMAT == INT8 ? total * ((IN)scales)[top + tid] : total;
+        if (FORMAT == INT8 && tid < height) total *= ((IN)scales)[top + tid];
+        if (branch < p.gated) {
+            gate = total, branch = 1;
+            continue;
+        }
+        if (tid < height) OUT_ROW(item)[top + tid] = p.gated ? joined(gate, total, p.gate_cap, p.up_cap) : total;
+        top += p.teams * ROUND_ROWS, branch = 0;
     }
 #undef PREFETCH_ROWS
 }

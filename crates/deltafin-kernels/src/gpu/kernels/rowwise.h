@@ -8,17 +8,18 @@ FUNC void load_ahead(IN row, uint start, uint width, PRIVATE float* values) {
     UNROLL for (uint i = 0; i < AHEAD; i++) values[i] = start + i * WIDE < width ? row[start + i * WIDE] : 0.0f;
 }
 
-// Each 32 lanes take a run as short as a head.
-FUNC void short_rms_norm(IN x, IN weight, OUT out, CONTEXT(ShortRmsNorm)) {
+// Each 32 lanes take a run as short as a head. If `gated`, it is then multiplied by σ(gate).
+FUNC void short_rms_norm(IN x, IN weight, IN gate, OUT out, CONTEXT(ShortRmsNorm)) {
     uint run = group * (WIDE / 32) + tid / 32, lane = tid % 32;
     if (run >= p.runs) return;
-    x += run * p.width, out += run * p.width;
+    x += run * p.width, gate += run * p.width, out += run * p.width;
     float values[SHORT_RUN / 32], squares = 0.0f;
     UNROLL for (uint i = 0; i < SHORT_RUN / 32; i++) values[i] = lane + 32 * i < p.width ? x[lane + 32 * i] : 0.0f;
     UNROLL for (uint i = 0; i < SHORT_RUN / 32; i++) squares = fma(values[i], values[i], squares);
     float factor = 1.0f / sqrt(lane_sum(squares) / float(p.width) + p.eps);
     UNROLL for (uint i = 0; i < SHORT_RUN / 32; i++) {
-        if (lane + 32 * i < p.width) out[lane + 32 * i] = weight[lane + 32 * i] * (values[i] * factor);
+        uint at = lane + 32 * i;
+        if (at < p.width) out[at] = weight[at] * (values[i] * factor) * (p.gated ? logistic(gate[at]) : 1.0f);
     }
 }
 
@@ -39,39 +40,64 @@ FUNC void rms_norm(IN x, IN weight, OUT out, CONTEXT(RmsNorm)) {
     }
 }
 
-// AttnRes, first half: `query · unit(v)` for one row of one of the bank's inputs.
-FUNC void mix_scores(BANK_PARAMS, IN query, OUT scores, CONTEXT(MixScores)) {
-    IN v = (IN)BANK(group % p.inputs) + (ulong)(group / p.inputs) * p.width;
-    float values[AHEAD], weights[AHEAD], squares = 0.0f, along = 0.0f;
-    for (uint start = tid; start < p.width; start += AHEAD * WIDE) {
-        load_ahead(v, start, p.width, values);
-        load_ahead(query, start, p.width, weights);
-        UNROLL for (uint i = 0; i < AHEAD; i++) {
-            squares = fma(values[i], values[i], squares);
-            along = fma(values[i], weights[i], along);
-        }
-    }
-    squares = group_sum(squares, scratch, tid, WIDE);
-    along = group_sum(along, scratch + WIDE / 32, tid, WIDE);
-    if (tid == 0) scores[group] = along * (1.0f / sqrt(squares / float(p.width) + p.eps));
-}
+// With this many loads at a time, a row of K3's width is a single round.
+#define MIX_AHEAD 28
+#define EACH_AHEAD(at) UNROLL for (uint i = 0, at = start; i < MIX_AHEAD; i++, at += WIDE)
+#define MIX_INPUT(n) (p.adds && (n) + 1 == p.inputs ? (IN)sum : (IN)BANK(n) + row)
 
-// AttnRes, second half: the inputs, weighted by the softmax of their scores.
-FUNC void mix_inputs(BANK_PARAMS, IN scores, OUT out, CONTEXT(MixInputs)) {
-    uint index = group * WIDE + tid;
-    if (index >= p.len) return;
-    float shares[BANK_SIZE], values[BANK_SIZE], top = MINUS_INFINITY, total = 0.0f, sum = 0.0f;
-    UNROLL for (uint i = 0; i < BANK_SIZE; i++) {
-        shares[i] = i < p.inputs ? scores[index / p.width * p.inputs + i] : MINUS_INFINITY;
-        values[i] = i < p.inputs ? ((IN)BANK(i))[index] : 0.0f;
+// AttnRes and the norm after it: the bank's inputs, weighted by the softmax of `query · unit(v)`. If it
+// `adds`, `addend` is first added to the last input, and that goes to `sum`. A thread reads back only
+// what it has written itself.
+FUNC void mix_norm(BANK_PARAMS, IN addend, IN query, IN weight, OUT sum, OUT out, CONTEXT(MixNorm)) {
+    const uint TEAMS = WIDE / 32;
+    ulong row = (ulong)group * p.width;
+    addend += row, sum += row, out += row;
+    float values[MIX_AHEAD], others[MIX_AHEAD];
+    for (uint start = tid; p.adds && start < p.width; start += MIX_AHEAD * WIDE) {
+        IN last = (IN)BANK(p.inputs - 1) + row;
+        EACH_AHEAD(at) values[i] = at < p.width ? last[at] + addend[at] : 0.0f;
+        EACH_AHEAD(at) if (at < p.width) sum[at] = values[i];
     }
-    UNROLL for (uint i = 0; i < BANK_SIZE; i++) top = shares[i] > top ? shares[i] : top;
-    UNROLL for (uint i = 0; i < BANK_SIZE; i++) {
-        if (i >= p.inputs) break;
-        float share = exponential(shares[i] - top);
-        total += share, sum = fma(share, values[i], sum);
+
+    SHARED float* scores = scratch + 2 * TEAMS * (BANK_SIZE + 1);
+    for (uint input = 0; input < p.inputs; input++) {
+        IN v = MIX_INPUT(input);
+        float squares = 0.0f, along = 0.0f;
+        for (uint start = tid; start < p.width; start += MIX_AHEAD * WIDE) {
+            EACH_AHEAD(at) values[i] = at < p.width ? v[at] : 0.0f, others[i] = at < p.width ? query[at] : 0.0f;
+            EACH_AHEAD(at) squares = fma(values[i], values[i], squares), along = fma(values[i], others[i], along);
+        }
+        squares = lane_sum(squares), along = lane_sum(along);
+        if (tid % 32 == 0) scratch[2 * TEAMS * input + tid / 32] = squares, scratch[2 * TEAMS * input + TEAMS + tid / 32] = along;
     }
-    out[index] = sum / total;
+    BARRIER();
+    if (tid < p.inputs) {
+        float squares = 0.0f, along = 0.0f;
+        for (uint i = 0; i < TEAMS; i++) squares += scratch[2 * TEAMS * tid + i], along += scratch[2 * TEAMS * tid + TEAMS + i];
+        scores[tid] = along * (1.0f / sqrt(squares / float(p.width) + p.eps));
+    }
+    BARRIER();
+
+    float top = MINUS_INFINITY, squares = 0.0f;
+    for (uint input = 0; input < p.inputs; input++) top = scores[input] > top ? scores[input] : top;
+    for (uint start = tid; start < p.width; start += MIX_AHEAD * WIDE) {
+        float total = 0.0f;
+        EACH_AHEAD(at) others[i] = 0.0f;
+        for (uint input = 0; input < p.inputs; input++) {
+            IN v = MIX_INPUT(input);
+            EACH_AHEAD(at) values[i] = at < p.width ? v[at] : 0.0f;
+            float share = exponential(scores[input] - top);
+            total += share;
+            EACH_AHEAD(at) others[i] = fma(share, values[i], others[i]);
+        }
+        EACH_AHEAD(at) others[i] /= total, squares = fma(others[i], others[i], squares);
+        EACH_AHEAD(at) if (at < p.width) out[at] = others[i];
+    }
+    float factor = 1.0f / sqrt(group_sum(squares, scratch + 2 * TEAMS * BANK_SIZE, tid, WIDE) / float(p.width) + p.eps);
+    for (uint start = tid; start < p.width; start += MIX_AHEAD * WIDE) {
+        EACH_AHEAD(at) values[i] = at < p.width ? weight[at] * (out[at] * factor) : 0.0f;
+        EACH_AHEAD(at) if (at < p.width) out[at] = values[i];
+    }
 }
 
 FUNC void add(IN a, IN b, OUT out, CONTEXT(Elementwise)) {
@@ -79,18 +105,25 @@ FUNC void add(IN a, IN b, OUT out, CONTEXT(Elementwise)) {
     if (index < p.len) out[index] = a[index] + b[index];
 }
 
+FUNC void add_sum(IN x, IN a, IN b, OUT out, CONTEXT(Elementwise)) {
+    uint index = group * WIDE + tid;
+    if (index < p.len) out[index] = x[index] + (a[index] + b[index]);
+}
+
+FUNC void scale(IN x, OUT out, CONTEXT(Scale)) {
+    uint index = group * WIDE + tid;
+    if (index < p.len) out[index] = x[index] * p.factor;
+}
+
 FUNC void sigmoid_gate(IN x, IN gate, OUT out, CONTEXT(Elementwise)) {
     uint index = group * WIDE + tid;
     if (index < p.len) out[index] = x[index] * logistic(gate[index]);
 }
 
-// Joins a gated MLP's branches, which lie one after the other. Caps of zero mean SiLU.
+// Joins a gated MLP's branches, which lie one after the other.
 FUNC void join(IN branches, OUT out, CONTEXT(Join)) {
     uint index = group * WIDE + tid;
-    if (index >= p.len) return;
-    float gate = branches[index], up = branches[p.len + index];
-    if (p.gate_cap == 0.0f) out[index] = gate * logistic(gate) * up;
-    else out[index] = p.gate_cap * hyperbolic_tangent(gate / p.gate_cap) * logistic(gate) * (p.up_cap * hyperbolic_tangent(up / p.up_cap));
+    if (index < p.len) out[index] = joined(branches[index], branches[p.len + index], p.gate_cap, p.up_cap);
 }
 
 // Turns the last `2 · pairs` values of each head: neighbours if `adjacent`, and otherwise halves.
@@ -112,6 +145,11 @@ FUNC void turn(IN x, IN turns, OUT out, CONTEXT(Turn)) {
 FUNC void copy_runs(IN from, OUT to, CONTEXT(CopyRuns)) {
     uint index = group * WIDE + tid, run = index / p.width, at = index % p.width;
     if (index < p.len) to[p.to_at + run * p.to_stride + at] = from[p.from_at + run * p.from_stride + at];
+}
+
+FUNC void gather_rows(IN from, INDICES rows, OUT to, CONTEXT(GatherRows)) {
+    uint index = group * WIDE + tid;
+    if (index < p.len) to[index] = from[rows[index / p.width] * p.width + index % p.width];
 }
 
 // Turns one query's scores into weights, and those of positions that it cannot see into zeros.

@@ -150,8 +150,7 @@ impl DSparkGraph {
         let logit = terms.fold(self.confidence_bias, |sum, (x, weight)| x.mul_add(*weight, sum));
         let width = e.len();
         let e = cx.ops.upload(e, width)?;
-        let logits =
-            cx.ops.add(base, &cx.linear(&e, self.markov_out)?)?.flatten_all()?.to_vec1()?;
+        let logits = cx.ops.download(&cx.ops.add(base, &cx.linear(&e, self.markov_out)?)?)?;
         Ok((logits, 1.0 / (1.0 + libm::expf(-logit))))
     }
 

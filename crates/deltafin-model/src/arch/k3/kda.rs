@@ -77,6 +77,6 @@ impl Kda {
             cx.linears(x, [self.q, self.k, self.v, self.decay_down, self.beta, self.gate])?;
         let decay = cx.linear(&decay, self.decay_up)?;
         let o = tile.recur(cx.ops, KdaInput { qkv: [q, k, v], decay, beta })?;
-        cx.linear(&cx.ops.sigmoid_gate(&self.norm.forward(cx, &o)?, &gate)?, self.out)
+        cx.linear(&self.norm.gated(cx, &o, &gate)?, self.out)
     }
 }

@@ -19,7 +19,7 @@ mod mla;
 mod moe;
 
 use candle_core::Tensor;
-use deltafin_kernels::{Routes, Vector};
+use deltafin_kernels::{MixWeights, Routing};
 use deltafin_storage::{ExpertSpec, Table};
 
 use self::config::{AttentionKind, Config};
@@ -28,7 +28,7 @@ use self::mla::Mla;
 use self::moe::Moe;
 use super::catalog::{Catalog, Linear};
 use super::config::ConfigFile;
-use super::graph::{Context, Graph, Mlp, ModelShape, Norm, Residual, RoutedExperts};
+use super::graph::{Context, Graph, Mlp, ModelShape, Residual, RoutedExperts};
 use crate::Result;
 use crate::state::LayerState;
 use crate::state::batch::Batch;
@@ -60,11 +60,7 @@ enum Ffn {
 }
 
 /// How a sublayer reads the residual stream: `norm(mix(blocks, sum))`.
-struct SublayerInput {
-    /// The mix's norm weight times its projection.
-    query: Vector,
-    norm: Norm,
-}
+struct SublayerInput(MixWeights);
 
 impl SublayerInput {
     fn new(catalog: &mut Catalog, mix: &str, norm: &str, config: &Config) -> Result<Self> {
@@ -73,13 +69,17 @@ impl SublayerInput {
         let projection = catalog.vector(&format!("{mix}_res_proj.weight"), &[1, hidden])?;
         let query: Vec<_> =
             gain.iter().zip(projection).map(|(gain, weight)| gain * weight).collect();
-        Ok(Self { query: query.into(), norm: Norm::new(catalog, norm, hidden, eps)? })
+        let norm = catalog.vector(&format!("{norm}.weight"), &[hidden])?;
+        Ok(Self(MixWeights { query: query.into(), norm: norm.into(), eps }))
     }
 
     fn read(&self, cx: &Context<'_>, residual: &Residual) -> Result<Tensor> {
-        let mixed =
-            cx.ops.residual_mix(&residual.blocks, &residual.sum, &self.query, self.norm.eps)?;
-        self.norm.forward(cx, &mixed)
+        Ok(cx.ops.mix_and_norm(&residual.blocks, &mut residual.sum.clone(), None, &self.0)?)
+    }
+
+    /// `sum += y`, and then the same.
+    fn add_and_read(&self, cx: &Context<'_>, residual: &mut Residual, y: Tensor) -> Result<Tensor> {
+        Ok(cx.ops.mix_and_norm(&residual.blocks, &mut residual.sum, Some(y), &self.0)?)
     }
 }
 
@@ -184,10 +184,10 @@ impl Graph for K3 {
         cx: &Context<'_>,
         index: usize,
         residual: &Residual,
-    ) -> Result<Option<Routes>> {
+    ) -> Result<Option<Routing>> {
         let layer = &self.layers[index];
         let Ffn::Moe(moe) = &layer.ffn else { return Ok(None) };
-        Ok(Some(moe.route(cx, &layer.ffn_input.read(cx, residual)?)?.wait()?))
+        Ok(Some(moe.route(cx, &layer.ffn_input.read(cx, residual)?)?))
     }
 
     fn layer(
@@ -204,17 +204,17 @@ impl Graph for K3 {
             Attention::Kda(kda) => kda.forward(cx, x, tile),
             Attention::Mla(mla) => mla.forward(cx, x, tile),
         })?;
-        if layer.starts_block {
+        let x = if layer.starts_block {
             residual.blocks.push(std::mem::replace(&mut residual.sum, attended));
+            layer.ffn_input.read(cx, residual)?
         } else {
-            residual.add(cx, attended)?;
-        }
-        let x = layer.ffn_input.read(cx, residual)?;
-        let y = match &layer.ffn {
-            Ffn::Dense(mlp) => mlp.forward(cx, &x)?,
-            Ffn::Moe(moe) => moe.forward(cx, &x, experts)?,
+            layer.ffn_input.add_and_read(cx, residual, attended)?
         };
-        residual.add(cx, y)
+        residual.sum = match &layer.ffn {
+            Ffn::Dense(mlp) => cx.ops.add(&residual.sum, &mlp.forward(cx, &x)?)?,
+            Ffn::Moe(moe) => cx.ops.add_sum(&residual.sum, &moe.forward(cx, &x, experts)?)?,
+        };
+        Ok(())
     }
 
     fn logits(&self, cx: &Context<'_>, residual: &Residual) -> Result<Tensor> {

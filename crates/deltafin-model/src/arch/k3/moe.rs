@@ -44,16 +44,16 @@ impl Moe {
         Ok(cx.ops.start_routing(&cx.linear(x, self.router)?, scoring, self.config.top_k)?)
     }
 
-    /// `up · norm(Σₑ weightₑ · expertₑ(down·x)) + shared(x)`
+    /// The two terms of `up · norm(Σₑ weightₑ · expertₑ(down·x)) + shared(x)`.
     pub(super) fn forward(
         &self,
         cx: &Context<'_>,
         x: &Tensor,
         experts: &mut dyn RoutedExperts,
-    ) -> Result<Tensor> {
+    ) -> Result<[Tensor; 2]> {
         experts.request(self.route(cx, x)?)?;
         let shared = self.shared.forward(cx, x)?; // Runs while the drives are busy.
         let mixed = experts.mix(cx.linear(x, self.down)?, self.shared.activation)?;
-        Ok(cx.ops.add(&cx.linear(&self.norm.forward(cx, &mixed)?, self.up)?, &shared)?)
+        Ok([cx.linear(&self.norm.forward(cx, &mixed)?, self.up)?, shared])
     }
 }

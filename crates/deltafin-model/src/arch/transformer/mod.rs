@@ -11,7 +11,7 @@
 mod config;
 
 use candle_core::Tensor;
-use deltafin_kernels::{Activation, Backend, KvCache, Routes, Routing, Scoring};
+use deltafin_kernels::{Activation, Backend, KvCache, Routing, Scoring};
 use deltafin_storage::{ExpertSpec, Table};
 
 use self::config::Config;
@@ -157,7 +157,7 @@ impl Graph for Transformer {
     }
 
     fn enter(&self, ops: &Backend, embeddings: Tensor) -> Result<Tensor> {
-        Ok(ops.through_candle(|| &embeddings * f64::from(self.config.embedding_scale))?)
+        Ok(ops.scale(&embeddings, f64::from(self.config.embedding_scale))?)
     }
 
     fn predict_routes(
@@ -165,10 +165,10 @@ impl Graph for Transformer {
         cx: &Context<'_>,
         index: usize,
         residual: &Residual,
-    ) -> Result<Option<Routes>> {
+    ) -> Result<Option<Routing>> {
         let layer = &self.layers[index];
         let Ffn::Routed(router) = layer.ffn else { return Ok(None) };
-        Ok(Some(self.route(cx, router, &layer.ffn_norm.forward(cx, &residual.sum)?)?.wait()?))
+        Ok(Some(self.route(cx, router, &layer.ffn_norm.forward(cx, &residual.sum)?)?))
     }
 
     fn layer(

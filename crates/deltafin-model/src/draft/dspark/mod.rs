@@ -174,19 +174,22 @@ impl DSparkCache {
         let parts = &self.dspark.0;
         let weights = parts.spine.layer(0, &parts.target.0.ops, hidden.rows)?;
         let cx = Context { ops: &parts.target.0.ops, weights: &weights };
+        let losses = cx.ops.losses();
         for start in (0..hidden.rows).step_by(APPEND_ROWS) {
             let sums = hidden.joined(cx.ops, start..hidden.rows.min(start + APPEND_ROWS))?;
-            cx.ops.take_turn(|| parts.graph.append(&cx, &sums, &mut self.layers))?;
+            parts.graph.append(&cx, &sums, &mut self.layers)?;
         }
-        Ok(())
+        let confirmed = cx.ops.confirm(losses);
+        drop(weights);
+        Ok(confirmed.inspect_err(|_| self.truncate(hidden.start))?)
     }
 
     /// Up to `width` tokens to follow `anchor`, the token at the next position. Each comes with the
     /// chance that it is right if those before it are.
     pub fn propose(&mut self, anchor: u32, width: usize) -> Result<Vec<(u32, f32)>> {
-        let (mut draft, target) = (Vec::new(), self.dspark.0.target.clone());
+        let mut draft = Vec::new();
         let report = |id, confidence, _: &[f32], _: &[f32]| draft.push((id, confidence));
-        target.0.ops.take_turn(|| self.run(anchor, width, report))?;
+        self.run(anchor, width, report)?;
         Ok(draft)
     }
 
@@ -217,7 +220,7 @@ impl DSparkCache {
         let head = k3.spine.layer(k3.common().layers, &k3.ops, width)?;
         let base = cx.ops.linear(&h, head.matrix(k3.graph.head())?)?;
         let mut id = anchor;
-        for (row, hidden) in h.to_vec2()?.iter().enumerate() {
+        for (row, hidden) in cx.ops.read(&h)?.iter().enumerate() {
             let (logits, confidence) = graph.heads(&cx, hidden, &base.narrow(0, row, 1)?, id)?;
             if !logits.iter().chain([&confidence]).all(|value| value.is_finite()) {
                 return Err(Error::NotFinite);

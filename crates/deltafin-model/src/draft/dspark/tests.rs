@@ -3,8 +3,6 @@ use std::path::PathBuf;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
-use candle_core::Tensor;
-
 use super::*;
 use crate::Feed;
 
@@ -66,10 +64,11 @@ fn tiny_dspark_gives_the_golden_drafts_logits_and_confidences() {
     for (index, round) in rounds.as_array().unwrap().iter().enumerate() {
         let values =
             floats("tiny-dspark/inputs.safetensors", &format!("round{index}.target_hidden"));
-        let joined = Tensor::from_vec(values, ((), 5 * 128), k3.0.ops.device()).unwrap();
+        let joined = k3.0.ops.upload(values, 5 * 128).unwrap();
         let mut taps = HiddenStates::new(&k3, cache.positions(), 5, false);
         taps.reserve(joined.dim(0).unwrap()).unwrap();
-        taps.sums = joined.chunk(5, 1).unwrap().into_iter().map(|sum| vec![sum]).collect();
+        taps.sums =
+            (0..5).map(|n| vec![k3.0.ops.columns(&joined, n * 128, 128).unwrap()]).collect();
         cache.append(&taps).unwrap();
         assert_eq!(cache.positions(), round["anchor_position"]);
 
@@ -116,7 +115,7 @@ fn the_taps_are_the_golden_running_sums_of_each_feed_in_a_batch() {
     for (sum, layer) in sums.iter().zip([1, 2, 5, 7, 8]) {
         let expected = floats("tiny-k3/golden.safetensors", &format!("p7.layers.{layer}.hidden"));
         let tolerance = 1e-4 * expected.iter().fold(0.0, |most, x| x.abs().max(most));
-        assert_close(&sum[0].to_vec2().unwrap().concat(), &expected, tolerance);
+        assert_close(&k3.0.ops.download(&sum[0]).unwrap(), &expected, tolerance);
     }
 }
 

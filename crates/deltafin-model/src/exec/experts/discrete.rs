@@ -9,10 +9,9 @@ use deltafin_cache::{Delivery, Expert, ExpertCache, ExpertMatrix, ExpertUse, Fet
 use deltafin_kernels::{Backend, DeviceWeights, Gpu, Mixture, Routing, Split, VramSlots};
 use parking_lot::Mutex;
 
-use super::gpu::{OnGpu, add_on_gpu, matrices, pin};
+use super::gpu::{OnGpu, add_on_gpu, matrices, pin, pin_all};
 use super::{ExpertSink, Experts, Request, mlp};
 use crate::Result;
-use crate::exec::pinning::register;
 use crate::memory::vram::ExpertSlots;
 
 /// Uploads that are queued at once, so that the bus stays busy while the host hands slots back.
@@ -44,8 +43,9 @@ impl DiscreteExperts {
         gpu: Gpu,
         batch: usize,
     ) -> Self {
-        // SAFETY: the result is the slot's attachment.
-        cache.attach(|slot| unsafe { register(&gpu, slot) });
+        if cache.is_prefaulted() {
+            pin_all(&gpu, &cache);
+        }
         let slots = VramSlots::new(&gpu, sizes.bytes as usize, sizes.per_slab);
         Self { cache, vram, slots, sizes, limit: 0.into(), gpu, batch, owed: Mutex::new(0.0) }
     }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use deltafin_cache::Expert;
-use deltafin_kernels::{DeviceWeights, Gpu, Matrix, Mixture, Mlp, RegisteredMemory};
+use deltafin_cache::{Expert, ExpertCache};
+use deltafin_kernels::{Contents, DeviceWeights, Gpu, Matrix, Mixture, Mlp, RegisteredMemory};
 
 use super::mlp;
 use crate::Result;
@@ -19,9 +19,15 @@ pub(crate) fn matrices(expert: &Expert, width: usize) -> Result<[Matrix<'_>; 3]>
 }
 
 /// Opens the expert's slot to `gpu`, once however often the slot is refilled.
-pub(crate) fn pin<'a>(gpu: &Gpu, expert: &'a Expert) -> Option<&'a RegisteredMemory> {
+pub(crate) fn pin(gpu: &Gpu, expert: &Expert) -> Arc<Option<RegisteredMemory>> {
     // SAFETY: the result is the slot's attachment.
-    expert.attachment(|slot| unsafe { register(gpu, slot) })?.as_ref()
+    expert.attachment(|slot| unsafe { register(gpu, slot, Contents::Experts) }).unwrap_or_default()
+}
+
+/// The same for all the slots that `cache` may use.
+pub(crate) fn pin_all(gpu: &Gpu, cache: &ExpertCache) {
+    // SAFETY: the results are the slots' attachments.
+    cache.attach(|slots| unsafe { register(gpu, slots, Contents::Experts) });
 }
 
 pub(crate) fn add_on_gpu(mixture: &mut Mixture<'_>, experts: &[OnGpu]) -> Result<()> {

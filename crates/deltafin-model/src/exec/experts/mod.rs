@@ -51,6 +51,12 @@ pub(crate) trait Experts: Send + Sync {
         Ok(Request { in_vram: Vec::new(), fetch: self.cache().request(layer, &wanted)? })
     }
 
+    /// Opens the cache's slots to a GPU that reads them in place, as far as they are not open yet.
+    fn open_slots(&self) {}
+
+    /// Lets go of the experts that such a GPU has finished with.
+    fn release_finished(&self) {}
+
     /// How many requested experts were found in VRAM.
     fn vram_hits(&self) -> u64 {
         0
@@ -59,8 +65,13 @@ pub(crate) trait Experts: Send + Sync {
 
 /// Computes one layer's experts as they arrive.
 pub(crate) trait ExpertSink {
-    /// Adds these experts to `mixture`. When it returns, it holds none of their slots.
+    /// Adds these experts to `mixture`. It may keep their slots only if it [makes way](Self::make_way).
     fn add(&mut self, mixture: &mut Mixture<'_>, ready: Vec<Expert>) -> Result<()>;
+
+    /// Is called before `fetch` is asked for more, and frees the slots without which none could come.
+    fn make_way(&mut self, _mixture: &mut Mixture<'_>, _fetch: &Fetch) -> Result<()> {
+        Ok(())
+    }
 
     fn delivery(&self) -> Delivery {
         Delivery::AsReady
@@ -123,12 +134,33 @@ impl<'a> LayerExperts<'a> {
         }
     }
 
-    pub(crate) fn wants_prediction(&self, layer: usize, rows: usize) -> bool {
-        self.experts.is_some_and(|experts| experts.wants_prediction(layer, rows))
+    /// Starts on the experts that this layer and later ones are predicted to choose. Each is asked
+    /// for in its turn.
+    pub(crate) fn prefetch(
+        &mut self,
+        predictions: impl Iterator<Item = Result<(usize, Routing)>>,
+    ) -> Result<()> {
+        let mut queued = Vec::new();
+        for prediction in predictions {
+            match prediction? {
+                (layer, routing) if routing.is_known() => {
+                    self.follow(layer, routing.wait(self.ops)?)
+                }
+                prediction => queued.push(prediction),
+            }
+        }
+        // One wait for a GPU's last prediction serves for them all.
+        let mut known = Vec::new();
+        while let Some((layer, routing)) = queued.pop() {
+            known.push((layer, routing.wait(self.ops)?));
+        }
+        for (layer, routes) in known.into_iter().rev() {
+            self.follow(layer, routes);
+        }
+        Ok(())
     }
 
-    /// Starts on the experts that this layer, or a later one, is predicted to choose.
-    pub(crate) fn prefetch(&mut self, layer: usize, predicted: Routes) {
+    fn follow(&mut self, layer: usize, predicted: Routes) {
         if let Some(experts) = self.experts {
             experts.prefetch(layer, ranked(&predicted));
         }
@@ -158,7 +190,7 @@ impl<'a> LayerExperts<'a> {
             requests.push(self.experts()?.request(self.layer, early.clone())?);
             sink.preload(&mut requests[0].fetch, &routing)?;
         }
-        let routes = routing.wait()?;
+        let routes = routing.wait(self.ops)?;
         let is_late = |wanted: &ExpertUse| {
             early.binary_search_by_key(&wanted.expert, |early| early.expert).is_err()
         };
@@ -173,7 +205,7 @@ impl<'a> LayerExperts<'a> {
 impl RoutedExperts for LayerExperts<'_> {
     fn request(&mut self, routing: Routing) -> Result<()> {
         self.reads = Some(if routing.is_known() || self.is_split {
-            let routes = routing.wait()?;
+            let routes = routing.wait(self.ops)?;
             Reads::Started(self.experts()?.request(self.layer, uses(&routes).collect())?, routes)
         } else {
             Reads::Routing(routing)
@@ -200,7 +232,10 @@ impl RoutedExperts for LayerExperts<'_> {
         self.work.experts += began.elapsed();
         for Request { mut fetch, .. } in requests {
             loop {
+                let began = Instant::now();
+                sink.make_way(&mut mixture, &fetch)?;
                 let asked = Instant::now();
+                self.work.experts += asked - began;
                 let ready = fetch.next(sink.delivery())?;
                 let arrived = Instant::now();
                 self.work.expert_wait += arrived - asked;

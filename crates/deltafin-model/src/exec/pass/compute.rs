@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use candle_core::Tensor;
 use deltafin_cache::Depth;
 use deltafin_kernels::Routes;
 
@@ -18,6 +17,7 @@ impl Pass {
         if !self.has_begun() {
             self.begin()?;
         }
+        self.model.0.ops.check(self.losses)?;
         // A pass that was split off may have yet to claim the room for a layer's temporaries.
         self.claim(self.rows())?;
         self.ask_for_cache();
@@ -92,13 +92,16 @@ impl Pass {
         let (model, layout) = (&*self.model.0, self.lay_out(rows));
         let mut experts = LayerExperts::new(model.experts.as_deref(), cx, index);
         // The drives would be idle during attention, so they start on the router's likely picks.
-        for layer in (index..model.common().layers).take(predicted) {
-            if experts.wants_prediction(layer, rows.len())
-                && let Some(routes) = model.graph.predict_routes(cx, layer, residual)?
-            {
-                experts.prefetch(layer, routes);
-            }
-        }
+        let is_wanted = |&layer: &usize| {
+            model
+                .experts
+                .as_ref()
+                .is_some_and(|experts| experts.wants_prediction(layer, rows.len()))
+        };
+        let predict =
+            |layer| Ok(model.graph.predict_routes(cx, layer, residual)?.map(|it| (layer, it)));
+        let layers = (index..model.common().layers).take(predicted).filter(is_wanted);
+        experts.prefetch(layers.map(predict).filter_map(Result::transpose))?;
         let states =
             self.sequences.iter_mut().map(|sequence| &mut sequence.layers[index]).collect();
         model.graph.layer(
@@ -138,15 +141,14 @@ impl Pass {
     /// Keeps the chunk's running sums for the feeds that want those of its layer.
     fn capture(&mut self, cx: &Context<'_>, chunk: &Chunk) -> Result<()> {
         for (feed, rows) in self.feeds_in(&chunk.rows) {
-            let (spills, feed) = (self.spills(), &mut self.feeds[feed]);
+            let feed = &mut self.feeds[feed];
             if let Some(hidden) = &mut feed.hidden
                 && let Ok(place) = feed.hidden_layers.binary_search(&chunk.layer)
             {
                 let view =
                     chunk.residual.sum.narrow(0, rows.start - chunk.rows.start, rows.len())?;
                 // Copied, because a view would keep the other feeds' rows alive.
-                let copy = if spills { view.force_contiguous()? } else { cx.ops.copy(&view)? };
-                hidden.sums[place].push(copy);
+                hidden.sums[place].push(cx.ops.copy(&view)?);
             }
         }
         Ok(())
@@ -165,22 +167,21 @@ impl Pass {
                 self.logits.extend(cx.ops.read(&self.model.0.graph.logits(cx, &residual)?)?);
             }
         }
+        // No sequence keeps anything of a pass until it is known that all its work was done.
+        cx.ops.confirm(self.losses)?;
+        if let Some(experts) = &self.model.0.experts {
+            experts.release_finished();
+        }
         if !self.logits.iter().flatten().all(|logit| logit.is_finite()) {
             return Err(Error::NotFinite);
         }
         Ok(())
     }
 
-    /// A copy of these rows, on the device.
+    /// These rows, on the device.
     pub(super) fn select(&self, residual: &Residual, rows: &[u32]) -> Result<Residual> {
         let ops = &self.model.0.ops;
-        residual.map(|tensor| {
-            ops.through_candle(|| {
-                tensor
-                    .index_select(&Tensor::new(rows, tensor.device())?, 0)?
-                    .to_device(ops.device())
-            })
-        })
+        residual.map(|tensor| ops.to_device(&ops.select(tensor, rows)?))
     }
 }
 

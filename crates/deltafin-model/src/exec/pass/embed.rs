@@ -57,12 +57,8 @@ impl Pass {
         let table = model
             .ops
             .join(&distinct.chunks(ROWS_AT_ONCE).map(read).collect::<Result<Vec<_>>>()?)?;
-        if distinct == ids {
-            return Ok(table);
-        }
         let place = |id: &u32| distinct.partition_point(|other| other < id) as u32;
         let places: Vec<_> = ids.iter().map(place).collect();
-        let select = || table.index_select(&Tensor::new(&places[..], table.device())?, 0);
-        Ok(model.ops.through_candle(select)?)
+        Ok(model.ops.select(&table, &places)?)
     }
 }

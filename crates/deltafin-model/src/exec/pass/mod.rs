@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use deltafin_cache::Depth;
-use deltafin_kernels::Routes;
+use deltafin_kernels::{Losses, Routes};
 
 use super::feed::{Feed, Rows};
 use super::work::Work;
@@ -42,6 +42,8 @@ pub struct Pass {
     /// Whether it has had more rows than that from the start, so that their memory is `waiting`.
     is_chunked: bool,
     failed: bool,
+    /// Those that a GPU had had when the pass began.
+    losses: Losses,
     routes: Option<Routes>,
     logits: Vec<Vec<f32>>,
     /// Of the latest layer.
@@ -73,6 +75,7 @@ impl Pass {
             chunk_rows: model.0.plan.costs.chunk_rows,
             is_chunked: false,
             failed: false,
+            losses: Losses::default(),
             routes: None,
             logits: Vec::new(),
             work: Work::default(),
@@ -125,7 +128,7 @@ impl Pass {
         if !self.is_done() {
             let start = Instant::now();
             (self.failed, self.work) = (true, Work::default());
-            self.model.clone().0.ops.take_turn(|| self.run_next())?;
+            self.run_next()?;
             self.failed = false;
             self.work.total = start.elapsed();
         }
@@ -143,7 +146,7 @@ impl Pass {
         let ops = &self.model.0.ops;
         let mut rows = Vec::new();
         for chunk in &self.chunks {
-            rows.extend(ops.take_turn(|| ops.read(&chunk.residual.sum))?);
+            rows.extend(ops.read(&chunk.residual.sum)?);
         }
         Ok(rows)
     }
@@ -239,6 +242,7 @@ impl Pass {
         model.0.settle_memory(is_long, unallocated)?;
         self.work.spine_wait += asked.elapsed();
 
+        self.losses = model.0.ops.losses();
         let spans =
             self.feeds.iter_mut().flat_map(|rows| std::mem::take(&mut rows.spans)).collect();
         self.chunks = self.embed(0, spans)?;

@@ -1,7 +1,5 @@
 //! Changing the rows of a pass between two layers.
 
-use candle_core::Tensor;
-
 use super::{Chunk, Pass};
 use crate::exec::feed::{Feed, RowSpan};
 use crate::{Error, Result};
@@ -41,6 +39,7 @@ impl Pass {
         let (sequence, rows) = (self.sequences.remove(feed), self.feeds.remove(feed));
         let mut other = Self::new(self.model.clone(), vec![Feed { sequence, rows }]);
         (self.chunks, self.routes, other.chunks) = (vec![left], None, vec![taken]);
+        other.losses = self.losses;
         other.lease =
             self.lease.split_off(self.lease.bytes.saturating_sub(self.bytes(self.rows())));
         _ = other.claim(other.rows());
@@ -74,14 +73,11 @@ impl Pass {
         }
 
         self.failed = true;
-        let model = self.model.clone();
-        model.0.ops.take_turn(|| {
-            self.cut_back(kept)?;
-            self.chunks.extend(self.embed(kept, end.spans)?);
-            self.feeds[0].count = kept + end.rows;
-            self.feeds[0].snapshots.extend(end.snapshots);
-            self.reserve(self.rows())
-        })?;
+        self.cut_back(kept)?;
+        self.chunks.extend(self.embed(kept, end.spans)?);
+        self.feeds[0].count = kept + end.rows;
+        self.feeds[0].snapshots.extend(end.snapshots);
+        self.reserve(self.rows())?;
         (self.failed, self.routes) = (false, None);
         Ok(())
     }
@@ -95,7 +91,7 @@ impl Pass {
     }
 
     fn cut_back(&mut self, rows: usize) -> Result<()> {
-        let (ops, spills) = (&self.model.0.ops, self.spills());
+        let ops = &self.model.0.ops;
         let (feed, sequence) = (&mut self.feeds[0], &mut self.sequences[0]);
         let len = sequence.len() + rows;
         feed.snapshots.retain(|&at| at <= len);
@@ -112,8 +108,7 @@ impl Pass {
             last.rows.end = rows;
             // Copied one at a time, because a view would keep the other rows alive.
             for tensor in last.residual.blocks.iter_mut().chain([&mut last.residual.sum]) {
-                let view = tensor.narrow(0, 0, last.rows.len())?;
-                *tensor = if spills { view.force_contiguous()? } else { ops.copy(&view)? };
+                *tensor = ops.copy(&tensor.narrow(0, 0, last.rows.len())?)?;
             }
         }
         Ok(())
@@ -121,7 +116,7 @@ impl Pass {
 
     /// Joins the neighbours that have reached the same layer, as far as a chunk may be long.
     pub(super) fn join_chunks(&mut self) -> Result<()> {
-        let (ops, spills) = (&self.model.0.ops, self.spills());
+        let ops = &self.model.0.ops;
         let fit = |pair: &[Chunk]| {
             pair[0].layer == pair[1].layer
                 && pair[1].rows.end - pair[0].rows.start <= self.chunk_rows
@@ -132,8 +127,7 @@ impl Pass {
             all.end = rows.end;
             let tensors = residual.blocks.iter_mut().chain([&mut residual.sum]);
             for (tensor, more) in tensors.zip(more.blocks.into_iter().chain([more.sum])) {
-                let parts = [tensor.clone(), more];
-                *tensor = if spills { Tensor::cat(&parts, 0)? } else { ops.join(&parts)? };
+                *tensor = ops.join(&[tensor.clone(), more])?;
             }
         }
         Ok(())

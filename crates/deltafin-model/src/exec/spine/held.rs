@@ -1,6 +1,6 @@
 //! One matrix of the spine, in RAM or on a GPU.
 
-use deltafin_kernels::{DeviceWeights, Gpu, Matrix};
+use deltafin_kernels::{Contents, DeviceWeights, Gpu, Matrix};
 use deltafin_storage::SpineMatrix;
 
 use crate::exec::pinning::register;
@@ -46,10 +46,11 @@ impl Holder {
             return Ok(Held { on_gpu: Some(gpu.copy(&matrix)?), host: None, residency });
         }
         // SAFETY: an attachment is dropped before its slot's pages.
-        let attachment = host.bytes.slot().attachment(|slot| unsafe { register(gpu, slot) });
+        let attachment =
+            host.bytes.slot().attachment(|slot| unsafe { register(gpu, slot, Contents::Spine) });
         let mut on_gpu = None;
         if gpu.shares_memory() {
-            let Some(Some(registered)) = attachment else {
+            let Some(Some(registered)) = attachment.as_deref() else {
                 let reason = "it cannot read the weights where they lie".into();
                 return Err(Error::NoDevice { device: "the GPU", reason });
             };

@@ -493,11 +493,15 @@ impl RequestState {
     /// Keeps the staged rows that tokens were chosen from, and drops the rest of the draft.
     fn commit(&mut self) -> Result<()> {
         let rows = self.verification.end();
-        match &mut self.sequence {
-            Some(sequence) if sequence.staged > 0 => {
-                sequence.commit(rows).inspect_err(|_| self.sequence = None)
-            }
-            _ => Ok(()),
+        let Some(mut sequence) = self.sequence.take_if(|sequence| sequence.staged > 0) else {
+            return Ok(());
+        };
+        match sequence.commit(rows) {
+            Ok(()) => self.sequence = Some(sequence),
+            // It has fallen back, and the next pass computes the rest again.
+            Err(Error::GpuLost(_)) => self.take_back(Some(sequence)),
+            Err(error) => return Err(error),
         }
+        Ok(())
     }
 }

@@ -1,57 +1,29 @@
-//! Runs operations on a GPU and on the CPU, and compares. A user's driver compiles the kernels, so
-//! each is tried once at start-up. Tests call the same functions with other shapes.
+//! Runs an operation on a GPU and on a reference, and compares.
 
 use std::cell::Cell;
 
 use candle_core::{Result, Tensor, bail};
 
-use super::catalog::{BF16, INT8, MXFP4};
-use super::{Arithmetic, Gpu};
+use crate::gpu::catalog::{BF16, INT8};
+use crate::gpu::{Contents, Gpu};
 use crate::{
-    Activation, Backend, Isa, KdaInput, KdaState, KdaWeights, KvCache, Matrix, Mixture, Mlp,
-    Scoring, Vector,
+    Activation, Backend, Isa, KdaInput, KdaState, KdaWeights, KvCache, Matrix, MixWeights, Mixture,
+    Mlp, Scoring, Vector,
 };
 
 /// Of the largest value. Exact products must give the CPU's very bits, since a pass mixes the two.
 const TOLERANCE: f32 = 1e-4;
 
-/// Launches every kernel.
-pub(super) fn all(gpu: &Gpu) -> Result<()> {
-    let check = Check::new(gpu, 1)?;
-    for format in [BF16, INT8, MXFP4] {
-        check.linear(format, 140, 96, 14)?;
-        check.mixture(format, (64, 32), (5, 3), 2)?;
-    }
-    check.linear(BF16, 9, 50, 2)?;
-    check.linear(INT8, 9, 50, 2)?;
-    if gpu.arithmetic() == Arithmetic::TensorCores {
-        check.linear(INT8, 40, 384, 26)?;
-        check.linear(MXFP4, 40, 384, 26)?;
-        // Widths that the fused kernel does not take.
-        check.attention(KvCache::latent(32, 8), 1, 520, 1)?;
-    }
-    check.heads(BF16, 2, (32, 5, 4), 64, 2)?;
-    check.heads(INT8, 2, (32, 5, 4), 64, 2)?;
-    check.attention(KvCache::latent(32, 32), 4, 520, 4)?;
-    check.attention(KvCache::grouped(2, 32), 4, 5, 2)?;
-    check.kda(2, 40, 4, 3)?;
-    check.rowwise(2, 300, 2)?;
-    check.rowwise(2, 40, 0)?;
-    if gpu.shares_memory() {
-        check.in_place(gpu)?;
-        check.carriers()?;
-    }
-    check.routes(2, 300, 16)
-}
-
-pub(super) struct Check {
-    cpu: Backend,
-    pub(super) gpu: Backend,
+pub(in crate::gpu) struct Check {
+    /// The CPU, or the same GPU with other kernels.
+    reference: Backend,
+    pub(in crate::gpu) ops: Backend,
+    gpu: Gpu,
     random: Cell<u64>,
 }
 
 /// A random matrix.
-pub(super) struct Sample {
+pub(in crate::gpu) struct Sample {
     format: usize,
     cols: usize,
     bytes: Vec<u8>,
@@ -60,7 +32,7 @@ pub(super) struct Sample {
 }
 
 impl Sample {
-    pub(super) fn matrix(&self) -> Result<Matrix<'_>> {
+    pub(in crate::gpu) fn matrix(&self) -> Result<Matrix<'_>> {
         match self.format {
             BF16 => Matrix::bf16(&self.bytes, self.cols),
             INT8 => Matrix::int8(&self.bytes, &self.row_scales, self.cols),
@@ -70,9 +42,18 @@ impl Sample {
 }
 
 impl Check {
-    pub(super) fn new(gpu: &Gpu, seed: u64) -> Result<Self> {
-        let (cpu, gpu) = (Backend::cpu(Isa::best(), 1)?, Backend::on(gpu.clone())?);
-        Ok(Self { cpu, gpu, random: Cell::new(seed) })
+    pub(in crate::gpu) fn new(gpu: &Gpu, seed: u64) -> Result<Self> {
+        let (reference, ops) = (Backend::cpu(Isa::best(), 1)?, Backend::on(gpu.clone())?);
+        Ok(Self { reference, ops, gpu: gpu.clone(), random: Cell::new(seed) })
+    }
+
+    /// `gpu` must give the very bits of `plain`.
+    pub(super) fn bitwise(gpu: &Gpu, plain: &Gpu) -> Result<Self> {
+        Ok(Self { reference: Backend::on(plain.clone())?, ..Self::new(gpu, 2)? })
+    }
+
+    pub(in crate::gpu) fn gpu(&self) -> &Gpu {
+        &self.gpu
     }
 
     fn byte(&self) -> u8 {
@@ -82,13 +63,13 @@ impl Check {
     }
 
     /// From −2 to 2, with all of a float's digits in use.
-    pub(super) fn values(&self, count: usize) -> Vec<f32> {
+    pub(in crate::gpu) fn values(&self, count: usize) -> Vec<f32> {
         (0..count)
             .map(|_| f32::from(i16::from_le_bytes([self.byte(), self.byte()])) / 16381.0)
             .collect()
     }
 
-    pub(super) fn sample(&self, format: usize, rows: usize, cols: usize) -> Sample {
+    pub(in crate::gpu) fn sample(&self, format: usize, rows: usize, cols: usize) -> Sample {
         let bytes = match format {
             BF16 => {
                 let upper = |value: f32| (value / 8.0).to_le_bytes().into_iter().skip(2);
@@ -119,23 +100,27 @@ impl Check {
         let results = |ops: &Backend, cuts: &[usize]| -> Result<Vec<f32>> {
             let part = |ends: &[usize]| {
                 let rows = |(values, &width): (&Vec<f32>, &usize)| {
-                    let values = &values[ends[0] * width..ends[1] * width];
-                    Tensor::from_slice(values, (ends[1] - ends[0], width), ops.device())
+                    ops.upload(values[ends[0] * width..ends[1] * width].to_vec(), width)
                 };
                 inputs.iter().zip(widths).map(rows).collect()
             };
             let parts = cuts.windows(2).map(part).collect::<Result<Vec<_>>>()?;
-            let outs = run(ops, &parts)?.into_iter().map(|out| out.flatten_all()?.to_vec1());
+            let outs = run(ops, &parts)?.into_iter().map(|out| ops.download(&out));
             Ok(outs.collect::<Result<Vec<_>>>()?.concat())
         };
-        let (expected, found) = (results(&self.cpu, &[0, rows])?, results(&self.gpu, &[0, rows])?);
+        let (expected, found) =
+            (results(&self.reference, &[0, rows])?, results(&self.ops, &[0, rows])?);
+        let (tolerance, whose) = match self.reference.gpu() {
+            Some(_) => (0.0, "plain kernels'"),
+            None => (tolerance, "CPU's"),
+        };
         let margin = tolerance * expected.iter().fold(0.0, |most, x| x.abs().max(most));
         let near = |(a, b): (&f32, &f32)| (a - b).abs() <= margin;
         if found.len() != expected.len() || !found.iter().zip(&expected).all(near) {
-            bail!("its {name} kernels do not give the CPU's results");
+            bail!("its {name} kernels do not give the {whose} results");
         }
         if rows > 1 {
-            let cut = results(&self.gpu, &[0, rows - 1, rows])?;
+            let cut = results(&self.ops, &[0, rows - 1, rows])?;
             if !cut.iter().zip(&found).all(|(a, b)| a.to_bits() == b.to_bits()) {
                 bail!("its {name} kernels give other bits when the rows are cut in two");
             }
@@ -162,13 +147,13 @@ impl Check {
         widths: &[usize],
         run: impl Fn(&Backend, &[Tensor]) -> Result<Tensor>,
     ) -> Result<()> {
-        let is_exact = self.gpu.gpu().is_some_and(|gpu| gpu.is_exact(format));
+        let is_exact = self.gpu.is_exact(format);
         let each =
             |ops: &Backend, parts: &[Vec<Tensor>]| parts.iter().map(|x| run(ops, x)).collect();
         self.compare((name, if is_exact { 0.0 } else { TOLERANCE }), rows, widths, each)
     }
 
-    pub(super) fn linear(
+    pub(in crate::gpu) fn linear(
         &self,
         format: usize,
         outputs: usize,
@@ -177,16 +162,15 @@ impl Check {
     ) -> Result<()> {
         let w = [3, outputs].map(|outputs| self.sample(format, outputs, cols));
         self.product(("matmul", format), rows, &[cols], |ops, x| {
-            let [_, second] = ops.linears(&x[0], [w[0].matrix()?, w[1].matrix()?])?;
-            Ok(second)
+            ops.join_columns(&ops.linears(&x[0], [w[0].matrix()?, w[1].matrix()?])?)
         })
     }
 
     /// Weights that are read where they lie, and again after the host has put others there.
-    fn in_place(&self, gpu: &Gpu) -> Result<()> {
-        let mut slot = memmap2::MmapMut::map_anon(64 << 10)?;
+    pub(super) fn in_place(&self) -> Result<()> {
+        let (gpu, mut slot) = (&self.gpu, memmap2::MmapMut::map_anon(64 << 10)?);
         // SAFETY: the mapping is dropped last.
-        let registered = unsafe { gpu.register(&slot[100..]) }?;
+        let registered = unsafe { gpu.register(&slot[100..], Contents::Experts) }?;
         for sample in [(); 2].map(|()| self.sample(BF16, 8, 64)) {
             let bytes = &mut slot[20_000..][..sample.bytes.len()];
             bytes.copy_from_slice(&sample.bytes);
@@ -200,17 +184,15 @@ impl Check {
         Ok(())
     }
 
-    /// The operations that graphs leave to candle, which Metal would otherwise compile in mid-answer.
-    fn carriers(&self) -> Result<()> {
-        self.each("tensor", 3, &[8, 8], |ops, x| {
-            let (rows, sum) = (x[0].dim(0)?, ((&x[0] + &x[1])? * 0.3)?);
-            let part = sum.narrow(1, 2, 4)?.contiguous()?;
-            let row = |row| part.index_select(&Tensor::new(&[row as u32], ops.device())?, 0);
-            Tensor::cat(&(0..rows).map(row).collect::<Result<Vec<_>>>()?, 0)
+    pub(super) fn carriers(&self) -> Result<()> {
+        self.each("copying", 3, &[8], |ops, x| {
+            let (rows, part) = (x[0].dim(0)? as u32, ops.columns(&ops.scale(&x[0], 0.3)?, 2, 4)?);
+            let twice = ops.join(&[part.clone(), ops.copy(&part)?])?;
+            ops.select(&twice, &(rows..2 * rows).collect::<Vec<_>>())
         })
     }
 
-    pub(super) fn heads(
+    pub(in crate::gpu) fn heads(
         &self,
         format: usize,
         heads: usize,
@@ -227,7 +209,7 @@ impl Check {
         })
     }
 
-    pub(super) fn mixture(
+    pub(in crate::gpu) fn mixture(
         &self,
         format: usize,
         (width, inner): (usize, usize),
@@ -255,7 +237,7 @@ impl Check {
         })
     }
 
-    pub(super) fn attention(
+    pub(in crate::gpu) fn attention(
         &self,
         empty: KvCache,
         heads: usize,
@@ -265,8 +247,7 @@ impl Check {
         let [a, b] = empty.parts().map(|(width, _)| width * empty.groups);
         let earlier = [a, b].map(|width| self.values(past * width));
         let filled = |ops: &Backend| -> Result<KvCache> {
-            let [a, b] =
-                earlier.each_ref().map(|x| Tensor::from_slice(x, (past, ()), ops.device()));
+            let [a, b] = earlier.each_ref().map(|x| ops.upload(x.clone(), x.len() / past));
             let mut cache = empty.clone();
             cache.append(ops, &a?, &b?).map(|()| cache)
         };
@@ -286,7 +267,13 @@ impl Check {
         })
     }
 
-    pub(super) fn kda(&self, heads: usize, dim: usize, taps: usize, rows: usize) -> Result<()> {
+    pub(in crate::gpu) fn kda(
+        &self,
+        heads: usize,
+        dim: usize,
+        taps: usize,
+        rows: usize,
+    ) -> Result<()> {
         let wide = heads * dim;
         let conv = [(); 3].map(|()| self.values(wide * taps));
         let conv = conv.each_ref().map(Vec::as_slice);
@@ -302,14 +289,23 @@ impl Check {
     }
 
     /// `width` is even.
-    pub(super) fn rowwise(&self, rows: usize, width: usize, blocks: usize) -> Result<()> {
-        let small = self.values(width).into_iter().map(|value| value / (width as f32).sqrt());
-        let weight = Vector::from(small.collect::<Vec<_>>());
-        self.each("norm", rows, &[2 * width], |ops, x| ops.rms_norm(&x[0], &weight, 0.01))?;
-        self.each("sum", rows, &[width; 2], |ops, x| ops.add(&x[0], &x[1]))?;
+    pub(in crate::gpu) fn rowwise(&self, rows: usize, width: usize, blocks: usize) -> Result<()> {
+        let small = || self.values(width).into_iter().map(|value| value / (width as f32).sqrt());
+        let [query, norm] = [(); 2].map(|()| Vector::from(small().collect::<Vec<_>>()));
+        let weights = MixWeights { query, norm, eps: 0.01 };
+        self.each("norm", rows, &[2 * width], |ops, x| ops.rms_norm(&x[0], &weights.norm, 0.01))?;
+        self.each("gated norm", rows, &[2 * width; 2], |ops, x| {
+            ops.gated_norm(&x[0], &weights.norm, 0.01, &x[1])
+        })?;
+        self.each("sum", rows, &[width; 3], |ops, x| {
+            ops.add_sum(&x[0], &[ops.add(&x[0], &x[1])?, x[2].clone()])
+        })?;
         self.each("gate", rows, &[width; 2], |ops, x| ops.sigmoid_gate(&x[0], &x[1]))?;
         self.each("AttnRes", rows, &vec![width; blocks + 1], |ops, x| {
-            ops.residual_mix(&x[1..], &x[0], &weight, 0.01)
+            let mut last = x[0].clone();
+            let first = ops.mix_and_norm(&x[1..], &mut last, None, &weights)?;
+            let second = ops.mix_and_norm(&x[1..], &mut last, Some(first), &weights)?;
+            ops.mix_and_norm(&[second], &mut last, None, &weights)
         })?;
         self.each("rotation", rows, &[2 * width, width], |ops, x| ops.rotate(&x[0], &x[1]))?;
         self.each("rotation", rows, &[2 * (width + 3), width], |ops, x| {
@@ -317,19 +313,14 @@ impl Check {
         })
     }
 
-    pub(super) fn routes(&self, rows: usize, experts: usize, top_k: usize) -> Result<()> {
+    pub(in crate::gpu) fn routes(&self, rows: usize, experts: usize, top_k: usize) -> Result<()> {
         // Rounding makes ties.
         let rounded = |count| self.values(count).into_iter().map(|x| (x * 8.0).round() / 8.0);
         let (logits, bias) = (rounded(rows * experts).collect::<Vec<_>>(), rounded(experts));
         let bias = Vector::from(bias.map(f32::round).collect::<Vec<_>>());
         for scoring in [Scoring::Sigmoid { bias: &bias, total: 2.0 }, Scoring::Softmax] {
-            let [expected, found] = [&self.cpu, &self.gpu].map(|ops| {
-                ops.route(
-                    &Tensor::from_slice(&logits, (rows, experts), ops.device())?,
-                    scoring,
-                    top_k,
-                )
-            });
+            let [expected, found] = [&self.reference, &self.ops]
+                .map(|ops| ops.route(&ops.upload(logits.clone(), experts)?, scoring, top_k));
             let (expected, found) = (expected?, found?);
             let near = |(a, b): (&f32, &f32)| (a - b).abs() <= TOLERANCE;
             if found.ids != expected.ids || !found.weights.iter().zip(&expected.weights).all(near) {
