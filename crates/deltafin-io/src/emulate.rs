@@ -43,6 +43,7 @@ pub enum EmulationError {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EmulatedDrive {
     rate: Option<f64>,
+    read_rate: Option<f64>,
     seed: u64,
     stall_share: f64,
     longest_stall: Duration,
@@ -84,6 +85,12 @@ impl EmulatedDrive {
     #[must_use]
     pub fn paced(self, bytes_per_second: f64) -> Self {
         Self { rate: Some(bytes_per_second.max(SLOWEST)), ..self }
+    }
+
+    /// Gives no one read more bytes a second than this, so that the drive needs several in flight.
+    #[must_use]
+    pub fn each_read_paced(self, bytes_per_second: f64) -> Self {
+        Self { read_rate: Some(bytes_per_second.max(SLOWEST)), ..self }
     }
 
     /// Holds `bytes` in the place of every file. They should be random, and have checksums.
@@ -173,11 +180,13 @@ impl Emulator {
         if self.draw() < self.drive.stall_share {
             sleep(self.drive.longest_stall.mul_f64(0.5 + self.draw() / 2.0));
         }
+        let time_at = |rate: f64| Duration::from_secs_f64(out.len() as f64 / rate);
         let due = self.drive.rate.map(|rate| {
             let mut until = self.busy_until.lock();
-            *until = Instant::now().max(*until) + Duration::from_secs_f64(out.len() as f64 / rate);
+            *until = Instant::now().max(*until) + time_at(rate);
             *until
         });
+        let due = due.max(self.drive.read_rate.map(|rate| Instant::now() + time_at(rate)));
         read(out)?;
         if let Some(due) = due {
             sleep(due.saturating_duration_since(Instant::now()));

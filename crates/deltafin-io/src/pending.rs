@@ -62,7 +62,9 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::{BLOCK, Check, EmulatedDrive, Emulation, Location, Outcome, Topology, checksum};
+    use crate::{
+        AlignedBuf, BLOCK, Check, EmulatedDrive, Emulation, Location, Outcome, Topology, checksum,
+    };
 
     fn pattern(len: usize) -> Vec<u8> {
         (0..len).map(|at| (at % 251) as u8).collect()
@@ -90,6 +92,27 @@ mod tests {
         }
         let warning = format!("{}/zeroed fails its checksum at byte 0", dir.path().display());
         assert_eq!((warnings, readers.bytes_read()), (vec![warning], 15 * BLOCK as u64));
+    }
+
+    #[test]
+    fn a_drive_that_needs_many_reads_in_flight_gets_them_and_the_bytes_stay_right() {
+        let mut image = AlignedBuf::new(16 << 20).unwrap();
+        image.copy_from_slice(&pattern(16 << 20));
+        let (image, path) = (std::sync::Arc::new(image), std::path::Path::new("image"));
+        let drive = EmulatedDrive::new().each_read_paced(1e9).holding(image.clone());
+        let drives = Emulation::new([drive]).unwrap();
+        let readers = Readers::new(&Topology::emulate(&[path.into()], &drives).unwrap());
+        let mut plan = ReadPlan::new();
+        let copy = Location { volume: 0, path: path.into(), offset: 0 };
+        plan.push(image.len(), Check::None, vec![copy]);
+        let start = |slot| readers.start(Priority::Demand, plan.clone(), slot);
+        let mut slots = Slot::arena(image.len(), 8).unwrap();
+        while readers.stats()[0].1.depth == 2 {
+            assert!(readers.bytes_read() < 300e9 as u64);
+            let jobs: Vec<_> = slots.into_iter().map(start).collect();
+            slots = jobs.into_iter().map(|job| job.wait().slot).collect();
+        }
+        assert!(start(Slot::new(image.len()).unwrap()).wait().slot[..] == image[..]);
     }
 
     #[test]

@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 #[cfg(feature = "emulation")]
 use crate::emulate::Emulator;
 use crate::open_files::OpenFiles;
-use crate::schedule::{DEPTH, Read, Scheduler};
+use crate::schedule::{MOST_DEPTH, Read, Scheduler};
 use crate::transfer::transfer;
 use crate::{
     CopyFailure, DriveStats, JobProgress, Outcome, Priority, ReadError, ReadPlan, Slot, Topology,
@@ -22,7 +22,7 @@ use crate::{
 /// How often late reads are looked for, while there are jobs.
 const WATCH_EVERY: Duration = Duration::from_millis(10);
 /// Those that are not reading check what has arrived. On a busy server one checks 4 GB/s or so.
-const THREADS_PER_DRIVE: usize = DEPTH + 6;
+const THREADS_PER_DRIVE: usize = MOST_DEPTH + 6;
 
 /// Names a job until it is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ pub struct Finished {
     pub bypassed: Vec<CopyFailure>,
 }
 
-/// The only reader of weights: threads for each drive, of which two read at a time.
+/// The only reader of weights: threads for each drive, of which two to eight read at a time.
 ///
 /// Clones share the threads, which start with the first job. Dropping the last clone abandons the
 /// jobs and does not wait for the threads, since a drive may hang.

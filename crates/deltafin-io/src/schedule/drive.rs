@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Priority;
+use super::depth::{Depth, LEAST_DEPTH};
 
 /// What is left of the rate's history after each read.
 const MEMORY: f64 = 0.97;
@@ -81,11 +82,14 @@ pub struct DriveStats {
     pub failures: u64,
     /// The jobs that were finished elsewhere because it was late.
     pub reissued: u64,
+    /// The number of reads in flight with which it has been fastest.
+    pub depth: usize,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Drive {
     pub(super) stats: DriveStats,
+    pub(super) depth: Depth,
     pub(super) reads: usize,
     /// Those among them that are sure to be used.
     pub(super) sure_reads: usize,
@@ -106,6 +110,12 @@ impl Drive {
     /// Seconds a byte, once a read has been timed.
     pub(super) fn cost(&self) -> Option<f64> {
         (self.recent_bytes > 0.0).then(|| self.recent_seconds / self.recent_bytes)
+    }
+
+    /// How many times shorter its reads are than at the least depth. The bytes in flight then stay
+    /// the same, and so do the wait behind them and the order in which jobs end.
+    pub(super) fn cuts(&self) -> usize {
+        self.depth.limit() / LEAST_DEPTH
     }
 
     /// The seconds that its reads in flight should still take.
@@ -134,7 +144,9 @@ impl Drive {
         self.bytes_in_flight += bytes;
         self.due += bytes as f64 * cost;
         self.passed_over = 0.0;
-        now + LATE_FACTOR * self.bytes_in_flight as f64 * cost + LATE_SLACK
+        // The first of several short reads will share the drive with the others.
+        let ahead = self.bytes_in_flight.max(bytes * self.cuts());
+        now + LATE_FACTOR * ahead as f64 * cost + LATE_SLACK
     }
 
     /// Counts a read as no longer in flight, and returns the busy time added.
@@ -144,6 +156,10 @@ impl Drive {
         self.reads -= 1;
         self.sure_reads -= usize::from(priority != Priority::Prefetch);
         self.bytes_in_flight -= bytes;
+        // Neither a prefetch nor a lone small read is any faster for a greater depth.
+        if priority != Priority::Prefetch && bytes as f64 >= ENOUGH_BYTES {
+            self.depth.record(bytes, seconds);
+        }
         self.stats.busy += Duration::try_from_secs_f64(seconds).unwrap_or_default();
         self.foresee();
         seconds

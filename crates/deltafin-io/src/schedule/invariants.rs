@@ -1,14 +1,15 @@
 //! What holds of the scheduler after every step. The tests check it each time.
 
 use super::job::PartState;
-use super::{DEPTH, Scheduler};
+use super::{LEAST_DEPTH, MOST_DEPTH, Scheduler};
 use crate::ReadPlan;
 
 impl<T: AsRef<ReadPlan>> Scheduler<T> {
     /// Panics if the counts and the states of the parts disagree.
     pub(crate) fn check_invariants(&self) {
         for drive in &self.drives {
-            assert!(drive.sure_reads <= drive.reads && drive.reads <= DEPTH);
+            assert!(drive.sure_reads <= drive.reads && drive.reads <= MOST_DEPTH);
+            assert!(drive.reads - drive.sure_reads <= LEAST_DEPTH);
             assert_eq!(drive.reads == 0, drive.bytes_in_flight == 0);
         }
         let jobs: Vec<_> = self.queues.iter().flatten().collect();

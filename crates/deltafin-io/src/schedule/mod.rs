@@ -5,6 +5,9 @@
 //! takes its share of the first job in which it has one. So drives finish together, jobs finish
 //! roughly in order, and a slow drive works only on what will not be waited for.
 
+mod depth;
+#[cfg(test)]
+mod depth_tests;
 mod drive;
 #[cfg(test)]
 mod invariants;
@@ -15,16 +18,15 @@ mod tests;
 use std::cell::Cell;
 use std::ops::Range;
 
+pub(crate) use depth::MOST_DEPTH;
 pub(crate) use drive::DriveSet;
 pub use drive::DriveStats;
 
+use self::depth::LEAST_DEPTH;
 use self::drive::Drive;
 use self::job::{Job, PartState};
 use crate::{Cause, Check, CopyFailure, Location, MAX_DRIVES, ReadError, ReadPlan};
 
-/// Reads in flight on each drive. One keeps it busy while the other is replaced; the
-/// kernel splits each into many commands, and a third only delays the first.
-pub(crate) const DEPTH: usize = 2;
 /// A read cannot be taken back, so a prefetch goes in this many reads, and demand waits for little.
 const READS_PER_PREFETCH: usize = 4;
 /// For the same reason, a drive is given no more prefetches than it reads in this time, or one part.
@@ -127,7 +129,10 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
     }
 
     pub(crate) fn stats(&self) -> Vec<DriveStats> {
-        self.drives.iter().map(|drive| drive.stats).collect()
+        self.drives
+            .iter()
+            .map(|drive| DriveStats { depth: drive.depth.best(), ..drive.stats })
+            .collect()
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -191,17 +196,26 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
         for (cost, drive) in costs.iter_mut().zip(&self.drives) {
             *cost = drive.cost().or(best).unwrap_or(FIRST_COST);
         }
-        let mut free = (0..self.drives.len()).filter(|&drive| self.drives[drive].reads < DEPTH);
+        let has_room = |drive: &Drive| drive.reads < drive.depth.limit();
+        let mut free = (0..self.drives.len()).filter(|&drive| has_room(&self.drives[drive]));
         let (drive, share) =
             free.find_map(|drive| Some((drive, self.share(drive, now, &costs)?)))?;
 
         let Share { priority, job, first_part, budget } = share;
         let job = &mut self.queues[priority as usize][job];
+        let cuts = self.drives[drive].cuts();
         let budget = match priority {
-            Priority::Demand if job.bytes <= LONG_JOB => budget,
-            Priority::Demand | Priority::ReadAhead => budget.min(SHORT_READ),
+            Priority::Demand if job.bytes <= LONG_JOB && cuts == 1 => budget,
+            Priority::Demand if job.bytes <= LONG_JOB => {
+                let part = &job.parts[first_part];
+                let summed_rate: f64 = part.holders.iter().map(|holder| 1.0 / costs[holder]).sum();
+                let own_bytes = (job.bytes as f64 / costs[drive] / summed_rate) as usize;
+                // A part to spare, so that no stub is left for a further read.
+                budget.min(own_bytes / cuts + part.len)
+            }
+            Priority::Demand | Priority::ReadAhead => budget.min(SHORT_READ / cuts),
             Priority::Prefetch => {
-                let short = (PREFETCH_SECONDS / DEPTH as f64 / costs[drive]) as usize;
+                let short = (PREFETCH_SECONDS / LEAST_DEPTH as f64 / costs[drive]) as usize;
                 budget.min(short).min(job.bytes / READS_PER_PREFETCH)
             }
         };
@@ -232,11 +246,18 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
             *clock = drive.free_at(now);
         }
         for priority in [Priority::Demand, Priority::ReadAhead, Priority::Prefetch] {
-            // Two reads in flight share the drive, so a prefetch would slow the demand beside it.
-            if priority == Priority::Prefetch
-                && (self.drives[me].sure_reads > 0
-                    || self.drives[me].backlog(now) > PREFETCH_SECONDS)
-            {
+            let drive = &self.drives[me];
+            let is_deep = drive.reads >= LEAST_DEPTH;
+            let must_wait = match priority {
+                Priority::Demand => false,
+                // Its parts may be too long to be cut as the depth asks.
+                Priority::ReadAhead => is_deep && drive.bytes_in_flight >= LEAST_DEPTH * SHORT_READ,
+                // Reads in flight share the drive, so a prefetch would slow the demand beside it.
+                Priority::Prefetch => {
+                    is_deep || drive.sure_reads > 0 || drive.backlog(now) > PREFETCH_SECONDS
+                }
+            };
+            if must_wait {
                 break;
             }
             let queue = &self.queues[priority as usize];

@@ -3,8 +3,8 @@ use std::path::Path;
 use super::*;
 use crate::Simulation;
 
-const PIECE: usize = 1 << 20;
-const PIECES: usize = 17;
+pub(super) const PIECE: usize = 1 << 20;
+pub(super) const PIECES: usize = 17;
 const RATES: [f64; 4] = [13.6e9, 7.1e9, 7.1e9, 5.7e9];
 
 /// A job of checksummed pieces, which lie in order on each drive that `holders` names for them.
@@ -18,11 +18,11 @@ fn job(holders: impl Fn(usize) -> Vec<usize>) -> ReadPlan {
     plan
 }
 
-fn mirrored(drives: usize) -> ReadPlan {
+pub(super) fn mirrored(drives: usize) -> ReadPlan {
     job(|_| (0..drives).collect())
 }
 
-fn scheduler(drives: usize) -> Scheduler<ReadPlan> {
+pub(super) fn scheduler(drives: usize) -> Scheduler<ReadPlan> {
     Scheduler::new((0..drives).map(DriveSet::of).collect(), drives)
 }
 
@@ -97,7 +97,7 @@ fn a_drive_reads_on_while_what_has_arrived_is_checked_and_is_not_timed_for_that(
     let mut scheduler = scheduler(1);
     (0..4).for_each(|id| assert!(scheduler.submit(id, Priority::Demand, mirrored(1)).is_none()));
     let reads: Vec<_> = std::iter::from_fn(|| scheduler.next(0.0)).collect();
-    assert_eq!(reads.len(), DEPTH);
+    assert_eq!(reads.len(), LEAST_DEPTH);
     scheduler.arrive(1.0, &reads[0]);
     assert!(scheduler.next(1.0).is_some() && scheduler.next(1.0).is_none());
     assert!(scheduler.complete(5.0, &reads[0], Vec::new()).ended.is_some());
