@@ -2,6 +2,8 @@
 //! a test needs slow drives or short timeouts.
 
 mod access;
+#[cfg(target_os = "linux")]
+mod awake;
 mod bad_requests;
 mod clients;
 mod command;

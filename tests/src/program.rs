@@ -67,6 +67,9 @@ impl Sandbox {
         let mut command = Command::new(&self.program);
         command.args(args).current_dir(self.home.path()).env_clear();
         command.env("HOME", self.home.path()).env("HF_HUB_OFFLINE", "1");
+        // Nor does it ask this machine to stay awake.
+        let no_bus = format!("unix:path={}", self.path("no-bus").display());
+        command.env("DBUS_SYSTEM_BUS_ADDRESS", no_bus);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

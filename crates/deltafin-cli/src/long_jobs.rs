@@ -2,11 +2,9 @@
 
 use std::path::Path;
 
-/// Keeps a Mac from sleeping until this process ends.
+/// Keeps the machine awake until this process ends.
 pub(crate) fn keep_awake() {
-    if let Err(error) = deltafin_sys::process::keep_awake("Deltafin is writing a model") {
-        tracing::warn!("cannot keep the machine awake: {error}");
-    }
+    std::mem::forget(deltafin_sys::process::keep_awake("Deltafin is working on a model"));
 }
 
 /// Keeps Spotlight and Time Machine off a folder of weights.

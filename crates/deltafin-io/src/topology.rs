@@ -18,12 +18,12 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// Groups folders by the device that they are on. One that is missing counts as a drive.
+    /// Groups folders by their file system or APFS container. One that is missing counts as a drive.
     pub fn discover(volumes: &[PathBuf]) -> Self {
         let mut devices = Vec::new();
         let mut folders = Vec::new();
         let mut drive_of = |folder: &PathBuf| {
-            let device = deltafin_sys::disk::device(folder);
+            let device = deltafin_sys::disk::pool(folder).ok();
             let known = devices.iter().position(|&other| device.is_some() && other == device);
             if known.is_none() && devices.len() < MAX_DRIVES {
                 devices.push(device);

@@ -23,6 +23,13 @@ pub fn device(path: &Path) -> Option<u64> {
     Some(FileId::at(path)?.device)
 }
 
+/// The same, except that file systems which share their space and their drive have one number. The
+/// volumes of an APFS container do.
+pub fn pool(path: &Path) -> io::Result<u64> {
+    let device = FileId::of(&path.metadata()?).device;
+    Ok(os::container(path).unwrap_or(device))
+}
+
 /// The whole disk, where the system says that `device` is a partition. Otherwise `device` itself.
 pub fn whole_disk(device: u64) -> u64 {
     os::whole_disk(device).unwrap_or(device)

@@ -75,6 +75,23 @@ pub fn punch_hole(file: &File, range: Range<u64>) -> io::Result<()> {
     }
 }
 
+/// Whether a large file that is to be filled out of order is better [preallocated](preallocate)
+/// even where it could be sparse. Such files are reported to have lost writes on APFS.
+pub const AVOIDS_SPARSE_FILES: bool = cfg!(target_os = "macos");
+
+/// Lengthens a file to `len`, and sets the space of the new part aside if the file system can.
+pub fn preallocate(file: &File, len: u64) -> io::Result<()> {
+    let old = file.metadata()?.len();
+    if old >= len {
+        return Ok(());
+    }
+    if os::allocate(file, old..len).is_err() {
+        // An attempt that ran out of space may have kept all that there was.
+        file.set_len(old)?;
+    }
+    file.set_len(len)
+}
+
 /// The first hole at or after `offset`. The end of the file counts as an empty one.
 pub fn next_hole(file: &File, offset: u64) -> io::Result<Range<u64>> {
     os::next_hole(file, offset)
@@ -134,6 +151,19 @@ pub fn create_private(path: &Path) -> io::Result<File> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_preallocated_file_keeps_its_bytes_has_its_space_and_never_shrinks() {
+        let file = tempfile::tempfile().unwrap();
+        file.write_all_at(b"old", 0).unwrap();
+        for len in [32 << 20, 1] {
+            preallocate(&file, len).unwrap();
+            let (metadata, mut start) = (file.metadata().unwrap(), [1; 4]);
+            file.read_exact_at(&mut start, 0).unwrap();
+            assert_eq!((metadata.len(), &start), (32 << 20, b"old\0"));
+            assert!((32 << 20..40 << 20).contains(&allocated_bytes(&metadata)));
+        }
+    }
 
     #[test]
     fn a_replacement_that_fails_leaves_the_old_file_and_nothing_else() {

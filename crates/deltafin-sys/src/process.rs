@@ -1,7 +1,5 @@
 //! Settings of this process and its threads.
 
-use std::io;
-
 use crate::os;
 
 /// Raises the limit on open files to `wanted`, as far as the system allows, and returns the limit.
@@ -11,13 +9,22 @@ pub fn raise_open_file_limit(wanted: u64) -> u64 {
 
 /// Asks that the calling thread run as soon as it wakes, for a thread that only starts reads.
 ///
-/// Otherwise a drive idles until a compute thread's time slice is over. It takes no privilege and
-/// gives no larger share of the processor. A refusal only costs speed.
+/// Otherwise a drive idles until a compute thread's time slice is over. On macOS its reads also
+/// count as those that a user waits for. It takes no privilege, and a refusal only costs speed.
 pub fn wake_promptly() {
     os::wake_promptly();
 }
 
-/// Keeps a Mac from sleeping until this process ends, however it ends. Other systems are left alone.
-pub fn keep_awake(reason: &str) -> io::Result<()> {
-    os::keep_awake(reason)
+/// Keeps the machine awake until it is dropped or this process ends, however it ends.
+#[must_use]
+pub struct Awake {
+    _hold: Option<os::AwakeHold>,
+}
+
+/// Asks the system not to sleep. The screen still locks, and a closed lid still sleeps.
+///
+/// This does not wait for an answer, and a refusal is no error, since most machines that refuse are
+/// servers and containers, which never sleep.
+pub fn keep_awake(reason: &str) -> Awake {
+    Awake { _hold: os::keep_awake(reason) }
 }

@@ -23,6 +23,7 @@ use crossbeam_channel::{Receiver, Select};
 use deltafin_model::internal::Speculator;
 use deltafin_model::{Model, Pass};
 use deltafin_spec::{Drafters, Speculation};
+use deltafin_sys::process::{Awake, keep_awake};
 
 use self::live::Live;
 use self::parking::Parked;
@@ -73,6 +74,8 @@ pub(crate) struct Scheduler {
     is_crowded: bool,
     /// The latest step found no layer to run.
     is_stalled: bool,
+    /// Held while there are jobs, since a machine that is only computing counts as idle.
+    awake: Option<Awake>,
 }
 
 /// A pass, and the job of each of its feeds.
@@ -111,6 +114,7 @@ impl Scheduler {
             lead: 0.0,
             is_crowded: false,
             is_stalled: false,
+            awake: None,
         }
     }
 
@@ -129,6 +133,9 @@ impl Scheduler {
     /// Reports, waits for work if there is none, and takes new jobs. Returns whether to go on.
     fn receive(&mut self) -> bool {
         let is_idle = self.waiting.is_empty() && self.active().next().is_none();
+        if is_idle {
+            self.awake = None;
+        }
         self.report(is_idle);
         self.await_disk();
         let mut message = if is_idle {
@@ -137,6 +144,7 @@ impl Scheduler {
             self.inbox.try_recv().ok()
         };
         while let Some(Message::Jobs(jobs)) = message {
+            self.awake.get_or_insert_with(|| keep_awake("Deltafin is answering a request"));
             self.reported_waiting += jobs.len();
             let request = jobs.first().map(|job| job.age.0);
             self.waiting.extend(jobs);

@@ -4,9 +4,12 @@ use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::path::Path;
+use std::process::{Child, Command, Stdio};
 
 use rustix::fs::{FallocateFlags, OFlags, major, makedev, minor};
 use rustix::mm::{Advice, madvise};
+
+use crate::machine::MacSettings;
 
 pub(crate) const MEMORY_MARGIN_ONE_IN: u64 = 16;
 const SHORTEST_SLICE_NS: u64 = 100_000;
@@ -28,6 +31,15 @@ pub(crate) fn punch_hole(file: &File, Range { start, end }: Range<u64>) -> io::R
     Ok(rustix::io::retry_on_intr(|| rustix::fs::fallocate(file, mode, start, end - start))?)
 }
 
+pub(crate) fn allocate(file: &File, Range { start, end }: Range<u64>) -> io::Result<()> {
+    let mode = FallocateFlags::empty();
+    Ok(rustix::io::retry_on_intr(|| rustix::fs::fallocate(file, mode, start, end - start))?)
+}
+
+pub(crate) fn container(_path: &Path) -> Option<u64> {
+    None
+}
+
 pub(crate) fn free_space(dir: &Path) -> io::Result<Option<u64>> {
     let stats = rustix::fs::statvfs(dir)?;
     Ok((stats.f_blocks > 0).then_some(stats.f_bavail.saturating_mul(stats.f_frsize)))
@@ -47,8 +59,25 @@ pub(crate) fn exclude_from_backups(_folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn keep_awake(_reason: &str) -> io::Result<()> {
-    Ok(())
+/// A `systemd-inhibit`, which holds logind's lock for as long as its `cat` runs. That reads a pipe
+/// from this process, so it ends when this process does.
+pub(crate) struct AwakeHold(Child);
+
+impl Drop for AwakeHold {
+    fn drop(&mut self) {
+        // It may still be waiting for logind, and would not notice that the pipe has closed.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// The lock is on `sleep`, since one on `idle` keeps some desktops from locking the screen. A child
+/// process takes it, so that nothing here needs a D-Bus library or waits for the bus.
+pub(crate) fn keep_awake(reason: &str) -> Option<AwakeHold> {
+    let mut inhibit = Command::new("systemd-inhibit");
+    inhibit.args(["--what=sleep", "--who=Deltafin", &format!("--why={reason}"), "cat"]);
+    inhibit.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    inhibit.spawn().ok().map(AwakeHold)
 }
 
 /// # Safety
@@ -101,6 +130,10 @@ pub(crate) fn cpu_name() -> Option<String> {
 pub(crate) fn gpu_names() -> Vec<String> {
     let gpus = fs::read_dir("/proc/driver/nvidia/gpus").into_iter().flatten().flatten();
     gpus.filter_map(|gpu| field(&gpu.path().join("information"), "Model")).collect()
+}
+
+pub(crate) fn mac_settings() -> Option<MacSettings> {
+    None
 }
 
 /// The value in the first line of the form `key: value`.

@@ -1,14 +1,19 @@
 //! macOS.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_char, c_int};
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 use std::{io, ptr};
 
+pub(crate) use keepawake::KeepAwake as AwakeHold;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+
+use super::macos_reports;
+use crate::machine::MacSettings;
 
 /// macOS starts compressing well before memory runs out.
 pub(crate) const MEMORY_MARGIN_ONE_IN: u64 = 6;
@@ -32,6 +37,30 @@ pub(crate) fn punch_hole(file: &File, Range { start, end }: Range<u64>) -> io::R
     }
 }
 
+/// The length counts from the end of the space that the file has. rustix's `fallocate` asks for the
+/// whole new length, which is too much for a file that is not empty.
+pub(crate) fn allocate(file: &File, Range { start, end }: Range<u64>) -> io::Result<()> {
+    let mut request = libc::fstore_t {
+        fst_flags: libc::F_ALLOCATEALL,
+        fst_posmode: libc::F_PEOFPOSMODE,
+        fst_offset: 0,
+        fst_length: (end - start) as libc::off_t,
+        fst_bytesalloc: 0,
+    };
+    // SAFETY: the descriptor is open, and this command reads and writes one `fstore_t` during the call.
+    match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_PREALLOCATE, &raw mut request) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
+
+/// The device number of the APFS container that holds `path`, which no volume has.
+pub(crate) fn container(path: &Path) -> Option<u64> {
+    let stats = rustix::fs::statfs(path).ok()?;
+    let (kind, volume) = (text(&stats.f_fstypename), text(&stats.f_mntfromname));
+    Some(fs::metadata(macos_reports::container(&kind, &volume)?).ok()?.rdev())
+}
+
 /// `statvfs` counts blocks in 32 bits here, which is too few beyond 16 TiB.
 pub(crate) fn free_space(dir: &Path) -> io::Result<Option<u64>> {
     let stats = rustix::fs::statfs(dir)?;
@@ -50,11 +79,9 @@ pub(crate) fn exclude_from_backups(folder: &Path) -> io::Result<()> {
     if output.status.success() { Ok(()) } else { Err(io::Error::other("tmutil refuses")) }
 }
 
-pub(crate) fn keep_awake(reason: &str) -> io::Result<()> {
-    let awake = keepawake::Builder::default().idle(true).reason(reason).create();
-    // The system drops the assertion when this process ends.
-    std::mem::forget(awake.map_err(|error| io::Error::other(error.to_string()))?);
-    Ok(())
+/// The system drops the assertion when this process ends.
+pub(crate) fn keep_awake(reason: &str) -> Option<AwakeHold> {
+    keepawake::Builder::default().idle(true).reason(reason).create().ok()
 }
 
 /// # Safety
@@ -80,12 +107,24 @@ pub(crate) fn release_freed() {
     unsafe { malloc_zone_pressure_relief(ptr::null_mut(), 0) };
 }
 
-pub(crate) fn wake_promptly() {}
+/// A thread's reads get the lowest of the priorities that its policy, its class and its process have.
+pub(crate) fn wake_promptly() {
+    // From `sys/resource.h`, which the libc crate covers only in part.
+    const IOPOL_TYPE_DISK: c_int = 0;
+    const IOPOL_SCOPE_THREAD: c_int = 1;
+    const IOPOL_IMPORTANT: c_int = 1;
+    unsafe extern "C" {
+        fn setiopolicy_np(kind: c_int, scope: c_int, policy: c_int) -> c_int;
+    }
+    // SAFETY: both calls take only numbers, and concern the calling thread alone.
+    unsafe {
+        libc::pthread_set_qos_class_self_np(libc::qos_class_t::QOS_CLASS_USER_INITIATED, 0);
+        setiopolicy_np(IOPOL_TYPE_DISK, IOPOL_SCOPE_THREAD, IOPOL_IMPORTANT);
+    }
+}
 
 pub(crate) fn cpu_name() -> Option<String> {
-    let mut sysctl = Command::new("/usr/sbin/sysctl");
-    let output = sysctl.args(["-n", "machdep.cpu.brand_string"]).output().ok()?;
-    Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
+    sysctl_text(c"machdep.cpu.brand_string")
 }
 
 /// Apple's GPU is part of the processor, and has its name.
@@ -93,27 +132,49 @@ pub(crate) fn gpu_names() -> Vec<String> {
     if cfg!(target_arch = "aarch64") { Vec::from_iter(cpu_name()) } else { Vec::new() }
 }
 
-/// Free pages and those that can be had without compressing or swapping any: speculative,
-/// purgeable and file-backed ones. Under a warning of pressure, only the free ones count.
+pub(crate) fn mac_settings() -> Option<MacSettings> {
+    Some(MacSettings {
+        version: sysctl_text(c"kern.osproductversion")?,
+        ram: sysctl_number(c"hw.memsize")?,
+        wired_limit_mb: sysctl_number(c"iogpu.wired_limit_mb"),
+        disable_wired_collector: sysctl_number(c"iogpu.disable_wired_collector").map(|n| n != 0),
+    })
+}
+
 pub(crate) fn available_memory() -> Option<u64> {
-    const NORMAL_PRESSURE: u64 = 1;
-    let mut pages = sysctl(c"vm.page_free_count")?;
-    if sysctl(c"kern.memorystatus_vm_pressure_level").is_none_or(|l| l <= NORMAL_PRESSURE) {
-        // Speculative pages are among the external ones.
-        let droppable = [c"vm.page_pageable_external_count", c"vm.page_purgeable_count"];
-        pages += droppable.into_iter().filter_map(sysctl).sum::<u64>();
-    }
-    // The kernel's pages, which are larger than a translated process's own.
-    pages.checked_mul(sysctl(c"vm.pagesize").or_else(|| sysctl(c"hw.pagesize"))?)
+    macos_reports::available_memory(sysctl_number)
 }
 
 /// Reads an integer of four or eight bytes.
-fn sysctl(name: &CStr) -> Option<u64> {
-    let mut value = [0u8; 8];
-    let mut len = value.len();
+fn sysctl_number(name: &CStr) -> Option<u64> {
+    sysctl(name).map(u64::from_le_bytes)
+}
+
+fn sysctl_text(name: &CStr) -> Option<String> {
+    Some(text(&sysctl::<256>(name)?.map(|byte| byte as c_char)))
+}
+
+/// A value of up to `N` bytes, and zeros after it.
+fn sysctl<const N: usize>(name: &CStr) -> Option<[u8; N]> {
+    let (mut value, mut len) = ([0; N], N);
     // SAFETY: `name` ends in a zero, `value` has room for `len` bytes, and nothing is set.
     let status = unsafe {
         libc::sysctlbyname(name.as_ptr(), value.as_mut_ptr().cast(), &mut len, ptr::null_mut(), 0)
     };
-    (status == 0).then(|| u64::from_le_bytes(value))
+    (status == 0).then_some(value)
+}
+
+/// The characters before the first zero.
+fn text(characters: &[c_char]) -> String {
+    let bytes: Vec<_> = characters.iter().map(|&c| c as u8).take_while(|&c| c != 0).collect();
+    String::from_utf8_lossy(&bytes).trim().to_owned()
+}
+
+#[cfg(test)]
+#[test]
+fn this_mac_reports_its_version_and_its_container() {
+    let settings = mac_settings().unwrap();
+    assert!(settings.version.starts_with(|c: char| c.is_ascii_digit()) && settings.ram > 1 << 30);
+    let system = container(Path::new("/"));
+    assert!(system.is_some() && system == container(Path::new("/System/Volumes/Data")));
 }

@@ -7,6 +7,8 @@ mod linux;
 mod linux_memory;
 #[cfg(target_os = "macos")]
 mod macos;
+#[cfg(any(target_os = "macos", test))]
+mod macos_reports;
 mod unix;
 
 #[cfg(target_os = "macos")]

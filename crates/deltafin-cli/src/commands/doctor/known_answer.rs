@@ -28,6 +28,7 @@ pub(super) fn run(model: &Model) -> Result<()> {
             "the known answers are those of the full Kimi K3, which this model is not; name it with --model"
         );
     }
+    let _awake = deltafin_sys::process::keep_awake("Deltafin is checking a model");
     let verdicts = [continues(model, &PROMPT, &CONTINUATION)?, scores(model, &PROBE, &TOP_LOGITS)?];
     for (name, verdict) in ["17 tokens", "top logits"].iter().zip(&verdicts) {
         match verdict {
