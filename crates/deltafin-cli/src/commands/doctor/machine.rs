@@ -1,4 +1,4 @@
-//! The processor, GPU and memory.
+//! The processor, GPU and memory, and the settings of macOS.
 
 use std::env::consts;
 use std::thread;
@@ -6,6 +6,8 @@ use std::thread;
 use anyhow::Result;
 use deltafin_kernels::Isa;
 use deltafin_sys::{machine, size};
+
+use super::wired;
 
 pub(super) fn report() -> Result<()> {
     outln!(
@@ -22,7 +24,17 @@ pub(super) fn report() -> Result<()> {
         found => outln!("GPU:     {}", found.join(", "))?,
     }
     match deltafin_sys::memory::available() {
-        u64::MAX => outln!("RAM:     unknown"),
-        bytes => outln!("RAM:     {} available", size::decimal(bytes)),
+        u64::MAX => outln!("RAM:     unknown")?,
+        bytes => outln!("RAM:     {} available", size::decimal(bytes))?,
     }
+    if let Some(mac) = machine::mac_settings() {
+        outln!("macOS:   {}", mac.version)?;
+        // Metal is used only on Apple Silicon.
+        if cfg!(target_arch = "aarch64") {
+            for note in wired::settings(&mac) {
+                outln!("         {note}")?;
+            }
+        }
+    }
+    Ok(())
 }
