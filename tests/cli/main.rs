@@ -6,6 +6,7 @@ mod care;
 mod chat;
 mod damage;
 mod drafting;
+mod exfat;
 mod formats;
 mod goldens;
 mod screen;

@@ -12,19 +12,19 @@ use deltafin_tests::{Outcome, Sandbox, assert_contains, fixture, upstream};
 
 use crate::sandbox;
 
-const SAME_DISK: &str = "--allow-same-disk";
+pub(crate) const SAME_DISK: &str = "--allow-same-disk";
 
 /// The file of weights on the drive `dir`.
-fn weights(dir: &Path) -> PathBuf {
+pub(crate) fn weights(dir: &Path) -> PathBuf {
     upstream::files(dir).into_iter().find(|file| file.ends_with("weights.bin")).unwrap()
 }
 
-fn assert_sound(sandbox: &Sandbox, store: &str) {
+pub(crate) fn assert_sound(sandbox: &Sandbox, store: &str) {
     assert_contains(&sandbox.run(&["verify", "--model", store]).success().stdout, "is sound");
 }
 
 /// Kills a command each time that it has run a little longer, until it ends by itself.
-fn kill_until_done(sandbox: &Sandbox, args: &[&str], after_kill: impl Fn()) {
+pub(crate) fn kill_until_done(sandbox: &Sandbox, args: &[&str], after_kill: impl Fn()) {
     for round in 0.. {
         let mut command = sandbox.command(args);
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();

@@ -42,7 +42,8 @@ impl<'a> Transfer<'a> {
             notes: Notes::in_store(store.dir()),
             mending: Mutex::new(()),
             run_bytes: RUN * contents.spec.expert_bytes() as u64,
-            spools: free_space(store.dir())? > spine_to_come + spooled,
+            spools: free_space(store.dir())?
+                > spine_to_come.saturating_sub(store.preallocated_bytes()) + spooled,
         })
     }
 

@@ -36,7 +36,8 @@ pub(crate) fn carry_out(
     free_gaps(writer)?;
     let lens = target.file_lens(&geometry);
     for (&drive, file) in &writer.weights {
-        file.set_len(file.len()?.max(lens[drive]))?;
+        // A drive may have room for its new pieces only once it has given others away.
+        file.grow(lens[drive], false)?;
     }
     // The bytes that are written for an entry, and those that are checked.
     let work = |entry: usize| -> [u64; 2] {

@@ -18,7 +18,7 @@ use crate::parallel::Meter;
 use crate::store::format::catalog::{Catalog, Home};
 use crate::store::format::drive::{self, Drive, DriveOptions, resolve};
 use crate::store::format::lock::Lock;
-use crate::store::format::manifest::{FileSum, Manifest, Move, Stage, placement_file};
+use crate::store::format::manifest::{FileSum, Manifest, Move, placement_file};
 use crate::store::format::placement::{Place, Placement};
 use crate::store::format::unusable::Unusable;
 use crate::store::format::{command, disk, quoted, same_disk};
@@ -205,7 +205,7 @@ fn prepare(
         let target = catalog.read_placement(moving.to)?;
         if within_reach(&catalog, &target)? == target {
             check_sources(&catalog, &target, changes)?;
-            create_folders(changes)?;
+            create_folders(changes, &manifest)?;
             let writer = StoreWriter::attach(catalog, lock, Need::Staying)?;
             return Ok(Some(Round { writer, target, is_last: false }));
         }
@@ -228,7 +228,7 @@ fn prepare(
     if !is_last && is_saved && target == *catalog.placement {
         return Err(too_tight());
     }
-    create_folders(changes)?;
+    create_folders(changes, &manifest)?;
 
     let last = before.moving.map_or(before.placement, |moving| moving.to);
     let from = if is_saved { last } else { last.wrapping_add(1) };
@@ -266,7 +266,7 @@ fn add_replacements(
     same_disk::check(&manifest, &catalog.dir, &catalog.placement, |id| {
         !unusable.contains_key(&id)
     })?;
-    create_folders(changes)?;
+    create_folders(changes, &manifest)?;
     disk::replace(&catalog.dir.join(crate::store::format::manifest::FILE), &manifest.to_bytes()?)?;
     catalog.home = Home::new(catalog.dir.clone(), manifest);
     let writer = StoreWriter::attach(catalog, lock, Need::None)?;
@@ -274,9 +274,14 @@ fn add_replacements(
     Ok(())
 }
 
-fn create_folders(changes: &Changes) -> Result<()> {
-    let create = |dir: &Path| fs::create_dir_all(dir).map_err(Error::io("create", dir));
-    changes.add.iter().try_for_each(|added| create(&added.dir))
+fn create_folders(changes: &Changes, manifest: &Manifest) -> Result<()> {
+    for added in &changes.add {
+        fs::create_dir_all(&added.dir).map_err(Error::io("create", &added.dir))?;
+        if manifest.is_partial() {
+            disk::check_holes(&added.dir)?;
+        }
+    }
+    Ok(())
 }
 
 fn plan(catalog: &Catalog, manifest: &mut Manifest, changes: &Changes) -> Result<Placement> {
@@ -289,7 +294,7 @@ fn plan(catalog: &Catalog, manifest: &mut Manifest, changes: &Changes) -> Result
         }
         held[drive.id] = held[drive.id].max(disk::allocated(&found.weights()));
     }
-    let sparse = manifest.stage == Stage::Sparse || manifest.streamed;
+    let sparse = manifest.is_partial();
     arrange(
         manifest,
         &home.dir,

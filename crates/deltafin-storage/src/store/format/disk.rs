@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use deltafin_sys::disk;
-use deltafin_sys::file::{self, FileId, OpenOptionsExt, PositionedIo, flush, set_direct};
+use deltafin_sys::file::{self, OpenOptionsExt, PositionedIo, flush, set_direct};
+use deltafin_sys::size::decimal;
 
 use crate::files::free_space;
 use crate::{Error, Result};
@@ -49,6 +50,32 @@ pub(crate) fn try_writing(folder: &Path) -> Result<()> {
         .write_all(b"\n")
         .and_then(|()| fs::remove_file(&draft))
         .map_err(Error::io("write", &draft))
+}
+
+/// Whether the file system of `folder` has sparse files. exFAT and HFS+ have none.
+pub(crate) fn has_holes(folder: &Path) -> Result<bool> {
+    const PROBE: u64 = 16 << 20;
+    let draft = folder.join(super::DRAFT_FILE);
+    let lengthened = Writable::open(draft.clone())?.set_len(PROBE);
+    let has_holes = allocated(&draft) < PROBE;
+    remove(&draft)?;
+    match lengthened {
+        // A hole would have needed no space.
+        Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::StorageFull => Ok(false),
+        lengthened => lengthened.map(|()| has_holes),
+    }
+}
+
+/// Refuses a drive that would take the space of the whole model for a part of it.
+pub(crate) fn check_holes(dir: &Path) -> Result<()> {
+    if has_holes(dir)? {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "the file system of {} has no sparse files, so it cannot hold part of a model; \
+         use APFS, ext4, XFS or the like, or install the whole model",
+        dir.display()
+    )))
 }
 
 /// Creates a folder of the store's own, in a parent that exists.
@@ -153,6 +180,41 @@ impl Writable {
         self.file.set_len(len).map_err(Error::io("resize", &self.path))
     }
 
+    /// Lengthens a file of weights to `len`, if it is shorter. The new space is set aside at once
+    /// where the file system has no holes. If all of it `will_be_filled`, that is also done where
+    /// they are better avoided.
+    pub(crate) fn grow(&self, len: u64, will_be_filled: bool) -> Result<()> {
+        /// A drive may take longer than a few seconds to write this many zeros.
+        const SLOW_TO_CLEAR: u64 = 4 << 30;
+        let growth = len.saturating_sub(self.len()?);
+        if growth == 0 {
+            return Ok(());
+        }
+        let has_holes = has_holes(&self.path.with_file_name(super::BACKUP_FOLDER))?;
+        if has_holes && !(will_be_filled && file::AVOIDS_SPARSE_FILES) {
+            return self.set_len(len);
+        }
+        let free = Volume::of(&self.path)?.free;
+        if !has_holes && growth > free {
+            let cause = format!(
+                "its file system has no sparse files, so it needs {} at once, and {} is free",
+                decimal(growth),
+                decimal(free)
+            );
+            let cause = io::Error::new(io::ErrorKind::StorageFull, cause);
+            return Err(Error::io("resize", &self.path)(cause));
+        }
+        if !has_holes && growth > SLOW_TO_CLEAR {
+            tracing::warn!(
+                "the file system of {} has no sparse files, so it may write {} of zeros before the \
+                 weights, with no sign of progress; APFS, ext4 and XFS do not",
+                self.path.display(),
+                decimal(growth)
+            );
+        }
+        file::preallocate(&self.file, len).map_err(Error::io("resize", &self.path))
+    }
+
     /// Gives a range's space back to the file system, if that has sparse files.
     pub(crate) fn punch(&self, range: Range<u64>) -> Result<()> {
         #[cfg(feature = "testing")]
@@ -171,6 +233,7 @@ pub(crate) fn allocated(path: &Path) -> u64 {
 pub(crate) struct Volume {
     /// The nearest folder that exists.
     pub(crate) folder: PathBuf,
+    /// Equal for all that share their free space, as the volumes of an APFS container do.
     pub(crate) device: u64,
     /// `u64::MAX` if the file system does not say.
     pub(crate) free: u64,
@@ -183,7 +246,7 @@ impl Volume {
         if let Some(volume) = faults::small_drive(path) {
             return Ok(volume);
         }
-        let device = FileId::of(&folder.metadata().map_err(Error::io("examine", folder))?).device;
+        let device = disk::pool(folder).map_err(Error::io("examine", folder))?;
         Ok(Self { folder: folder.to_owned(), device, free: free_space(folder)? })
     }
 

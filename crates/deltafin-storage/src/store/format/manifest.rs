@@ -111,6 +111,11 @@ pub(crate) fn is_plain(name: &str) -> bool {
 }
 
 impl Manifest {
+    /// Whether the store is sparse, or is meant to become so.
+    pub(crate) fn is_partial(&self) -> bool {
+        self.stage == Stage::Sparse || self.streamed
+    }
+
     /// A store stays in the version that it was made in.
     fn version(&self) -> u64 {
         if self.spine_piece_bytes.is_some() { 2 } else { 1 }

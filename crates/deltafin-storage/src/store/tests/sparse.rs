@@ -196,3 +196,24 @@ fn an_unfinished_sparse_store_can_take_another_small_drive() {
     bench.change(&add).unwrap();
     assert_eq!(status(bench.store()).unwrap().drives.len(), 2);
 }
+
+#[test]
+fn a_store_that_becomes_sparse_frees_what_was_set_aside_and_keeps_what_it_has() {
+    let bench = Bench::new();
+    let contents = bench.source.layout.contents(&spec_of(&bench.source)).unwrap();
+    let small = BTreeMap::from([("config.json".to_owned(), bench.expected["config"].clone())]);
+    let whole = bench.options(&[1], 1).origin(origin());
+    let writer = StorePlan::new(contents, small, &whole).unwrap().start().unwrap();
+    let weights = &bench.weight_files()[0];
+    let len = weights.metadata().unwrap().len();
+    fs::write(weights, vec![0; len as usize]).unwrap();
+    assert!(writer.preallocated_bytes() >= len);
+    writer.write_expert(1, 3, &bench.expected["expert 1 3"]).unwrap();
+    drop(writer);
+
+    bench.stream(bench.options(&[1], 1), None);
+    assert!(disk::allocated(weights) < len - 22 * EXPERT_ROOM);
+    let hub = bench.hub();
+    bench.demand(&bench.run(&hub), 3);
+    assert_eq!((hub.take_count(), bench.verify(None).problem), (0, None));
+}

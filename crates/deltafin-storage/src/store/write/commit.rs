@@ -10,7 +10,7 @@ use super::writer::StoreWriter;
 use crate::store::format::catalog::Catalog;
 use crate::store::format::disk::{self, Writable};
 use crate::store::format::index::{self, Record, State};
-use crate::store::format::placement::Place;
+use crate::store::format::placement::{Place, Placement};
 use crate::{Error, Result};
 
 const FLUSH_EVERY: u64 = 1 << 30;
@@ -101,6 +101,25 @@ impl StoreWriter {
         self.index.lock().iter().try_for_each(Writable::sync)?;
         for piece in entries.iter().flat_map(|&entry| geometry.pieces(entry)) {
             placement.of(piece).iter().try_for_each(|&place| self.release(piece, place))?;
+        }
+        Ok(())
+    }
+
+    /// Frees the space that was set aside for experts while the store was meant to be complete.
+    pub(crate) fn release_absent_experts(&self) -> Result<()> {
+        let Catalog { geometry, placement, index, .. } = &self.catalog;
+        let mut kept = Placement::default();
+        for entry in geometry.entries() {
+            let is_kept = index.has(entry) || geometry.spine_entries().contains(&entry);
+            for piece in geometry.pieces(entry) {
+                kept.push(if is_kept { placement.of(piece) } else { &[] });
+            }
+        }
+        for (&drive, file) in &self.weights {
+            let len = file.len()?;
+            for gap in kept.gaps(geometry, drive).into_iter().filter(|gap| gap.start < len) {
+                file.punch(gap.start..gap.end.min(len))?;
+            }
         }
         Ok(())
     }

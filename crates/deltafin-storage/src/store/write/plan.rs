@@ -12,14 +12,14 @@ use super::place::{DriveOffer, Redundancy, place};
 use super::speed::survey;
 use super::writer::{Need, StoreWriter};
 use crate::store::format::catalog::{Catalog, Home};
-use crate::store::format::disk::{self, Volume, Writable};
+use crate::store::format::disk::{self, Volume};
 use crate::store::format::drive::{self, Drive, resolve};
 use crate::store::format::geometry::Geometry;
 use crate::store::format::lock::Lock;
 use crate::store::format::manifest::{self, FileSum, Manifest, Stage, placement_file};
 use crate::store::format::placement::{MAX_DRIVES, Placement};
 use crate::store::format::status::Status;
-use crate::store::format::{DRAFT_FILE, command, has_manifest, index, same_disk};
+use crate::store::format::{command, has_manifest, index, same_disk};
 use crate::{Contents, Error, Result};
 
 /// A store that is ready to be written. It displays as a table of what each drive will get.
@@ -200,7 +200,7 @@ impl StorePlan {
                 return Err(Error::Busy { path: dir.clone(), activity: "has just created it" });
             }
             if self.sparse {
-                self.catalog.drives.values().try_for_each(|found| check_holes(&found.dir))?;
+                self.catalog.drives.values().try_for_each(|found| disk::check_holes(&found.dir))?;
             }
             files.iter().try_for_each(|(name, bytes)| disk::replace(&dir.join(name), bytes))?;
             disk::replace(&dir.join(index::FILE), &self.catalog.index.to_bytes())?;
@@ -217,6 +217,9 @@ impl StorePlan {
         manifest.streamed =
             self.sparse && matches!(manifest.stage, Stage::Packing | Stage::Downloading);
         let writer = StoreWriter::attach(catalog, lock, Need::All)?;
+        if writer.catalog.manifest.streamed {
+            writer.release_absent_experts()?;
+        }
         writer.fit_budget()?;
         Ok(writer)
     }
@@ -334,19 +337,4 @@ fn check_vacant(dir: &Path, files: &BTreeMap<String, Vec<u8>>) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn check_holes(dir: &Path) -> Result<()> {
-    const PROBE: u64 = 16 << 20;
-    let path = dir.join(DRAFT_FILE);
-    Writable::open(path.clone())?.set_len(PROBE)?;
-    let has_holes = disk::allocated(&path) < PROBE;
-    disk::remove(&path)?;
-    has_holes.then_some(()).ok_or_else(|| {
-        Error::Invalid(format!(
-            "the file system of {} has no sparse files, so it cannot hold part of a model; \
-             use APFS, ext4, XFS or the like, or install the whole model",
-            dir.display()
-        ))
-    })
 }

@@ -115,9 +115,7 @@ impl StoreWriter {
                 disk::try_writing(&backups)?;
                 if !lost || need == Need::Repair {
                     let file = Writable::open(found.weights())?.uncached();
-                    if file.len()? < lens[id] {
-                        file.set_len(lens[id])?;
-                    }
+                    file.grow(lens[id], !catalog.manifest.is_partial())?;
                     weights.insert(id, file);
                 }
                 Ok(())
@@ -150,6 +148,12 @@ impl StoreWriter {
     /// What the store holds now.
     pub fn status(&self) -> Status {
         Status::of(&self.catalog)
+    }
+
+    /// The bytes that the file system of the store's own folder has set aside for weights to come.
+    pub fn preallocated_bytes(&self) -> u64 {
+        let held = self.catalog.room(self.catalog.present(self.catalog.geometry.entries()));
+        disk::allocated(&self.catalog.drives[&0].weights()).saturating_sub(held[0])
     }
 
     /// Whether a spine tensor is present.
