@@ -40,12 +40,31 @@ jobs:
         run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       # These tests name the device, so a Metal that fails cannot hide behind the CPU.
       - name: Run the kernels and the goldens on Metal
-        run: cargo test --locked --workspace gpu
-        env:
-          # Apple's validation layer, which stops at a wrong binding or grid.
-          MTL_DEBUG_LAYER: 1
+        run: cargo test --locked --workspace --no-fail-fast gpu
       - name: Run all tests
         if: ${{ !cancelled() }}
         run: cargo test --locked --workspace --no-fail-fast
         env:
           DELTAFIN_TEST_ISA: NEON
+      # Apple's validation layer stops at a wrong binding or grid. It may also abort merely because the GPU is virtual,
+      # so it comes last.
+      - name: Run the kernels and the goldens on Metal with the debug layer
+        if: ${{ !cancelled() }}
+        run: cargo test --locked --workspace --no-fail-fast gpu
+        env:
+          MTL_DEBUG_LAYER: 1
+
+  macos-archive:
+    runs-on: macos-15
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - name: Install Rust
+        run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - name: Build the release archive for Apple Silicon
+        run: cargo xtask dist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: deltafin-aarch64-apple-darwin
+          path: target/dist/*.tar.gz
+          if-no-files-found: error
