@@ -37,7 +37,7 @@ impl Fetch {
     /// delivered.
     ///
     /// Experts hold their slots, and the call waits for one to be free. So drop each batch before
-    /// asking this or another fetch for more, unless none of its experts is [unstarted](Undelivered).
+    /// asking this or another fetch for more, unless some of its experts are [being read](Undelivered).
     pub fn next(&mut self, order: Delivery) -> Result<Vec<Expert>, CacheError> {
         let runtime = &self.runtime;
         let mut state = runtime.state.lock();

@@ -9,6 +9,7 @@ use deltafin_io::{BLOCK, Slot};
 
 use crate::monitor::{Monitor, first_usage};
 use crate::planner::Planner;
+use crate::pool::Pool;
 use crate::runtime::{Runtime, State};
 use crate::{CacheError, CacheOptions, CacheStats, Depth, ExpertSource, ExpertUse, Fetch, Usage};
 
@@ -55,7 +56,8 @@ impl ExpertCache {
 
         let (usage, usage_file) = first_usage(source.as_ref(), &options);
         let planner = Planner::new(usage, capacity, ring);
-        let runtime = Runtime::start(source, planner, slots, further);
+        let runtime =
+            Runtime::start(source, planner, Pool::new(slots, further, prefaulted, options.group));
         let monitor = Monitor::start(runtime.clone(), slot_bytes, options.keep_free, usage_file);
         Ok(Self {
             runtime,
@@ -75,7 +77,8 @@ impl ExpertCache {
     /// Makes the [attachments](crate::Expert::attachment) of the slots that it may use now, and not at
     /// their first use. It returns at once unless the cache has changed its size since the last call.
     pub fn attach<T: Any + Send + Sync>(&self, make: impl Fn(*const [u8]) -> T) {
-        self.runtime.attach(make);
+        let State { pool, planner, residents, .. } = &mut *self.runtime.state.lock();
+        pool.attach(self.runtime.most_cached - planner.capacity(), residents, make);
     }
 
     /// Starts reading the experts that are not in memory, each once. Ids must ascend.

@@ -15,6 +15,7 @@ mod options;
 #[doc(hidden)]
 pub mod planner;
 mod policy;
+mod pool;
 mod request;
 mod runtime;
 mod source;

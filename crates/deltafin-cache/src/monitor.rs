@@ -33,8 +33,8 @@ impl Monitor {
             while stopped.recv_timeout(CHECK_MEMORY_EVERY) == Err(RecvTimeoutError::Timeout) {
                 let available = memory::available();
                 runtime.update(|state| {
-                    let (cached, capacity) = (state.planner.cached(), state.planner.capacity());
-                    let fitting = fit(cached, capacity, slot_bytes, available, keep_free);
+                    let (held, capacity) = (runtime.held(state), state.planner.capacity());
+                    let fitting = fit(held, capacity, slot_bytes, available, keep_free);
                     state.planner.set_capacity(fitting.min(state.limit));
                 });
                 if saver.at.elapsed() >= SAVE_EVERY {
@@ -55,11 +55,12 @@ impl Drop for Monitor {
     }
 }
 
-/// The capacity that leaves `keep_free` bytes available once it is filled. It grows only into
-/// what is beyond half as much again, so that it does not swing with every small change.
-fn fit(cached: usize, capacity: usize, slot_bytes: u64, available: u64, keep_free: u64) -> usize {
+/// The capacity that leaves `keep_free` bytes available once it is filled, if `held` slots take memory
+/// now. It grows only into what is beyond half as much again, so that it does not swing with every small
+/// change.
+fn fit(held: usize, capacity: usize, slot_bytes: u64, available: u64, keep_free: u64) -> usize {
     let leaving = |free: u64| {
-        let room = (cached as u64 * slot_bytes).saturating_add(available).saturating_sub(free);
+        let room = (held as u64 * slot_bytes).saturating_add(available).saturating_sub(free);
         (room / slot_bytes) as usize
     };
     capacity.clamp(leaving(keep_free.saturating_add(keep_free / 2)), leaving(keep_free))

@@ -1,6 +1,5 @@
 //! Carries out the planner's commands with real memory and real readers.
 
-use std::any::Any;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::download::Downloads;
 use crate::planner::{Command, End, Key, Planner};
+use crate::pool::Pool;
 use crate::{CacheError, ExpertRead, ExpertSource, MatrixPlace, SourceError};
 
 /// An expert in memory: its slot, and where its gate, up and down matrices lie.
@@ -30,11 +30,7 @@ pub(crate) struct State {
     pub(crate) waited: Duration,
     /// The most experts that the owner allows in the cache, memory pressure aside.
     pub(crate) limit: usize,
-    /// Free slots whose pages are in memory. They are used first.
-    warm: Vec<Slot>,
-    cold: Vec<Slot>,
-    /// Whether the slots have been attached, and none has been released since.
-    is_attached: bool,
+    pub(crate) pool: Pool,
 }
 
 /// What the handle, its fetches and its threads share. Its lock is taken before the readers'.
@@ -51,18 +47,9 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
-    /// `slots` are the ring's and the cache's, and `further` those into which the cache may grow.
-    pub(crate) fn start(
-        source: Arc<dyn ExpertSource>,
-        planner: Planner,
-        mut slots: Vec<Slot>,
-        mut further: Vec<Slot>,
-    ) -> Arc<Self> {
+    pub(crate) fn start(source: Arc<dyn ExpertSource>, planner: Planner, pool: Pool) -> Arc<Self> {
         let (layers, experts, limit) = (source.layers(), source.experts(), planner.capacity());
-        let most_cached = limit + further.len();
-        // Slots are taken from the end, and neighbours share huge pages.
-        slots.reverse();
-        further.reverse();
+        let most_cached = limit + pool.cold();
         let state = State {
             planner,
             residents: vec![None; layers.len() * experts],
@@ -71,9 +58,7 @@ impl Runtime {
             downloads: Downloads::default(),
             waited: Duration::ZERO,
             limit,
-            warm: slots,
-            cold: further,
-            is_attached: false,
+            pool,
         };
         Arc::new_cyclic(|this| Self {
             state: Mutex::new(state),
@@ -115,7 +100,9 @@ impl Runtime {
                 Command::Free(key) => {
                     state.errors.remove(&key);
                     let resident = state.residents[key].take().and_then(Arc::into_inner);
-                    state.warm.extend(resident.map(|resident| resident.slot));
+                    if let Some(resident) = resident {
+                        state.pool.give_back(resident.slot);
+                    }
                 }
             }
         }
@@ -123,28 +110,18 @@ impl Runtime {
             self.readers.dispatch();
         }
         // What the cache may no longer use goes back to the system.
-        while state.cold.len() + state.planner.capacity() < self.most_cached
-            && let Some(mut slot) = state.warm.pop()
-        {
-            slot.release();
-            state.cold.push(slot);
-            state.is_attached = false;
-        }
+        state.pool.release(self.most_cached - state.planner.capacity(), &mut state.residents);
         if state.planner.wakes() {
             self.delivery.notify_all();
         }
     }
 
-    /// See [`ExpertCache::attach`](crate::ExpertCache::attach).
-    pub(crate) fn attach<T: Any + Send + Sync>(&self, make: impl Fn(*const [u8]) -> T) {
-        let state = &mut *self.state.lock();
-        let stay_cold = state.cold.len().min(self.most_cached - state.planner.capacity());
-        if std::mem::replace(&mut state.is_attached, true) && stay_cold == state.cold.len() {
-            return;
+    /// How many of the cache's slots take memory.
+    pub(crate) fn held(&self, state: &State) -> usize {
+        match state.pool.is_resident() {
+            true => self.most_cached.saturating_sub(state.pool.cold()),
+            false => state.planner.cached(),
         }
-        state.warm.extend(state.cold.drain(stay_cold..));
-        let cached = state.residents.iter().flatten().map(|resident| &resident.slot);
-        Slot::attach_all(&state.warm.iter().chain(cached).collect::<Vec<_>>(), make);
     }
 
     fn cancel(&self, state: &mut State, key: Key) {
@@ -157,8 +134,7 @@ impl Runtime {
     }
 
     fn begin(&self, state: &mut State, key: Key, priority: Priority) {
-        let slot = state.warm.pop().or_else(|| state.cold.pop());
-        let slot = slot.expect("the planner starts a read only when a slot is free");
+        let slot = state.pool.take().expect("the planner starts a read only when a slot is free");
         let (layer, expert) = self.name(key);
         match self.ask(key, || self.source.locate(layer, expert)) {
             Ok(Some(read)) => self.submit(state, key, priority, read, slot),
@@ -284,7 +260,7 @@ impl Runtime {
         let (layer, expert) = self.name(key);
         self.source.abandon(layer, expert);
         state.jobs.remove(&key);
-        state.warm.push(slot);
+        state.pool.give_back(slot);
         state.planner.ended(key, if error.is_some() { End::Failed } else { End::Cancelled });
         if let Some(error) = error {
             state.errors.insert(key, error);

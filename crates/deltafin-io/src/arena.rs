@@ -28,6 +28,7 @@ pub(crate) struct Arena {
 enum State {
     /// No attachment may cover it, since that would take its memory.
     Bare,
+    /// It has none yet, or none any longer, and is to share the next that a neighbour gets.
     Wanted,
     Attached(Attachment),
 }
@@ -43,18 +44,26 @@ impl Arena {
         self.pages.start().wrapping_add(slot * self.slot_bytes)
     }
 
-    /// The slot and its neighbours in the group, up to the nearest that is bare on either side.
-    fn run_around(&self, states: &[State], slot: usize) -> Range<usize> {
+    /// The slot, and its neighbours in the group on either side for as long as they `belong`.
+    fn run_around(
+        &self,
+        states: &[State],
+        slot: usize,
+        belongs: fn(&State) -> bool,
+    ) -> Range<usize> {
         let first = slot / self.group * self.group;
         let end = states.len().min(first + self.group);
-        let is_bare = |&other: &usize| matches!(states[other], State::Bare);
-        let start = (first..slot).rfind(is_bare).map_or(first, |bare| bare + 1);
-        start..(slot + 1..end).find(is_bare).unwrap_or(end)
+        let ends_run = |&other: &usize| !belongs(&states[other]);
+        let start = (first..slot).rfind(ends_run).map_or(first, |other| other + 1);
+        start..(slot + 1..end).find(ends_run).unwrap_or(end)
     }
 
+    /// If the slot has no attachment, its neighbours give up theirs, so that one can cover them all.
     pub(crate) fn want_attachment(&self, slot: usize) {
-        if let state @ State::Bare = &mut self.states.lock()[slot] {
-            *state = State::Wanted;
+        let states = &mut *self.states.lock();
+        if !matches!(states[slot], State::Attached(_)) {
+            let run = self.run_around(states, slot, |state| !matches!(state, State::Bare));
+            states[run].fill(State::Wanted);
         }
     }
 
@@ -67,9 +76,7 @@ impl Arena {
         if let State::Attached(attachment) = &states[slot] {
             return attachment.clone();
         }
-        let run = self.run_around(states, slot);
-        // The smaller ones go before the one that takes their place comes.
-        states[run.clone()].fill(State::Wanted);
+        let run = self.run_around(states, slot, |state| matches!(state, State::Wanted));
         let bytes =
             ptr::slice_from_raw_parts(self.start_of(run.start), run.len() * self.slot_bytes);
         let attachment = make(bytes);
@@ -80,7 +87,7 @@ impl Arena {
     /// Takes the slot's attachment from it, and from the neighbours that share it.
     pub(crate) fn detach(&self, slot: usize) {
         let states = &mut *self.states.lock();
-        let run = self.run_around(states, slot);
+        let run = self.run_around(states, slot, |state| matches!(state, State::Attached(_)));
         if let State::Attached(old) = std::mem::replace(&mut states[slot], State::Bare) {
             for state in &mut states[run] {
                 if matches!(state, State::Attached(other) if Arc::ptr_eq(other, &old)) {

@@ -43,7 +43,7 @@ impl Slot {
     /// What `make` made of this slot's memory the first time, such as a GPU's handle to it. `None` if
     /// that is not a `T`.
     ///
-    /// That memory includes the neighbours in its group that have asked for one too. It lasts through
+    /// That memory includes the neighbours that were [attached with it](Self::attach_all). It lasts through
     /// refills, until any of them is released. The result must not be kept longer than the slot is.
     pub fn attachment<T: Any + Send + Sync>(
         &self,
@@ -170,6 +170,7 @@ mod tests {
         assert!(old.upgrade().is_none());
         assert_eq!(covered(&slots, &[0, 2, 3, 4]), [(0, 1), (2, 2), (2, 2), (4, 2)]);
         assert_eq!(covered(&slots, &[0, 1, 2, 3, 4, 5]), whole);
+        assert_eq!(*slots[6].attachment(cover).unwrap(), (6, 1), "a late one leaves the others be");
     }
 
     #[test]

@@ -13,21 +13,18 @@ impl Backend {
 
     /// The rows of all `parts`, in order.
     pub fn join(&self, parts: &[Tensor]) -> Result<Tensor> {
-        self.concatenate(parts, true)
+        match (parts, parts.first().and_then(|first| self.gpu_with(first))) {
+            ([only], _) => Ok(only.clone()),
+            (_, Some(gpu)) => gpu.join_rows(parts),
+            (_, None) => Tensor::cat(parts, 0),
+        }
     }
 
     /// The columns of all `parts`, in order.
     pub fn join_columns(&self, parts: &[Tensor]) -> Result<Tensor> {
-        self.concatenate(parts, false)
-    }
-
-    fn concatenate(&self, parts: &[Tensor], is_below: bool) -> Result<Tensor> {
-        if let [only] = parts {
-            return Ok(only.clone());
-        }
         match parts.first().and_then(|first| self.gpu_with(first)) {
-            Some(gpu) => gpu.concatenate(parts, is_below),
-            None => Tensor::cat(parts, usize::from(!is_below)),
+            Some(gpu) => gpu.join_columns(parts),
+            None => Tensor::cat(parts, 1),
         }
     }
 

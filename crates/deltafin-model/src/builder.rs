@@ -384,6 +384,7 @@ fn plan_on_gpu(
     }
     let Some(vram) = vram else {
         needs.overhead += vector_bytes + needs.costs.scores;
+        needs.costs = needs.costs.with_gaps();
         let mut plan = Requirements { budget: needs.budget.min(resident), ..needs }.plan()?;
         plan.beyond_gpu_limit = needs.budget - plan.budget;
         return Ok(plan);

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use deltafin_model::{DSpark, DSparkCache, HiddenStates, Result, Saved};
+use deltafin_model::{DSpark, DSparkCache, Error, HiddenStates, Result, Saved};
 
 use crate::drafter::blend;
 use crate::{DraftRequest, DraftToken, Drafter, DrafterState, Effort};
@@ -65,7 +65,11 @@ impl Drafter for DSparkDrafter {
     }
 
     fn follow(&mut self, hidden: &HiddenStates) -> Result<()> {
-        self.cache.as_mut().map_or(Ok(()), |cache| cache.append(hidden))
+        let Some(cache) = &mut self.cache else { return Ok(()) };
+        match cache.append(hidden) {
+            Err(Error::GpuLost(_)) => cache.append(hidden),
+            result => result,
+        }
     }
 
     fn fork(&self) -> Option<Box<dyn Drafter>> {

@@ -90,6 +90,33 @@ fn a_lower_limit_evicts_what_is_not_in_use_and_a_higher_one_lets_it_back() {
 }
 
 #[test]
+fn a_cache_whose_slots_are_attached_in_groups_shrinks_from_its_end_and_keeps_its_experts() {
+    let bank = Bank::new(IN_PLACE);
+    let cache = ExpertCache::new(bank.clone(), bank.options(24, 2).attach_in_groups(4)).unwrap();
+    let (made, slot) = (parking_lot::Mutex::new(Vec::new()), bank.slot_bytes());
+    let attach = || {
+        cache.attach(|slots| made.lock().push(slots.len() / slot));
+        std::mem::take(&mut *made.lock())
+    };
+    assert_eq!((attach().iter().sum::<usize>(), attach().len()), (26, 0));
+    let hot = [1, 4, 7, 10];
+    for (layer, experts) in [(1, &ALL[..]), (2, &ALL), (1, &hot), (2, &hot)] {
+        bank.fetch(&cache, layer, experts, Delivery::InOrder).unwrap();
+    }
+
+    cache.set_limit(13 * slot as u64);
+    assert_eq!(attach(), [3], "only the last group has changed");
+    let misses = cache.stats().misses;
+    for layer in [1, 2] {
+        bank.fetch(&cache, layer, &hot, Delivery::InOrder).unwrap();
+    }
+    assert_eq!(cache.stats().misses, misses);
+
+    cache.set_limit(u64::MAX);
+    assert_eq!(attach().iter().sum::<usize>(), 26 - 12);
+}
+
+#[test]
 fn memory_pressure_empties_the_cache() {
     let bank = Bank::new(IN_PLACE);
     let cache = ExpertCache::new(bank.clone(), bank.options(12, 2).keep_free(1 << 60)).unwrap();

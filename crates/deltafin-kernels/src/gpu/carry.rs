@@ -43,22 +43,32 @@ impl Gpu {
         fence.wait().and_then(|()| unsafe { self.driver.download(tensor) })
     }
 
-    /// `parts` one below another, or else side by side.
-    pub(crate) fn concatenate(&self, parts: &[Tensor], is_below: bool) -> Result<Tensor> {
-        let shapes = parts.iter().map(Tensor::dims2).collect::<Result<Vec<_>>>()?;
-        ensure!(!shapes.is_empty());
-        let (rows, width) = match is_below {
-            true => (shapes.iter().map(|shape| shape.0).sum(), shapes[0].1),
-            false => (shapes[0].0, shapes.iter().map(|shape| shape.1).sum()),
-        };
-        let (out, mut done) = (self.tensor(rows, width)?, 0);
-        for (part, (height, len)) in parts.iter().zip(shapes) {
-            ensure!(if is_below { len == width } else { height == rows });
-            let to = if is_below { out.narrow(0, done, height)? } else { out.clone() };
-            let start = if is_below { 0 } else { done };
-            // SAFETY: each part has its own place in `out`, which is new.
-            unsafe { self.copy_runs(height, len, (part, 0, len), (&to, start, width)) }?;
-            done += if is_below { height } else { len };
+    /// `parts` one below another.
+    pub(crate) fn join_rows(&self, parts: &[Tensor]) -> Result<Tensor> {
+        let rows = parts.iter().map(|part| part.dim(0)).sum::<Result<_>>()?;
+        let (width, mut done) = (parts[0].dim(1)?, 0);
+        let out = self.tensor(rows, width)?;
+        for part in parts {
+            ensure!(part.dim(1)? == width);
+            let (rows, to) = (part.dim(0)?, out.narrow(0, done, part.dim(0)?)?);
+            // SAFETY: each part has its own rows of `out`, which is new.
+            unsafe { self.copy_runs(rows, width, (part, 0, width), (&to, 0, width)) }?;
+            done += rows;
+        }
+        Ok(out)
+    }
+
+    /// `parts` side by side.
+    pub(crate) fn join_columns(&self, parts: &[Tensor]) -> Result<Tensor> {
+        let width = parts.iter().map(|part| part.dim(1)).sum::<Result<_>>()?;
+        let (rows, mut done) = (parts[0].dim(0)?, 0);
+        let out = self.tensor(rows, width)?;
+        for part in parts {
+            ensure!(part.dim(0)? == rows);
+            let len = part.dim(1)?;
+            // SAFETY: each part has its own columns of `out`, which is new.
+            unsafe { self.copy_runs(rows, len, (part, 0, len), (&out, done, width)) }?;
+            done += len;
         }
         Ok(out)
     }

@@ -87,6 +87,11 @@ pub(super) trait Driver: Any + Send + Sync {
     /// The bytes that can still be allocated or, where memory is shared, kept resident.
     fn free_memory(&self) -> Result<u64>;
 
+    /// See [`Gpu::excess`](super::Gpu::excess).
+    fn excess(&self) -> u64 {
+        0
+    }
+
     /// Waits for all work, and gives back the memory that it keeps for reuse.
     fn trim(&self) -> Result<()>;
 

@@ -19,6 +19,12 @@ impl Gpu {
         self.driver.free_memory()
     }
 
+    /// The bytes that it holds beyond what it can keep resident. Metal allocates those without
+    /// complaint, and then loses the work that needs them.
+    pub fn excess(&self) -> u64 {
+        self.driver.excess()
+    }
+
     /// Weights of half this many bytes or more take a multiple of it.
     pub fn granule(&self) -> u64 {
         self.driver.properties().granule

@@ -89,7 +89,6 @@ impl Inner {
             // What an earlier pass has left for reuse has other sizes, and the plan has no room for both.
             gpu.trim()?;
         }
-        self.wire();
         Ok(())
     }
 
@@ -100,6 +99,21 @@ impl Inner {
         }
         if let Some(gpu) = self.ops.gpu() {
             gpu.wire();
+        }
+    }
+
+    /// Frees the slots that a GPU has been reading, which would keep the cache from shrinking.
+    pub(crate) fn release_experts(&self) {
+        if let Some(experts) = &self.experts {
+            experts.release_all();
+        }
+    }
+
+    /// After a failure, gives up what a GPU has shown that it cannot keep resident.
+    pub(crate) fn make_room_on_gpu(&self) {
+        self.release_experts();
+        if let Some(excess @ 1..) = self.ops.gpu().map(Gpu::excess) {
+            self.budgets.working.reclaim(excess);
         }
     }
 

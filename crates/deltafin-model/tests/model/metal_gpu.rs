@@ -3,8 +3,10 @@
 
 use std::io::Write;
 
+use deltafin_io::{EmulatedDrive, Emulation};
 use deltafin_kernels::{Gpu, MetalCounts, Target};
 use deltafin_model::{Builder, Device, Error, Feed, Model, Settings, Spine};
+use deltafin_storage::OpenOptions;
 use deltafin_tests::random_k3;
 use tempfile::TempDir;
 
@@ -53,7 +55,9 @@ fn report(line: String) {
 fn a_token_of_93_layers_takes_few_launches_and_waits_and_no_change_of_residency() {
     let dir = narrow_k3();
     let (gpu, builder) = on(1, &dir);
-    // Most experts are then read, and every layer's are predicted twice.
+    // Most experts then arrive one by one, and every layer's are predicted twice.
+    let drives = Emulation::new([EmulatedDrive::new().paced(8e6)]).unwrap();
+    let builder = builder.storage(OpenOptions::default().emulate(drives));
     let model = builder.spine(Spine::Int8).expert_cache(2 << 20).open().unwrap();
     let mut sequence = run(&model, Feed::ids(model.sequence(), &[5])).0;
     for id in [6, 7, 8] {
@@ -85,6 +89,9 @@ fn a_long_prompt_of_93_layers_reuses_its_buffers() {
         "a prompt: {fresh_bytes} fresh bytes, at most {peak_bytes} of {planned} planned"
     ));
     assert!(fresh_bytes <= 2 * planned);
+    // A plan counts attention's scores and their sums apart, and they do not shrink with the width.
+    let scores = 4 * 1024 * 2 * u64::from(tokens).next_multiple_of(512);
+    assert!(peak_bytes <= planned + scores + scores / 8);
 }
 
 #[test]
@@ -171,4 +178,15 @@ fn a_second_loss_in_a_row_is_an_error_after_which_the_model_still_works() {
     assert!(error.starts_with("the GPU has lost work: Impacting Interactivity; if"), "{error}");
     drop(generation);
     assert_eq!(generate(&mut session, &[5], &settings).0.len(), 1);
+}
+
+#[test]
+fn the_cache_gives_way_if_work_is_lost_for_lack_of_resident_memory() {
+    let dir = narrow_k3();
+    let (gpu, builder) = on(7, &dir);
+    let (model, settings) = (builder.open().unwrap(), Settings::default().max_new(1));
+    let expected = generate(&mut model.session(), &[5], &settings).1;
+    gpu.simulator().unwrap().limit_residency(0.98);
+    assert_same_bits(&generate(&mut model.session(), &[5], &settings).1, &expected);
+    assert_eq!(model.counters().gpu_shortages, 1);
 }

@@ -4,7 +4,7 @@ mod lending;
 
 use std::time::{Duration, Instant};
 
-use deltafin_model::{DrafterStats, HiddenStates};
+use deltafin_model::{DrafterStats, Error, HiddenStates};
 
 use crate::acceptance::Acceptance;
 use crate::length::{Candidate, CostModel};
@@ -221,6 +221,7 @@ impl Drafters {
             self.allowance -= if is_due { 0.0 } else { took.max(price) };
             let mut drafted = match proposed {
                 Ok(drafted) => drafted,
+                Err(Error::GpuLost(_)) => return true,
                 Err(error) => {
                     Self::warn(entry.drafter.name(), &error);
                     return false;

@@ -166,11 +166,19 @@ impl Check {
         })
     }
 
-    /// Weights that are read where they lie, and again after the host has put others there.
+    /// Weights that are read where they lie: again after the host has put others there, and in pages
+    /// that have been given back in between, as those of a cache that shrinks and grows are.
     pub(super) fn in_place(&self) -> Result<()> {
-        let (gpu, mut slot) = (&self.gpu, memmap2::MmapMut::map_anon(64 << 10)?);
-        // SAFETY: the mapping is dropped last.
-        let registered = unsafe { gpu.register(&slot[100..], Contents::Experts) }?;
+        let mut slot = memmap2::MmapMut::map_anon(64 << 10)?;
+        self.refilled(&mut slot[100..])?;
+        // SAFETY: the range lies within the mapping, which nothing is using.
+        unsafe { deltafin_sys::memory::release(slot[16 << 10..].as_mut_ptr(), 16 << 10) }?;
+        self.refilled(&mut slot[100..])
+    }
+
+    fn refilled(&self, slot: &mut [u8]) -> Result<()> {
+        // SAFETY: the slot outlives the result.
+        let (gpu, registered) = (&self.gpu, unsafe { self.gpu.register(slot, Contents::Experts) }?);
         for sample in [(); 2].map(|()| self.sample(BF16, 8, 64)) {
             let bytes = &mut slot[20_000..][..sample.bytes.len()];
             bytes.copy_from_slice(&sample.bytes);

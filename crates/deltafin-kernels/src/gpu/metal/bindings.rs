@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use candle_core::{Error, bail};
 use deltafin_sys::memory::Locked;
@@ -132,10 +132,18 @@ impl Api for Bindings {
         let start = NonNull::new(pages.start as *mut _)?;
         let options =
             MTLResourceOptions::StorageModeShared | MTLResourceOptions::HazardTrackingModeUntracked;
+        static WARNING: Once = Once::new();
+        let warn = |error: &std::io::Error| {
+            WARNING.call_once(|| {
+                tracing::warn!(
+                    "macOS does not lock all the weights in memory, so an answer may start slowly \
+                     after a pause: {error}; plan for less RAM"
+                );
+            });
+        };
         // SAFETY: the caller keeps the pages mapped, and without a deallocator Metal never frees them.
-        // Pages that cannot be locked are only slower after a pause.
         autoreleasepool(|_| unsafe {
-            let _locked = Locked::new(pages.clone()).ok();
+            let _locked = Locked::new(pages.clone()).inspect_err(warn).ok();
             let raw = self.device.newBufferWithBytesNoCopy_length_options_deallocator(
                 start,
                 pages.len(),

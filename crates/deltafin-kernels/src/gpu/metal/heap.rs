@@ -21,8 +21,8 @@ pub(super) struct Heap<B> {
 struct Slab<B> {
     buffer: Arc<B>,
     len: usize,
-    /// A slab that was made for one large block takes no block smaller than this. That might stay
-    /// for long, and leave no room when the large one comes again.
+    /// It takes no block smaller than this. That might stay for long, and keep the slab from being freed
+    /// or from taking the large block for which it was made.
     least_block: usize,
     /// The length of the gap at each address.
     gaps: BTreeMap<usize, usize>,
@@ -71,7 +71,8 @@ impl<B> Heap<B> {
         // Growing by a share of what it has keeps both the slabs few and the waste small.
         let step = (self.slabs.values().map(|slab| slab.len).sum::<usize>() / 8).max(SMALLEST_SLAB);
         let (size, least_block) = if 2 * len <= step {
-            (step / len * len, 0)
+            let size = (step / len * len).min((64 * len).max(SMALLEST_SLAB));
+            (size, if size > SMALLEST_SLAB { size / 128 } else { 0 })
         } else {
             // Attention's scores grow with every row, so their slab has some room to spare, and
             // takes the place of those that they have outgrown.

@@ -81,8 +81,7 @@ impl<A: Api> Memory for Wrapped<A> {}
 impl<A: Api> Drop for Wrapped<A> {
     fn drop(&mut self) {
         if let Some(set) = self.set {
-            let buffer = (self.buffer.clone(), self.len);
-            self.queue.residency.lock().remove(&self.queue.api, buffer, set);
+            self.queue.residency.lock().remove(&self.queue.api, self.buffer.clone(), self.len, set);
         }
     }
 }
@@ -165,7 +164,11 @@ impl<A: Api> Driver for Metal<A> {
     }
 
     fn free_memory(&self) -> Result<u64> {
-        Ok(self.description.working_set.saturating_sub(self.queue.api.allocated()))
+        Ok(self.queue.working_set().saturating_sub(self.queue.api.allocated()))
+    }
+
+    fn excess(&self) -> u64 {
+        self.queue.api.allocated().saturating_sub(self.queue.working_set())
     }
 
     fn trim(&self) -> Result<()> {
@@ -218,7 +221,7 @@ impl<A: Api> Driver for Metal<A> {
         let Some(buffer) = (unsafe { self.queue.api.wrap(pages) }).map(Arc::new) else {
             bail!("Metal refuses to read {len} bytes in place");
         };
-        let set = self.queue.keep_resident((buffer.clone(), len), contents);
+        let set = self.queue.keep_resident(buffer.clone(), len, contents);
         Ok((Arc::new(Wrapped { buffer, len, set, queue: self.queue.clone() }), start % PAGE))
     }
 

@@ -40,6 +40,8 @@ struct State<A: Api> {
     losses: u64,
     /// Metal's reason for the last loss.
     reason: String,
+    /// The bytes that can be resident. It shrinks if work is lost for lack of them.
+    working_set: u64,
 }
 
 /// The addresses that launches read and write.
@@ -79,6 +81,7 @@ impl<A: Api> Queue<A> {
             in_flight: VecDeque::new(),
             losses: 0,
             reason: String::new(),
+            working_set,
         };
         Ok(Self { api, state: state.into(), residency: Residency::new(working_set).into() })
     }
@@ -158,6 +161,10 @@ impl<A: Api> Queue<A> {
             self.api.wait(&commands);
         }
         tracing::warn!("{LOST_WORK}, which will be done again: {reason}");
+        // As in `kIOGPUCommandBufferCallbackErrorOutOfMemory`.
+        if reason.contains("ErrorOutOfMemory") {
+            state.working_set = state.working_set.min(self.api.allocated() / 16 * 15);
+        }
         (state.losses, state.reason) = (state.losses + 1, reason);
         if let Some(raw) = self.api.new_queue() {
             self.residency.lock().attach_to(&self.api, &raw);
@@ -176,6 +183,10 @@ impl<A: Api> Queue<A> {
         let state = &mut *self.state.lock();
         self.poll(state);
         state.ended()
+    }
+
+    pub(super) fn working_set(&self) -> u64 {
+        self.state.lock().working_set
     }
 
     pub(super) fn losses(&self) -> u64 {
@@ -202,11 +213,12 @@ impl<A: Api> Queue<A> {
     /// See [`Residency::add`].
     pub(super) fn keep_resident(
         &self,
-        buffer: (Arc<A::Buffer>, usize),
+        buffer: Arc<A::Buffer>,
+        len: usize,
         contents: Contents,
     ) -> Option<usize> {
         let state = self.state.lock();
-        self.residency.lock().add((&self.api, &state.raw), buffer, contents)
+        self.residency.lock().add(&self.api, &state.raw, buffer, len, contents)
     }
 }
 

@@ -33,8 +33,10 @@ impl<A: Api> Residency<A> {
     /// Without a set a buffer is still made resident whenever it is used.
     pub(super) fn add(
         &mut self,
-        (api, queue): (&A, &A::Queue),
-        (buffer, len): (Arc<A::Buffer>, usize),
+        api: &A,
+        queue: &A::Queue,
+        buffer: Arc<A::Buffer>,
+        len: usize,
         contents: Contents,
     ) -> Option<usize> {
         let has_room = |set: &Set<A>| {
@@ -61,12 +63,7 @@ impl<A: Api> Residency<A> {
     }
 
     /// Takes `buffer` out of its set at once, since its pages are about to go.
-    pub(super) fn remove(
-        &mut self,
-        api: &A,
-        (buffer, len): (Arc<A::Buffer>, usize),
-        number: usize,
-    ) {
+    pub(super) fn remove(&mut self, api: &A, buffer: Arc<A::Buffer>, len: usize, number: usize) {
         let set = &mut self.sets[number];
         set.bytes -= len as u64;
         match set.arriving.iter().position(|other| Arc::ptr_eq(other, &buffer)) {

@@ -77,6 +77,8 @@ struct State {
     /// The command buffers that are still to be committed before the one that is lost.
     until_loss: Option<u64>,
     is_dry: bool,
+    /// Work is lost while the buffers are larger than this in all.
+    most_resident: Option<u64>,
 }
 
 pub(in crate::gpu) struct Buffer {
@@ -137,6 +139,11 @@ impl Simulator {
         self.state.lock().until_loss = Some(command_buffers);
     }
 
+    /// From now on it can keep only `share` of the buffers that exist resident.
+    pub fn limit_residency(&self, share: f64) {
+        self.state.lock().most_resident = Some((self.allocated() as f64 * share) as u64);
+    }
+
     /// Whether a loss is still to come.
     pub fn will_lose(&self) -> bool {
         self.state.lock().until_loss.is_some()
@@ -159,6 +166,9 @@ impl Simulator {
         let outcome = if commands.queue_has_failed.load(Ordering::Relaxed) {
             launches.clear();
             Err("Ignored (for causing prior/excessive GPU errors)".into())
+        } else if state.most_resident.is_some_and(|most| self.allocated() > most) {
+            launches.clear();
+            Err("Insufficient Memory (kIOGPUCommandBufferCallbackErrorOutOfMemory)".into())
         } else if commands.is_lost {
             launches.truncate(launches.len() / 2);
             Err("Impacting Interactivity".into())

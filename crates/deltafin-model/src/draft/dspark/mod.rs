@@ -171,6 +171,10 @@ impl DSparkCache {
         }
         self.truncate(hidden.start);
         self.lease.resize(self.bytes(hidden.start + hidden.rows))?;
+        self.take_in(hidden).inspect_err(|_| self.truncate(hidden.start))
+    }
+
+    fn take_in(&mut self, hidden: &HiddenStates) -> Result<()> {
         let parts = &self.dspark.0;
         let weights = parts.spine.layer(0, &parts.target.0.ops, hidden.rows)?;
         let cx = Context { ops: &parts.target.0.ops, weights: &weights };
@@ -179,9 +183,7 @@ impl DSparkCache {
             let sums = hidden.joined(cx.ops, start..hidden.rows.min(start + APPEND_ROWS))?;
             parts.graph.append(&cx, &sums, &mut self.layers)?;
         }
-        let confirmed = cx.ops.confirm(losses);
-        drop(weights);
-        Ok(confirmed.inspect_err(|_| self.truncate(hidden.start))?)
+        Ok(cx.ops.confirm(losses)?)
     }
 
     /// Up to `width` tokens to follow `anchor`, the token at the next position. Each comes with the
@@ -212,7 +214,7 @@ impl DSparkCache {
         k3.graph.embedding().read_rows(&[anchor, graph.config.mask_id], &mut rows)?;
         // Every row sees the others, so a narrower block would draft other tokens.
         rows.extend(rows[hidden..].repeat(DSpark::BLOCK - 2));
-        let x = cx.ops.upload(rows, hidden)?;
+        let (x, losses) = (cx.ops.upload(rows, hidden)?, cx.ops.losses());
         let h = graph.block(&cx, x, &mut self.layers);
         self.layers.iter_mut().for_each(|layer| layer.truncate(len));
 
@@ -222,6 +224,7 @@ impl DSparkCache {
         let mut id = anchor;
         for (row, hidden) in cx.ops.read(&h)?.iter().enumerate() {
             let (logits, confidence) = graph.heads(&cx, hidden, &base.narrow(0, row, 1)?, id)?;
+            cx.ops.check(losses)?;
             if !logits.iter().chain([&confidence]).all(|value| value.is_finite()) {
                 return Err(Error::NotFinite);
             }

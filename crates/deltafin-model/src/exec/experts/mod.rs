@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use candle_core::Tensor;
 use deltafin_cache::{Delivery, Expert, ExpertCache, ExpertMatrix, ExpertUse, Fetch};
-use deltafin_kernels::{Activation, Backend, Matrix, Mixture, Mlp, Routes, Routing};
+use deltafin_kernels::{Activation, Backend, Losses, Matrix, Mixture, Mlp, Routes, Routing};
 
 use self::gpu::{OnGpu, add_on_gpu};
 use super::work::Work;
@@ -54,8 +54,8 @@ pub(crate) trait Experts: Send + Sync {
     /// Opens the cache's slots to a GPU that reads them in place, as far as they are not open yet.
     fn open_slots(&self) {}
 
-    /// Lets go of the experts that such a GPU has finished with.
-    fn release_finished(&self) {}
+    /// Waits until such a GPU has finished with the experts that it was given, and lets them go.
+    fn release_all(&self) {}
 
     /// How many requested experts were found in VRAM.
     fn vram_hits(&self) -> u64 {
@@ -104,6 +104,8 @@ pub(crate) struct Request {
 pub(crate) struct LayerExperts<'a> {
     experts: Option<&'a dyn Experts>,
     ops: &'a Backend,
+    /// Those of the pass.
+    losses: Losses,
     layer: usize,
     /// Whether the CPU has matrices to multiply, which must not keep the drives from starting.
     is_split: bool,
@@ -121,10 +123,16 @@ enum Reads {
 }
 
 impl<'a> LayerExperts<'a> {
-    pub(crate) fn new(experts: Option<&'a dyn Experts>, cx: &Context<'a>, layer: usize) -> Self {
+    pub(crate) fn new(
+        experts: Option<&'a dyn Experts>,
+        cx: &Context<'a>,
+        layer: usize,
+        losses: Losses,
+    ) -> Self {
         Self {
             experts,
             ops: cx.ops,
+            losses,
             layer,
             is_split: cx.weights.is_split(),
             predicted: None,
@@ -144,7 +152,7 @@ impl<'a> LayerExperts<'a> {
         for prediction in predictions {
             match prediction? {
                 (layer, routing) if routing.is_known() => {
-                    self.follow(layer, routing.wait(self.ops)?)
+                    self.follow(layer, self.wait_for(routing)?)
                 }
                 prediction => queued.push(prediction),
             }
@@ -152,12 +160,18 @@ impl<'a> LayerExperts<'a> {
         // One wait for a GPU's last prediction serves for them all.
         let mut known = Vec::new();
         while let Some((layer, routing)) = queued.pop() {
-            known.push((layer, routing.wait(self.ops)?));
+            known.push((layer, self.wait_for(routing)?));
         }
         for (layer, routes) in known.into_iter().rev() {
             self.follow(layer, routes);
         }
         Ok(())
+    }
+
+    /// No expert is read, or counted as used, for routes that come of lost work.
+    fn wait_for(&self, routing: Routing) -> Result<Routes> {
+        let routes = routing.wait(self.ops)?;
+        Ok(self.ops.check(self.losses).map(|()| routes)?)
     }
 
     fn follow(&mut self, layer: usize, predicted: Routes) {
@@ -190,7 +204,7 @@ impl<'a> LayerExperts<'a> {
             requests.push(self.experts()?.request(self.layer, early.clone())?);
             sink.preload(&mut requests[0].fetch, &routing)?;
         }
-        let routes = routing.wait(self.ops)?;
+        let routes = self.wait_for(routing)?;
         let is_late = |wanted: &ExpertUse| {
             early.binary_search_by_key(&wanted.expert, |early| early.expert).is_err()
         };
@@ -205,7 +219,7 @@ impl<'a> LayerExperts<'a> {
 impl RoutedExperts for LayerExperts<'_> {
     fn request(&mut self, routing: Routing) -> Result<()> {
         self.reads = Some(if routing.is_known() || self.is_split {
-            let routes = routing.wait(self.ops)?;
+            let routes = self.wait_for(routing)?;
             Reads::Started(self.experts()?.request(self.layer, uses(&routes).collect())?, routes)
         } else {
             Reads::Routing(routing)

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use deltafin_cache::{Expert, ExpertCache, ExpertUse, Fetch};
+use deltafin_cache::{Expert, ExpertCache, ExpertUse, Fetch, Undelivered};
 use deltafin_kernels::{Backend, Fence, Gpu, Mixture};
 use parking_lot::Mutex;
 
@@ -18,6 +18,9 @@ use crate::Result;
 /// A layer's experts are launched when only this many are yet to come, and then those. The GPU computes
 /// a token's other experts in less time than the drives need for these.
 const LAST_READS: usize = 2;
+
+/// With fewer reads than this under way, the drives may soon be idle.
+const ENOUGH_READS: usize = 4;
 
 pub(crate) struct UnifiedExperts {
     /// Oldest first. They are dropped before the cache.
@@ -49,6 +52,11 @@ impl Drop for Batch {
 impl UnifiedExperts {
     pub(crate) fn new(cache: ExpertCache, gpu: Gpu, batch: usize) -> Self {
         Self { launched: Mutex::default(), cache, gpu, batch, sinks: AtomicUsize::new(0) }
+    }
+
+    fn release_finished(&self) {
+        let mut launched = self.launched.lock();
+        while launched.pop_front_if(|batch| batch.done.has_passed()).is_some() {}
     }
 
     /// Waits for the oldest batch, and lets it go. Returns whether there was one.
@@ -88,9 +96,8 @@ impl Experts for UnifiedExperts {
         pin_all(&self.gpu, &self.cache);
     }
 
-    fn release_finished(&self) {
-        let mut launched = self.launched.lock();
-        while launched.pop_front_if(|batch| batch.done.has_passed()).is_some() {}
+    fn release_all(&self) {
+        while self.release_oldest() {}
     }
 }
 
@@ -117,8 +124,8 @@ impl ExpertSink for UnifiedSink<'_> {
             self.finish(mixture)?;
         }
         let lacks_slots = || {
-            let left = fetch.undelivered();
-            left.ready == 0 && left.unstarted > 0
+            let Undelivered { count, ready, unstarted } = fetch.undelivered();
+            ready == 0 && unstarted > 0 && count - unstarted < ENOUGH_READS
         };
         while lacks_slots() {
             self.finish(mixture)?;
@@ -157,7 +164,7 @@ impl Drop for UnifiedSink<'_> {
     fn drop(&mut self) {
         // Another thread may be waiting for a slot already, and this pass may now be parked.
         if self.experts.sinks.fetch_sub(1, Ordering::SeqCst) > 1 {
-            while self.experts.release_oldest() {}
+            self.experts.release_all();
         }
     }
 }

@@ -21,6 +21,7 @@ impl Pass {
         // A pass that was split off may have yet to claim the room for a layer's temporaries.
         self.claim(self.rows())?;
         self.ask_for_cache();
+        self.model.0.wire();
         self.join_chunks()?;
         let (model, layer, asked) = (self.model.clone(), self.layer(), Instant::now());
         model.0.ops.limit_threads(model.0.threads_for(self.rows()));
@@ -90,7 +91,7 @@ impl Pass {
         predicted: usize,
     ) -> Result<()> {
         let (model, layout) = (&*self.model.0, self.lay_out(rows));
-        let mut experts = LayerExperts::new(model.experts.as_deref(), cx, index);
+        let mut experts = LayerExperts::new(model.experts.as_deref(), cx, index, self.losses);
         // The drives would be idle during attention, so they start on the router's likely picks.
         let is_wanted = |&layer: &usize| {
             model
@@ -169,9 +170,7 @@ impl Pass {
         }
         // No sequence keeps anything of a pass until it is known that all its work was done.
         cx.ops.confirm(self.losses)?;
-        if let Some(experts) = &self.model.0.experts {
-            experts.release_finished();
-        }
+        self.model.0.release_experts();
         if !self.logits.iter().flatten().all(|logit| logit.is_finite()) {
             return Err(Error::NotFinite);
         }

@@ -128,7 +128,7 @@ impl Pass {
         if !self.is_done() {
             let start = Instant::now();
             (self.failed, self.work) = (true, Work::default());
-            self.run_next()?;
+            self.run_next().inspect_err(|_| self.model.0.make_room_on_gpu())?;
             self.failed = false;
             self.work.total = start.elapsed();
         }
@@ -168,6 +168,7 @@ impl Pass {
     /// Gives the sequences back without this pass's rows. Once a layer has run, a K3 sequence falls
     /// back to its [rollback point](Sequence::set_rollback_point), or to its start.
     pub fn abandon(mut self) -> Vec<Sequence> {
+        self.model.0.release_experts();
         if self.has_begun() {
             self.sequences.iter_mut().for_each(Sequence::recover);
         }
@@ -177,6 +178,7 @@ impl Pass {
     /// Leaves the cache to others until it next advances.
     #[doc(hidden)]
     pub fn rest(&mut self) {
+        self.model.0.release_experts();
         self.waiting.ask_for_cache(0, 0);
     }
 
@@ -223,6 +225,7 @@ impl Pass {
         } else if let chunks @ 2.. = asked.max(total.div_ceil(self.chunk_rows)) {
             (self.chunk_rows, self.is_chunked) = (total.div_ceil(chunks), true);
         }
+        model.0.release_experts();
         let free = model.free_memory();
         for (rows, sequence) in self.feeds.iter_mut().zip(&mut self.sequences) {
             sequence.reserve(rows.count, rows.staged)?;
