@@ -8,6 +8,7 @@ mod damage;
 mod drafting;
 mod formats;
 mod goldens;
+mod rehearsal;
 mod screen;
 mod setup;
 mod starter;

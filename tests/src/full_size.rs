@@ -8,22 +8,18 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use serde_json::json;
+pub use deltafin_storage::synthetic::Declared;
+use deltafin_storage::synthetic::Shape;
+use serde_json::{Value, json};
 
 /// Files in the checkpoint. The last two hold the vision tower.
 pub const SHARDS: usize = 96;
 /// Layers; all but the first have routed experts.
-pub const LAYERS: usize = 93;
-/// Routed experts in a layer.
-pub const EXPERTS: usize = 896;
+const LAYERS: usize = Shape::K3.layers;
 /// Width of the residual stream.
-pub const HIDDEN: usize = 7168;
-/// Width of an expert's input and output.
-pub const LATENT: usize = 3584;
-/// Width inside an expert.
-pub const INNER: usize = 3072;
+pub const HIDDEN: usize = Shape::K3.hidden;
 /// Token ids.
-pub const VOCAB: usize = 163_840;
+pub const VOCAB: usize = Shape::K3.vocab;
 
 /// One tensor of a shard.
 #[derive(Clone, Debug)]
@@ -52,9 +48,6 @@ pub struct Shard {
     /// The file's size.
     pub bytes: u64,
 }
-
-/// A tensor's name, type and shape.
-pub type Declared = (String, &'static str, Vec<usize>);
 
 impl Shard {
     /// Lays out `tensors` as safetensors does: wider types first, then by name.
@@ -104,7 +97,7 @@ pub fn write(dir: &Path) -> io::Result<()> {
 pub fn shard(number: usize) -> Shard {
     let tensors = match number {
         1..=LAYERS => layer(number - 1),
-        94 => head(),
+        94 => Shape::K3.head(),
         95 => projector(),
         96 => vision_tower(),
         _ => panic!("there is no shard {number}"),
@@ -126,109 +119,25 @@ pub fn experts(experts: usize, latent: usize, inner: usize) -> Vec<Declared> {
     tensors
 }
 
-fn is_mla(layer: usize) -> bool {
-    layer % 4 == 3 || layer == LAYERS - 1
-}
-
-/// BF16 tensors named `{prefix}{name}.weight`.
-fn weights(prefix: &str, list: &[(&str, &[usize])]) -> Vec<Declared> {
-    let declare = |&(name, shape): &(&str, &[usize])| {
-        (format!("{prefix}{name}.weight"), "BF16", shape.to_vec())
-    };
-    list.iter().map(declare).collect()
-}
-
-fn mlp(prefix: &str, width: usize) -> Vec<Declared> {
-    let (into, out) = ([width, HIDDEN], [HIDDEN, width]);
-    weights(prefix, &[("gate_proj", &into), ("up_proj", &into), ("down_proj", &out)])
-}
-
 fn layer(layer: usize) -> Vec<Declared> {
-    const D: usize = HIDDEN;
-    const HEADS: usize = 96 * 128;
-    let f32 = |name: &str, shape: &[usize]| (name.to_owned(), "F32", shape.to_vec());
-    let mut tensors = weights(
-        "",
-        &[
-            ("input_layernorm", &[D]),
-            ("post_attention_layernorm", &[D]),
-            ("self_attention_res_norm", &[D]),
-            ("mlp_res_norm", &[D]),
-            ("self_attention_res_proj", &[1, D]),
-            ("mlp_res_proj", &[1, D]),
-            ("self_attn.g_proj", &[HEADS, D]),
-            ("self_attn.o_proj", &[D, HEADS]),
-        ],
-    );
-    if is_mla(layer) {
-        tensors.extend(weights(
-            "self_attn.",
-            &[
-                ("q_a_proj", &[1536, D]),
-                ("q_a_layernorm", &[1536]),
-                ("q_b_proj", &[96 * 192, 1536]),
-                ("kv_a_proj_with_mqa", &[576, D]),
-                ("kv_a_layernorm", &[512]),
-                ("kv_b_proj", &[96 * 256, 512]),
-            ],
-        ));
-    } else {
-        for which in ["q", "k", "v"] {
-            tensors.extend(weights("self_attn.", &[(&format!("{which}_proj"), &[HEADS, D])]));
-            tensors.push(f32(&format!("self_attn.{which}_conv1d.weight"), &[HEADS, 1, 4]));
+    let mut tensors = Shape::K3.layer(layer);
+    if layer > 0 {
+        for (name, dtype, shape) in experts(Shape::K3.experts, Shape::K3.latent, Shape::K3.inner) {
+            tensors.push((format!("language_model.model.layers.{layer}.{name}"), dtype, shape));
         }
-        tensors.extend(weights(
-            "self_attn.",
-            &[("f_a_proj", &[128, D]), ("f_b_proj", &[HEADS, 128]), ("b_proj", &[96, D])],
-        ));
-        tensors.push(f32("self_attn.dt_bias", &[HEADS]));
-        tensors.push(f32("self_attn.A_log", &[128]));
-        tensors.push(f32("self_attn.o_norm.weight", &[128]));
-    }
-    if layer == 0 {
-        tensors.extend(mlp("mlp.", 33_792));
-    } else {
-        tensors.extend(weights(
-            "block_sparse_moe.",
-            &[
-                ("gate", &[EXPERTS, D]),
-                ("routed_expert_down_proj", &[LATENT, D]),
-                ("routed_expert_norm", &[LATENT]),
-                ("routed_expert_up_proj", &[D, LATENT]),
-            ],
-        ));
-        tensors.push(f32("block_sparse_moe.gate.e_score_correction_bias", &[EXPERTS]));
-        tensors.extend(mlp("block_sparse_moe.shared_experts.", 2 * INNER));
-        tensors.extend(experts(EXPERTS, LATENT, INNER));
-    }
-    for (name, ..) in &mut tensors {
-        *name = format!("language_model.model.layers.{layer}.{name}");
     }
     tensors
 }
 
-fn head() -> Vec<Declared> {
-    weights(
-        "language_model.",
-        &[
-            ("lm_head", &[VOCAB, HIDDEN]),
-            ("model.embed_tokens", &[VOCAB, HIDDEN]),
-            ("model.norm", &[HIDDEN]),
-            ("model.output_attn_res_norm", &[HIDDEN]),
-            ("model.output_attn_res_proj", &[1, HIDDEN]),
-        ],
-    )
-}
-
 fn projector() -> Vec<Declared> {
-    weights(
+    Shape::weights(
         "mm_projector.",
         &[("post_norm", &[HIDDEN]), ("proj.0", &[4096, 4096]), ("proj.2", &[HIDDEN, 4096])],
     )
 }
 
 fn vision_tower() -> Vec<Declared> {
-    let mut tensors = weights(
+    let mut tensors = Shape::weights(
         "vision_tower.",
         &[
             ("encoder.final_layernorm", &[1024]),
@@ -237,7 +146,7 @@ fn vision_tower() -> Vec<Declared> {
         ],
     );
     for block in 0..27 {
-        tensors.extend(weights(
+        tensors.extend(Shape::weights(
             &format!("vision_tower.encoder.blocks.{block}."),
             &[
                 ("mlp.fc0", &[4096, 1024]),
@@ -253,38 +162,22 @@ fn vision_tower() -> Vec<Declared> {
 }
 
 /// The tiny fixture's `config.json` with the real model's dimensions and token ids.
-pub fn config() -> serde_json::Value {
-    let mut config: serde_json::Value =
+pub fn config() -> Value {
+    let mut config: Value =
         serde_json::from_str(include_str!("../fixtures/tiny-k3/config.json")).unwrap();
-    let (mla, kda): (Vec<usize>, Vec<usize>) = (1..=LAYERS).partition(|n| is_mla(n - 1));
-    let text = &mut config["text_config"];
-    for (key, value) in [
-        ("vocab_size", VOCAB),
-        ("hidden_size", HIDDEN),
-        ("num_hidden_layers", LAYERS),
-        ("attn_res_block_size", 12),
-        ("num_attention_heads", 96),
-        ("num_key_value_heads", 96),
-        ("q_lora_rank", 1536),
-        ("kv_lora_rank", 512),
-        ("qk_nope_head_dim", 128),
-        ("qk_rope_head_dim", 64),
-        ("v_head_dim", 128),
-        ("intermediate_size", 33_792),
-        ("num_experts", EXPERTS),
-        ("routed_expert_hidden_size", LATENT),
-        ("moe_intermediate_size", INNER),
-    ] {
-        text[key] = json!(value);
-    }
-    let linear = &mut text["linear_attn_config"];
-    linear["num_heads"] = json!(96);
-    linear["head_dim"] = json!(128);
-    linear["full_attn_layers"] = json!(mla);
-    linear["kda_layers"] = json!(kda);
+    overlay(&mut config, Shape::K3.config());
     for (key, id) in [("bos", 163_584), ("eos", 163_586), ("pad", 163_839)] {
         config["text_config"][format!("{key}_token_id")] = json!(id);
         config[format!("{key}_token_id")] = json!(id);
     }
     config
+}
+
+fn overlay(base: &mut Value, changes: Value) {
+    match changes {
+        Value::Object(changes) => {
+            changes.into_iter().for_each(|(key, value)| overlay(&mut base[key], value));
+        }
+        value => *base = value,
+    }
 }

@@ -10,12 +10,12 @@ use deltafin_cache::{CacheOptions, Delivery, ExpertCache, ExpertUse};
 use deltafin_engine::{Engine, Event, Request};
 use deltafin_kernels::{Backend, Gpu, Target};
 use deltafin_model::{Device, Feed, Model, Settings, Spine, Stats};
-use deltafin_tests::full_size::{EXPERTS, LAYERS};
+use deltafin_storage::synthetic::{Pool, Random, Shape};
 use serde_json::{Value, json};
 
-use crate::synthetic::{EXPERT_BYTES, Pool};
-use crate::{Random, spread, synthetic};
+use crate::{spread, synthetic};
 
+const LAYERS: usize = Shape::K3.layers;
 const GIB: u64 = 1 << 30;
 const SHORT_PROMPT: usize = 2;
 
@@ -70,7 +70,7 @@ impl Default for Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     anyhow::ensure!((2..=LAYERS).contains(&options.layers.into()), "give 2 to {LAYERS} layers");
     let dir = tempfile::tempdir_in(&options.dir)?;
-    let pool = Pool::new(options.layers.into(), options.pool.max(1).into(), &options.drives)?;
+    let pool = synthetic::pool(options.layers.into(), options.pool.max(1).into(), &options.drives)?;
     let pool = Arc::new(pool);
     println!("{}", drives_alone(pool.clone())?);
 
@@ -97,9 +97,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     });
     println!("{opened}");
 
-    let read_s = EXPERT_BYTES as f64 / (options.drives.iter().sum::<f64>() * 1e9);
+    let read_s = expert_bytes() as f64 / (options.drives.iter().sum::<f64>() * 1e9);
     let mut random = Random(7);
-    let mut ids = |len| (0..len).map(|_| (random.next() % 160_000) as u32).collect::<Vec<_>>();
+    let mut ids = |len| (0..len).map(|_| (random.word() % 160_000) as u32).collect::<Vec<_>>();
     if options.resident {
         println!("{}", resident(&model, &ids(SHORT_PROMPT))?);
     }
@@ -113,6 +113,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
+fn expert_bytes() -> usize {
+    Shape::K3.expert_spec().expert_bytes()
+}
+
 /// Takes all of the GPU's memory but `left` GiB.
 fn fill_vram(left: u16) -> Result<Tensor> {
     let gpu = Gpu::open(Target::Cuda(0))?;
@@ -123,13 +127,14 @@ fn fill_vram(left: u16) -> Result<Tensor> {
 /// Whether this machine can emulate the drives: their rate when nothing else is going on.
 fn drives_alone(pool: Arc<Pool>) -> Result<Value> {
     let cache = ExpertCache::new(pool, CacheOptions::new(0, 64).prefault())?;
-    let wanted: Vec<_> = (0..EXPERTS).map(|expert| ExpertUse { expert, rows: 1 }).collect();
+    let wanted: Vec<_> =
+        (0..Shape::K3.experts).map(|expert| ExpertUse { expert, rows: 1 }).collect();
     let mut gb_s = 0.0;
     // The first round fills the slots and times the drives.
     for wanted in [&wanted[..128], &wanted] {
         let (start, mut fetch) = (Instant::now(), cache.request(1, wanted)?);
         while !fetch.next(Delivery::AsReady)?.is_empty() {}
-        gb_s = (wanted.len() * EXPERT_BYTES) as f64 / 1e9 / start.elapsed().as_secs_f64();
+        gb_s = (wanted.len() * expert_bytes()) as f64 / 1e9 / start.elapsed().as_secs_f64();
     }
     Ok(json!({ "name": "one layer's experts from the drives alone", "gb_s": gb_s }))
 }
@@ -204,7 +209,7 @@ fn streaming(model: &Model, prompt: &[u32], tokens: usize, read_s: f64) -> Resul
         "tok_s": (after.len() - 1) as f64 / seconds,
         "share_of_drive_limit": misses * read_s / seconds,
         "hit_rate": 1.0 - misses / total(|s| (s.cache_hits + s.cache_misses) as f64),
-        "read_over_missed": total(|s| s.decode_expert_bytes as f64) / (misses * EXPERT_BYTES as f64),
+        "read_over_missed": total(|s| s.decode_expert_bytes as f64) / (misses * expert_bytes() as f64),
         "guesses": [total(|s| s.prefetches_used as f64), total(|s| s.prefetches as f64)],
         "share_waiting_for_drives": total(|s| s.time.expert_wait_s) / seconds,
         "share_with_first_drive_busy": total(|s| s.drives[0].busy_s) / seconds,

@@ -31,26 +31,3 @@ fn spread(mut values: Vec<f64>) -> Value {
         [0, values.len() / 2, values.len() - 1].map(|at| (values[at] * 1e3).round() / 1e3);
     json!({ "median": median, "min": min, "max": max, "runs": values.len() })
 }
-
-/// SplitMix64, which is fast enough to fill gigabytes.
-struct Random(u64);
-
-impl Random {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ (z >> 31)
-    }
-
-    /// From −1 to 1.
-    fn unit(&mut self) -> f32 {
-        self.next() as i32 as f32 / i32::MAX as f32
-    }
-
-    fn bytes(&mut self, len: usize) -> Vec<u8> {
-        let mut bytes = vec![0; len];
-        bytes.as_chunks_mut().0.iter_mut().for_each(|word| *word = self.next().to_le_bytes());
-        bytes
-    }
-}

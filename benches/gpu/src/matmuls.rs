@@ -8,11 +8,14 @@ use deltafin_kernels::{
     Activation, Backend, DeviceWeights, Gpu, KdaInput, KdaState, KdaWeights, KvCache, Matrix,
     Mixture, Mlp, Routes, Scoring, Target, Vector,
 };
-use deltafin_tests::full_size::{HIDDEN, INNER, LATENT};
+use deltafin_storage::synthetic::{Random, Shape};
 use serde_json::json;
 
-use crate::{Random, spread};
+use crate::spread;
 
+const HIDDEN: usize = Shape::K3.hidden;
+const INNER: usize = Shape::K3.inner;
+const LATENT: usize = Shape::K3.latent;
 /// The least that the copies of a matrix take together: ten times an H100's L2 cache.
 const IN_TURN_BYTES: usize = 500 << 20;
 const WIDE: usize = 96 * 128;

@@ -4,9 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use deltafin_model::{Model, Settings, Spine};
+use deltafin_storage::synthetic::Random;
 use serde_json::json;
-
-use crate::Random;
 
 const PROMPTS: [usize; 3] = [512, 4096, 20_000];
 const TOKENS: usize = 32;
@@ -20,7 +19,7 @@ pub(crate) fn run(dir: &Path) -> Result<()> {
         [false, true].into_iter().flat_map(|timed| PROMPTS.map(|len| (timed, len)))
     {
         let ids: Vec<_> =
-            (0..len).map(|_| (random.next() % model.vocab_size() as u64) as u32).collect();
+            (0..len).map(|_| (random.word() % model.vocab_size() as u64) as u32).collect();
         let mut session = model.session();
         let mut generation = session.generate(&ids, &Settings::default().max_new(TOKENS + 1))?;
         generation.next().context("no token was generated")??;

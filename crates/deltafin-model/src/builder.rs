@@ -136,8 +136,8 @@ impl<'a> Builder<'a> {
         Self { vram, ..self }
     }
 
-    /// Takes these weights in place of the folder's, for benchmarks.
-    #[cfg(feature = "emulation")]
+    /// Takes these weights in place of the folder's, for rehearsals and benchmarks.
+    #[doc(hidden)]
     pub fn weights(self, weights: Weights) -> Self {
         Self { weights: Some(weights), ..self }
     }

@@ -32,12 +32,14 @@ mod origin;
 #[allow(missing_docs, reason = "public only to `deltafin-install`")]
 mod parallel;
 pub mod projection;
+mod random;
 mod rates;
 mod scale4;
 pub mod sidecar;
 mod spec;
 mod spine;
 pub mod store;
+pub mod synthetic;
 #[allow(missing_docs, reason = "public only to `deltafin-install`")]
 mod tensor;
 #[cfg(feature = "testing")]

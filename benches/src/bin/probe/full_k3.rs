@@ -5,11 +5,12 @@ use anyhow::{Context, Result};
 use deltafin_model::internal::Vram;
 use deltafin_model::{Device, Model, Plan};
 use deltafin_storage::projection::{Compute, Drafts, Rig, Routes, project, project_prompt};
+use deltafin_storage::synthetic::Shape;
 use deltafin_storage::{ExpertSpec, OpenOptions};
 use deltafin_tests::full_size;
 use serde_json::{Value, json};
 
-const TOP_K: usize = 16;
+const TOP_K: usize = Shape::K3.top_k;
 const DSPARK_BYTES: u64 = 2_400_000_000;
 /// A sequence with a few hundred tokens.
 const STREAM_BYTES: u64 = 1_000_000_000;
@@ -56,11 +57,9 @@ const MACHINES: [(&str, u64, &[f64], Processor); 5] = [
 
 /// A row for each machine, with a figure for each of the workload's measures.
 pub(crate) fn run(workload: Workload) -> Result<Value> {
-    use full_size::{EXPERTS, INNER, LATENT, LAYERS};
-
     let checkpoint = tempfile::tempdir()?;
     full_size::write(checkpoint.path())?;
-    let spec = ExpertSpec::k3(1..LAYERS, EXPERTS, LATENT, INNER);
+    let spec = Shape::K3.expert_spec();
     let mut rows = Vec::new();
     for (machine, gib, rates, processor) in MACHINES {
         let Processor { name, bandwidth, flops, further_row } = processor;

@@ -170,6 +170,12 @@ impl Installer {
             }
             Target::Store(source) => source,
         };
+        if source.is_kimi_k3() && !self.meta_only && !store::is_store(&request.dir) {
+            self.tell(
+                "Before the download, `deltafin doctor --rehearse` shows in five minutes how Kimi K3 \
+                 would run here.\nGive it the same --model and --drive flags.",
+            )?;
+        }
         let hub = if source.needs_hub() { hub::online() } else { hub::connect() }?;
         let repo = request.resolve(&hub, &source)?;
         say!("Looking at {} at {}.", repo.id(), repo.commit());

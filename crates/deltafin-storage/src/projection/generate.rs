@@ -4,6 +4,8 @@
 //! fixed popularity. The constants are a least-squares fit to published reuse, union and hit-rate
 //! figures, which the tests list.
 
+use crate::random::Random;
+
 const REPEATS_PREVIOUS: f64 = 0.361;
 const REPEATS_RECENT: f64 = 0.277;
 /// A recent token lies between 2 and this many back, evenly on a logarithmic scale.
@@ -19,22 +21,6 @@ const RUN_IN: usize = 64;
 const PRECISION: [f64; 6] = [0.92, 0.80, 0.64, 0.53, 0.39, 0.28];
 /// The layers of K3 where it does badly, and what is left of its precision there.
 const WEAK_LAYERS: [(usize, f64); 4] = [(12, 0.3), (13, 0.03), (24, 0.4), (36, 0.5)];
-
-/// SplitMix64, so that a projection gives the same figures in every release.
-pub(super) struct Random(pub(super) u64);
-
-impl Random {
-    fn fraction(&mut self) -> f64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((z ^ (z >> 31)) >> 11) as f64 / (1u64 << 53) as f64
-    }
-
-    fn below(&mut self, bound: usize) -> usize {
-        (self.fraction() * bound as f64) as usize
-    }
-}
 
 /// One layer's picks, `top_k` for each of `tokens`.
 pub(super) fn picks(experts: usize, top_k: usize, tokens: usize, random: &mut Random) -> Vec<u32> {

@@ -1,10 +1,10 @@
 //! The wait for a prompt of any length, in the passes that memory allows.
 
-use super::generate::Random;
 use super::machine::{Machine, Virtual};
 use super::rig::Bus;
 use super::run::{Rows, pass};
 use super::{Rig, Routes};
+use crate::random::Random;
 use crate::{ExpertSpec, Result};
 
 /// So many layers and positions stand for all. That many positions use nearly every expert of K3.

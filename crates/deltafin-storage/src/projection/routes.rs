@@ -7,7 +7,7 @@ use deltafin_cache::ExpertUse;
 use serde::Deserialize;
 
 use super::generate;
-use super::generate::Random;
+use crate::random::Random;
 use crate::trace::Trace;
 use crate::{Error, ExpertSpec, Result};
 
@@ -53,6 +53,31 @@ impl Routes {
         let layer = |_| generate::picks(spec.experts(), top_k, positions, &mut random);
         let layers = spec.layers().map(layer).collect();
         Ok(Self { spec: spec.clone(), top_k, prompt, positions, layers })
+    }
+
+    /// Routes of `generated` tokens, of whose picks every token repeats this `share`, while the others
+    /// come round as rarely as they can. A cache that is just large enough for the repeated ones has
+    /// that hit rate. Its size in bytes is returned too.
+    pub fn repeating(
+        spec: &ExpertSpec,
+        top_k: usize,
+        share: f64,
+        generated: usize,
+    ) -> Result<(Self, u64)> {
+        let mut routes = Self::generate(spec, top_k, 0, generated)?;
+        let repeated_before =
+            |layer: usize| (share.clamp(0.0, 1.0) * (layer * top_k) as f64) as usize;
+        for (layer, picks) in routes.layers.iter_mut().enumerate() {
+            let repeated = (repeated_before(layer + 1) - repeated_before(layer)).min(top_k) as u32;
+            let mut others = (repeated..spec.experts() as u32).cycle();
+            picks.clear();
+            for _ in 0..generated {
+                picks.extend((0..repeated).chain(&mut others).take(top_k));
+            }
+        }
+        let slot = spec.expert_bytes().next_multiple_of(deltafin_io::BLOCK);
+        let cache_bytes = (repeated_before(routes.layers.len()) * slot) as u64;
+        Ok((routes, cache_bytes))
     }
 
     /// Reads the file that `--router-trace` writes, up to 16 million picks. Its first pass is taken

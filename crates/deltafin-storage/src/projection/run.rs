@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use deltafin_cache::{Delivery, Depth};
 
-use super::generate::Random;
 use super::machine::{Machine, Reading};
 use super::{Rig, Routes};
+use crate::random::Random;
 
 /// The decoding passes that are timed. Those before them only warm the cache.
 const TIMED_PASSES: usize = 32;

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use deltafin_cache::{CacheOptions, ExpertCache};
 
-use super::generate::Random;
 use super::replay::replay;
 use super::*;
+use crate::random::Random;
 use crate::{ExpertSpec, testing};
 
 const RATES: [f64; 4] = [13.6e9, 7.1e9, 7.1e9, 5.7e9];
@@ -323,4 +323,13 @@ fn further_rows_and_a_long_context_slow_decoding_as_much_as_they_are_said_to() {
     let four_rows = Drafts { length: 3, ..Drafts::default() };
     assert!((seconds(rig.clone().drafts(four_rows)) - 2.5).abs() < 0.01);
     assert!((seconds(rig.context(2000)) - 3.0).abs() < 0.01);
+}
+
+#[test]
+fn repeating_routes_have_the_hit_rate_that_is_asked_for() {
+    for share in [0.0, 0.03, 0.4, 1.0] {
+        let (routes, cache_bytes) = Routes::repeating(&k3(12), 16, share, 40).unwrap();
+        let figures = project(&routes, &Rig::new(&RATES).cache_bytes(cache_bytes)).unwrap();
+        assert!((figures.hit_rate - share).abs() < 0.01, "{share}: {figures:?}");
+    }
 }

@@ -30,6 +30,7 @@ pub use write::options::StoreOptions;
 #[doc(hidden)]
 pub use write::pack::MODEL_FILES;
 pub use write::pack::Pack;
+pub(crate) use write::place::share;
 pub use write::plan::StorePlan;
 pub(crate) use write::sketch::Sketch;
 pub use write::speed::measure_drive;

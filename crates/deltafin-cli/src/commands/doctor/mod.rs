@@ -3,6 +3,7 @@
 
 mod known_answer;
 mod machine;
+mod rehearsal;
 mod speed;
 mod wired;
 
@@ -18,6 +19,9 @@ use crate::engine::EngineArgs;
 use crate::location::Located;
 use crate::{compat, terminal};
 
+const TRY_K3: &str =
+    "         `deltafin doctor --rehearse` shows in five minutes how Kimi K3 would run here";
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Report on the machine, and leave the model's files alone
@@ -28,11 +32,22 @@ pub(crate) struct Args {
     #[arg(long, conflicts_with = "runtime_only")]
     known_answer: bool,
 
+    /// Run Kimi K3 with synthetic weights for five minutes, on the drives where it would go, and
+    /// report its speed and whether the results are right. Nothing need be installed
+    #[arg(long, conflicts_with_all = ["runtime_only", "known_answer"])]
+    rehearse: bool,
+
+    #[command(flatten)]
+    rehearsal: rehearsal::Args,
+
     #[command(flatten)]
     engine: EngineArgs,
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
+    if args.rehearse {
+        return rehearsal::run(args.rehearsal, &args.engine);
+    }
     machine::report()?;
     if args.runtime_only {
         return Ok(());
@@ -50,6 +65,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         outln!(
             "next:    `deltafin` chats with the starter; `deltafin setup --dry-run` plans Kimi K3"
         )?;
+        outln!("{TRY_K3}")?;
         bail!("no model is installed; run `deltafin setup`, or `deltafin` to fetch the starter");
     };
 
@@ -80,6 +96,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         outln!("next:    a drive is missing; `deltafin drives --model {model}` says what to do")?;
     } else if is_starter {
         outln!("next:    `deltafin` chats with it; `deltafin setup --dry-run` plans Kimi K3")?;
+        outln!("{TRY_K3}")?;
     } else if missing > 0 {
         outln!(
             "next:    `deltafin --model {model}` runs it; `deltafin setup --full --model {model}` completes it"
