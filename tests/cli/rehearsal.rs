@@ -51,14 +51,15 @@ fn a_rehearsal_reports_speed_and_checks_without_a_path_and_leaves_nothing() {
     assert!(report.starts_with("Deltafin rehearsal report, format 1\n"), "{report}");
     for part in [
         "drive 1: ",
-        "at most 1.0 GiB",
+        "at most 1.00 GiB",
         "row-int8",
         "measured on 23 tokens",
         "waiting_for_experts=",
         "projected with that hit rate",
-        "prompt:  500 tokens in",
-        "prompt:  20,000 tokens",
+        "prompt:  64 tokens in",
+        "prompt:  300 tokens in",
         "token by token: passed, 24 positions up to layer 5",
+        "longer prompt: passed, 64 positions",
         "known answer: passed",
         "result:  passed",
     ] {

@@ -10,8 +10,10 @@ use deltafin_storage::synthetic::{Random, Shape};
 
 /// Later positions are in one run alone, so nothing can be compared with them.
 const KEPT_POSITIONS: usize = 512;
-/// How far a GPU may be from the CPU: in a router's weight, as a share of it, and in a logit.
-const WEIGHT_TOLERANCE: f32 = 1e-4;
+/// How far a GPU may be from the CPU: in a router's weight, as a share of it, and in a logit. Over
+/// K3's 93 layers, other rounding moves the first by 7e-6 and the second by 1e-4. Unrelated results are
+/// about 1e-2 and 5 apart.
+const WEIGHT_TOLERANCE: f32 = 3e-4;
 const LOGIT_TOLERANCE: f32 = 1e-2;
 
 /// What every CPU computes for the first position: a [digest](Trace::digest) after some layers, of
@@ -20,10 +22,22 @@ const LOGIT_TOLERANCE: f32 = 1e-2;
 /// They change with the arithmetic and with the synthetic weights. The small model's test then fails, and
 /// a failed check prints the new digests. Take K3's from a rehearsal with each spine.
 type Known = &'static [(usize, u64)];
-const K3_INT8: Known = &[(1, 0), (4, 0), (16, 0), (48, 0), (93, 0)];
-const K3_BF16: Known = &[(1, 0), (4, 0), (16, 0), (48, 0), (93, 0)];
-const SMALL_INT8: Known = &[(1, 0), (6, 0)];
-const SMALL_BF16: Known = &[(1, 0), (6, 0)];
+const K3_INT8: Known = &[
+    (1, 0x0faf3f9cfebee8a6),
+    (4, 0x417e29782863973b),
+    (16, 0xdf090916f1ac7bd4),
+    (48, 0x5b25072294d224b5),
+    (93, 0x6cebe286a6aeb83c),
+];
+const K3_BF16: Known = &[
+    (1, 0x80afcd1d4842f129),
+    (4, 0xbfa4abdbf5a8ea12),
+    (16, 0x70f260026d95e53d),
+    (48, 0xf6557ce228f05a64),
+    (93, 0x4eab5654d66a8fbe),
+];
+const SMALL_INT8: Known = &[(1, 0x3498127f03bec40b), (6, 0xc74b86579d4516e4)];
+const SMALL_BF16: Known = &[(1, 0x87ffecd6db13efe6), (6, 0xc9ccdd0698dc678f)];
 
 /// A check's result, with what it covered or found.
 #[derive(Debug, PartialEq)]
@@ -43,25 +57,24 @@ pub(super) struct Trace {
     layers: BTreeMap<usize, Vec<Picks>>,
     /// By position.
     logits: BTreeMap<usize, Vec<f32>>,
-    /// The pass and layer that were added last.
-    latest: Option<(u64, usize)>,
-    /// A GPU that was full has made a pass start again, so the positions of further routes are not known.
     is_closed: bool,
 }
 
 impl Trace {
     pub(super) fn add_routes(&mut self, routes: LayerRoutes) {
-        let at = Some((routes.pass, routes.layer));
-        self.is_closed |= at <= self.latest;
         if self.is_closed {
             return;
         }
-        self.latest = at;
         let positions = self.layers.entry(routes.layer).or_default();
         let rows = routes.ids.chunks(routes.top_k).zip(routes.weights.chunks(routes.top_k));
         for (ids, weights) in rows.take(KEPT_POSITIONS - positions.len()) {
             positions.push(ids.iter().copied().zip(weights.iter().copied()).collect());
         }
+    }
+
+    /// Takes no further routes once a pass has started again, since their positions are then not known.
+    pub(super) fn pass_restarted(&mut self) {
+        self.is_closed = !self.layers.is_empty();
     }
 
     pub(super) fn add_logits(&mut self, position: usize, logits: &[f32]) {

@@ -26,7 +26,7 @@ use crate::terminal::progress::Bar;
 const WHOLE_TIME: Duration = Duration::from_secs(285);
 /// The passes get this much however long writing and loading have taken.
 const LEAST_TIME: Duration = Duration::from_secs(60);
-/// The shares of the time left that generating gets, and then the short prompt.
+/// The shares of the time left that generating gets, and then the short prompt if the long one may follow.
 const DECODE_SHARE: f64 = 0.45;
 const SHORT_PROMPT_SHARE: f64 = 0.6;
 const MOST_TOKENS: usize = 24;
@@ -55,6 +55,9 @@ pub(super) struct Args {
     #[arg(long, hide = true, requires = "rehearse")]
     small: bool,
 }
+
+/// In the place of [`PROMPTS`], for the small model.
+const SMALL_PROMPTS: [(usize, &str); 2] = [(64, "64"), (300, "300")];
 
 struct Rehearsal<'a> {
     engine: &'a EngineArgs,
@@ -160,28 +163,36 @@ impl Rehearsal<'_> {
         let decode = Run::of(model, &[random_id()], MOST_TOKENS, left().mul_f64(DECODE_SHARE))?;
         self.report.decode(&decode.timed(), projection)?;
 
-        let [(short, short_name), (long, long_name)] = PROMPTS;
+        let [(short, short_name), (long, long_name)] =
+            if self.shape == Shape::K3 { PROMPTS } else { SMALL_PROMPTS };
+        // With very little memory, even the short prompt does not fit.
+        let (short, short_name) = match model.max_context() {
+            most if most < short => (most, most.to_string()),
+            _ => (short, short_name.to_owned()),
+        };
         let mut ids = decode.ids.clone();
         ids.resize_with(long, random_id);
-        // With very little memory, even the short prompt does not fit.
-        let short = short.min(model.max_context());
-        let short_name = if short < PROMPTS[0].0 { short.to_string() } else { short_name.into() };
-        say!("Reading a prompt of {short_name} tokens.");
-        let run = Run::of(model, &ids[..short], 1, left().mul_f64(SHORT_PROMPT_SHARE))?;
-        let (timed, projected) = (run.timed(), projection.prompt(short)?);
-        self.report.prompt(&short_name, Some(&timed), projected);
-        let mut prompts = vec![run];
+        let (short_projected, long_projected) =
+            (projection.prompt(short)?, projection.prompt(long)?);
+        let has_time_for_long = |slowdown: f64| {
+            long_projected.is_some_and(|(seconds, passes)| {
+                let layer = slowdown * seconds / (passes * model.layers()) as f64;
+                LEAST_LONG_LAYERS * layer < left().as_secs_f64()
+            })
+        };
 
-        // The long prompt should fall as far short of its projection as the short one has.
-        let shortfall = projected.map_or(1.0, |(seconds, _)| timed.seconds / seconds);
-        let projected = projection.prompt(long)?;
-        let layer_seconds = projected
-            .map(|(seconds, passes)| shortfall * seconds / (passes * model.layers()) as f64);
-        if layer_seconds.is_some_and(|layer| LEAST_LONG_LAYERS * layer < left().as_secs_f64()) {
+        say!("Reading a prompt of {short_name} tokens.");
+        let share = if has_time_for_long(1.0) { SHORT_PROMPT_SHARE } else { 1.0 };
+        let mut prompts = vec![Run::of(model, &ids[..short], 1, left().mul_f64(share))?];
+        let timed = prompts[0].timed();
+        self.report.prompt(&short_name, Some(&timed), short_projected);
+
+        // The long prompt should fall as far behind its projection as the short one has.
+        if has_time_for_long(short_projected.map_or(1.0, |(seconds, _)| timed.seconds / seconds)) {
             say!("Reading a prompt of {long_name} tokens.");
             prompts.push(Run::of(model, &ids, 1, left())?);
         }
-        self.report.prompt(long_name, prompts.get(1).map(Run::timed).as_ref(), projected);
+        self.report.prompt(long_name, prompts.get(1).map(Run::timed).as_ref(), long_projected);
         Ok(Runs { decode, prompts })
     }
 

@@ -68,7 +68,7 @@ impl Report {
             let (number, share) = (index + 1, percent(*share));
             let rate = rates.iter().find(|(at, _)| at == folder).map(|(_, rate)| *rate);
             let reads = rate.map_or("not measured".into(), |rate| format!("{}/s", decimal(rate)));
-            let room = if *room == u64::MAX { "unknown".into() } else { decimal(*room) };
+            let room = if *room == u64::MAX { "an unknown amount".into() } else { decimal(*room) };
             self.lines
                 .push(format!("drive {number}: {reads}, {room} of room, {share} of the weights"));
             let doubt = if !scratch.is_direct(index) {
@@ -115,9 +115,9 @@ impl Report {
             percent(timed.hit_rate),
             percent(timed.prefetches_used)
         ));
-        self.more(format!("projected with that hit rate: at best {}", pace(alike)));
+        self.more(format!("projected with that hit rate: {}", pace(alike)));
         self.more(format!(
-            "projected with Kimi K3's routes, of which {} would be cached: at best {}",
+            "projected with Kimi K3's routes, of which {} would be cached: {}",
             percent(real.hit_rate),
             pace(real.decode_tokens_per_second)
         ));
@@ -151,7 +151,7 @@ impl Report {
             (None, None) => self.lines.push(format!("prompt:  {tokens} tokens do not fit")),
         }
         if let Some((seconds, _)) = projected {
-            self.more(format!("projected: {} at best", wait(seconds)));
+            self.more(format!("projected: {}", wait(seconds)));
         }
     }
 
