@@ -29,6 +29,8 @@ const LEAST_TIME: Duration = Duration::from_secs(60);
 /// The shares of the time left that generating gets, and then the short prompt if the long one may follow.
 const DECODE_SHARE: f64 = 0.45;
 const SHORT_PROMPT_SHARE: f64 = 0.6;
+/// A drive may still be busy with what was just written, so its best of these counts.
+const DRIVE_TRIALS: usize = 4;
 const MOST_TOKENS: usize = 24;
 /// The long prompt is tried if the time left should cover this many layers: every kind, and one more.
 const LEAST_LONG_LAYERS: f64 = 5.0;
@@ -122,7 +124,13 @@ impl Rehearsal<'_> {
     /// Adds to the report as it goes, so that an error leaves what was found before it.
     fn run(&mut self, drives: &[ScratchDrive], expected: &Plan) -> Result<()> {
         let spec = self.shape.expert_spec();
-        let rates = self.scratch.weights().measure_drives(&spec)?;
+        let mut rates = self.scratch.weights().measure_drives(&spec)?;
+        for _ in 1..DRIVE_TRIALS {
+            let again = self.scratch.weights().measure_drives(&spec)?;
+            for ((_, best), (_, rate)) in rates.iter_mut().zip(again) {
+                *best = rate.max(*best);
+            }
+        }
         self.report.drives(drives, &rates, self.scratch);
         if rates.iter().any(|(_, rate)| *rate == 0) {
             bail!("a drive does not give back what was written; check it and its cable");
