@@ -308,7 +308,10 @@ impl Check {
         self.each("sum", rows, &[width; 3], |ops, x| {
             ops.add_sum(&x[0], &[ops.add(&x[0], &x[1])?, x[2].clone()])
         })?;
-        self.each("gate", rows, &[width; 2], |ops, x| ops.sigmoid_gate(&x[0], &x[1]))?;
+        // Some of these gates are beyond the range of the exponential.
+        self.each("gate", rows, &[width; 2], |ops, x| {
+            ops.sigmoid_gate(&x[0], &ops.scale(&x[1], 50.0)?)
+        })?;
         self.each("AttnRes", rows, &vec![width; blocks + 1], |ops, x| {
             let mut last = x[0].clone();
             let first = ops.mix_and_norm(&x[1..], &mut last, None, &weights)?;
