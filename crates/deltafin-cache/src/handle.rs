@@ -9,6 +9,7 @@ use deltafin_io::{BLOCK, Slot};
 
 use crate::monitor::{Monitor, first_usage};
 use crate::planner::Planner;
+use crate::pool::Pool;
 use crate::runtime::{Runtime, State};
 use crate::{CacheError, CacheOptions, CacheStats, Depth, ExpertSource, ExpertUse, Fetch, Usage};
 
@@ -45,8 +46,8 @@ impl ExpertCache {
             .map(|bytes| (bytes / slot_bytes).min(total as u64) as usize);
         let ring = options.read_slots.min(2 * total);
 
-        let mut slots =
-            Slot::arena(slot_bytes as usize, most + ring).map_err(CacheError::resources)?;
+        let mut slots = Slot::arena_in_groups(slot_bytes as usize, most + ring, options.group)
+            .map_err(CacheError::resources)?;
         let further = slots.split_off(capacity + ring);
         let prefaulted = options.prefault && capacity < total;
         if prefaulted {
@@ -55,7 +56,8 @@ impl ExpertCache {
 
         let (usage, usage_file) = first_usage(source.as_ref(), &options);
         let planner = Planner::new(usage, capacity, ring);
-        let runtime = Runtime::start(source, planner, slots, further);
+        let runtime =
+            Runtime::start(source, planner, Pool::new(slots, further, prefaulted, options.group));
         let monitor = Monitor::start(runtime.clone(), slot_bytes, options.keep_free, usage_file);
         Ok(Self {
             runtime,
@@ -67,12 +69,16 @@ impl ExpertCache {
         })
     }
 
-    /// Makes each free slot's [attachment](crate::Expert::attachment) now and not at its first use,
-    /// if the slots' memory [has been taken](CacheOptions::prefault).
-    pub fn attach<T: Any + Send + Sync>(&self, make: impl Fn(&[u8]) -> T) {
-        for slot in self.runtime.state.lock().warm.iter().filter(|_| self.prefaulted) {
-            slot.attachment(&make);
-        }
+    /// Whether the slots' memory [has been taken](CacheOptions::prefault).
+    pub fn is_prefaulted(&self) -> bool {
+        self.prefaulted
+    }
+
+    /// Makes the [attachments](crate::Expert::attachment) of the slots that it may use now, and not at
+    /// their first use. It returns at once unless the cache has changed its size since the last call.
+    pub fn attach<T: Any + Send + Sync>(&self, make: impl Fn(*const [u8]) -> T) {
+        let State { pool, planner, residents, .. } = &mut *self.runtime.state.lock();
+        pool.attach(self.runtime.most_cached - planner.capacity(), residents, make);
     }
 
     /// Starts reading the experts that are not in memory, each once. Ids must ascend.

@@ -15,6 +15,7 @@ mod options;
 #[doc(hidden)]
 pub mod planner;
 mod policy;
+mod pool;
 mod request;
 mod runtime;
 mod source;
@@ -25,7 +26,7 @@ mod usage;
 mod vram;
 
 pub use error::CacheError;
-pub use fetch::{Expert, ExpertMatrix, Fetch};
+pub use fetch::{Expert, ExpertMatrix, Fetch, Undelivered};
 pub use handle::ExpertCache;
 pub use options::CacheOptions;
 pub use request::{Delivery, Depth, ExpertUse};

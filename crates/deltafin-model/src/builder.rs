@@ -136,8 +136,8 @@ impl<'a> Builder<'a> {
         Self { vram, ..self }
     }
 
-    /// Takes these weights in place of the folder's, for benchmarks.
-    #[cfg(feature = "emulation")]
+    /// Takes these weights in place of the folder's, for rehearsals and benchmarks.
+    #[doc(hidden)]
     pub fn weights(self, weights: Weights) -> Self {
         Self { weights: Some(weights), ..self }
     }
@@ -242,7 +242,7 @@ impl<'a> Builder<'a> {
         let (experts, discrete) =
             open_experts(source, options, gpu.as_ref(), &plan, graph.shape().top_k)?;
         let budgets = Budgets::new(&plan, &spine, experts.clone(), discrete, gpu.as_ref());
-        Ok(Model(Arc::new(Inner {
+        let model = Model(Arc::new(Inner {
             fingerprint: snapshot::fingerprint(&fingerprint, &plan, &ops),
             ops,
             // Checking four fast drives takes about four processors.
@@ -256,7 +256,9 @@ impl<'a> Builder<'a> {
             tokenizer,
             stop_ids,
             meta_dir,
-        })))
+        }));
+        model.0.wire();
+        Ok(model)
     }
 
     fn open_weights(&self) -> Result<Weights> {
@@ -382,6 +384,7 @@ fn plan_on_gpu(
     }
     let Some(vram) = vram else {
         needs.overhead += vector_bytes + needs.costs.scores;
+        needs.costs = needs.costs.with_gaps();
         let mut plan = Requirements { budget: needs.budget.min(resident), ..needs }.plan()?;
         plan.beyond_gpu_limit = needs.budget - plan.budget;
         return Ok(plan);
@@ -405,10 +408,11 @@ fn open_experts(
     top_k: usize,
 ) -> Result<Opened> {
     let Some(source) = source else { return Ok((None, None)) };
+    let options = options.attach_in_groups(gpu.map_or(1, Gpu::slots_in_a_buffer));
     let cache = ExpertCache::new(source.clone(), options)?;
     Ok(match (gpu.cloned(), &plan.vram) {
         (None, _) => (Some(Arc::new(HostExperts(cache))), None),
-        (Some(gpu), None) => (Some(Arc::new(UnifiedExperts { cache, gpu })), None),
+        (Some(gpu), None) => (Some(Arc::new(UnifiedExperts::new(cache, gpu, top_k))), None),
         (Some(gpu), Some(vram)) => {
             let most = (vram.expert_cache / vram.slots.cost) as usize;
             let tier = VramCache::new(source.layers(), source.experts(), most);

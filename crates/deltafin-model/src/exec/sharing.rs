@@ -84,7 +84,37 @@ impl Inner {
             self.keep_displaced_in_ram(is_long);
             self.budgets.ram.settle(is_long);
         }
-        self.spine.refill(|_, _| ())
+        self.spine.refill(|_, _| ())?;
+        if let Some(gpu) = self.ops.gpu().filter(|gpu| is_long && gpu.shares_memory()) {
+            // What an earlier pass has left for reuse has other sizes, and the plan has no room for both.
+            gpu.trim()?;
+        }
+        Ok(())
+    }
+
+    /// Has a GPU that shares RAM keep all the weights resident, so that no token waits for that.
+    pub(crate) fn wire(&self) {
+        if let Some(experts) = &self.experts {
+            experts.open_slots();
+        }
+        if let Some(gpu) = self.ops.gpu() {
+            gpu.wire();
+        }
+    }
+
+    /// Frees the slots that a GPU has been reading, which would keep the cache from shrinking.
+    pub(crate) fn release_experts(&self) {
+        if let Some(experts) = &self.experts {
+            experts.release_all();
+        }
+    }
+
+    /// After a failure, gives up what a GPU has shown that it cannot keep resident.
+    pub(crate) fn make_room_on_gpu(&self) {
+        self.release_experts();
+        if let Some(excess @ 1..) = self.ops.gpu().map(Gpu::excess) {
+            self.budgets.working.reclaim(excess);
+        }
     }
 
     fn recover_lost_memory(&self, unallocated: u64) {

@@ -171,22 +171,27 @@ impl DSparkCache {
         }
         self.truncate(hidden.start);
         self.lease.resize(self.bytes(hidden.start + hidden.rows))?;
+        self.take_in(hidden).inspect_err(|_| self.truncate(hidden.start))
+    }
+
+    fn take_in(&mut self, hidden: &HiddenStates) -> Result<()> {
         let parts = &self.dspark.0;
         let weights = parts.spine.layer(0, &parts.target.0.ops, hidden.rows)?;
         let cx = Context { ops: &parts.target.0.ops, weights: &weights };
+        let losses = cx.ops.losses();
         for start in (0..hidden.rows).step_by(APPEND_ROWS) {
             let sums = hidden.joined(cx.ops, start..hidden.rows.min(start + APPEND_ROWS))?;
-            cx.ops.take_turn(|| parts.graph.append(&cx, &sums, &mut self.layers))?;
+            parts.graph.append(&cx, &sums, &mut self.layers)?;
         }
-        Ok(())
+        Ok(cx.ops.confirm(losses)?)
     }
 
     /// Up to `width` tokens to follow `anchor`, the token at the next position. Each comes with the
     /// chance that it is right if those before it are.
     pub fn propose(&mut self, anchor: u32, width: usize) -> Result<Vec<(u32, f32)>> {
-        let (mut draft, target) = (Vec::new(), self.dspark.0.target.clone());
+        let mut draft = Vec::new();
         let report = |id, confidence, _: &[f32], _: &[f32]| draft.push((id, confidence));
-        target.0.ops.take_turn(|| self.run(anchor, width, report))?;
+        self.run(anchor, width, report)?;
         Ok(draft)
     }
 
@@ -209,7 +214,7 @@ impl DSparkCache {
         k3.graph.embedding().read_rows(&[anchor, graph.config.mask_id], &mut rows)?;
         // Every row sees the others, so a narrower block would draft other tokens.
         rows.extend(rows[hidden..].repeat(DSpark::BLOCK - 2));
-        let x = cx.ops.upload(rows, hidden)?;
+        let (x, losses) = (cx.ops.upload(rows, hidden)?, cx.ops.losses());
         let h = graph.block(&cx, x, &mut self.layers);
         self.layers.iter_mut().for_each(|layer| layer.truncate(len));
 
@@ -217,8 +222,9 @@ impl DSparkCache {
         let head = k3.spine.layer(k3.common().layers, &k3.ops, width)?;
         let base = cx.ops.linear(&h, head.matrix(k3.graph.head())?)?;
         let mut id = anchor;
-        for (row, hidden) in h.to_vec2()?.iter().enumerate() {
+        for (row, hidden) in cx.ops.read(&h)?.iter().enumerate() {
             let (logits, confidence) = graph.heads(&cx, hidden, &base.narrow(0, row, 1)?, id)?;
+            cx.ops.check(losses)?;
             if !logits.iter().chain([&confidence]).all(|value| value.is_finite()) {
                 return Err(Error::NotFinite);
             }

@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use candle_core::Tensor;
 use deltafin_cache::{Delivery, Expert, ExpertCache, ExpertMatrix, ExpertUse, Fetch};
-use deltafin_kernels::{Activation, Backend, Matrix, Mixture, Mlp, Routes, Routing};
+use deltafin_kernels::{Activation, Backend, Losses, Matrix, Mixture, Mlp, Routes, Routing};
 
 use self::gpu::{OnGpu, add_on_gpu};
 use super::work::Work;
@@ -51,6 +51,12 @@ pub(crate) trait Experts: Send + Sync {
         Ok(Request { in_vram: Vec::new(), fetch: self.cache().request(layer, &wanted)? })
     }
 
+    /// Opens the cache's slots to a GPU that reads them in place, as far as they are not open yet.
+    fn open_slots(&self) {}
+
+    /// Waits until such a GPU has finished with the experts that it was given, and lets them go.
+    fn release_all(&self) {}
+
     /// How many requested experts were found in VRAM.
     fn vram_hits(&self) -> u64 {
         0
@@ -59,8 +65,13 @@ pub(crate) trait Experts: Send + Sync {
 
 /// Computes one layer's experts as they arrive.
 pub(crate) trait ExpertSink {
-    /// Adds these experts to `mixture`. When it returns, it holds none of their slots.
+    /// Adds these experts to `mixture`. It may keep their slots only if it [makes way](Self::make_way).
     fn add(&mut self, mixture: &mut Mixture<'_>, ready: Vec<Expert>) -> Result<()>;
+
+    /// Is called before `fetch` is asked for more, and frees the slots without which none could come.
+    fn make_way(&mut self, _mixture: &mut Mixture<'_>, _fetch: &Fetch) -> Result<()> {
+        Ok(())
+    }
 
     fn delivery(&self) -> Delivery {
         Delivery::AsReady
@@ -93,6 +104,8 @@ pub(crate) struct Request {
 pub(crate) struct LayerExperts<'a> {
     experts: Option<&'a dyn Experts>,
     ops: &'a Backend,
+    /// Those of the pass.
+    losses: Losses,
     layer: usize,
     /// Whether the CPU has matrices to multiply, which must not keep the drives from starting.
     is_split: bool,
@@ -110,10 +123,16 @@ enum Reads {
 }
 
 impl<'a> LayerExperts<'a> {
-    pub(crate) fn new(experts: Option<&'a dyn Experts>, cx: &Context<'a>, layer: usize) -> Self {
+    pub(crate) fn new(
+        experts: Option<&'a dyn Experts>,
+        cx: &Context<'a>,
+        layer: usize,
+        losses: Losses,
+    ) -> Self {
         Self {
             experts,
             ops: cx.ops,
+            losses,
             layer,
             is_split: cx.weights.is_split(),
             predicted: None,
@@ -123,12 +142,39 @@ impl<'a> LayerExperts<'a> {
         }
     }
 
-    pub(crate) fn wants_prediction(&self, layer: usize, rows: usize) -> bool {
-        self.experts.is_some_and(|experts| experts.wants_prediction(layer, rows))
+    /// Starts on the experts that this layer and later ones are predicted to choose. Each is asked
+    /// for in its turn.
+    pub(crate) fn prefetch(
+        &mut self,
+        predictions: impl Iterator<Item = Result<(usize, Routing)>>,
+    ) -> Result<()> {
+        let mut queued = Vec::new();
+        for prediction in predictions {
+            match prediction? {
+                (layer, routing) if routing.is_known() => {
+                    self.follow(layer, self.wait_for(routing)?)
+                }
+                prediction => queued.push(prediction),
+            }
+        }
+        // One wait for a GPU's last prediction serves for them all.
+        let mut known = Vec::new();
+        while let Some((layer, routing)) = queued.pop() {
+            known.push((layer, self.wait_for(routing)?));
+        }
+        for (layer, routes) in known.into_iter().rev() {
+            self.follow(layer, routes);
+        }
+        Ok(())
     }
 
-    /// Starts on the experts that this layer, or a later one, is predicted to choose.
-    pub(crate) fn prefetch(&mut self, layer: usize, predicted: Routes) {
+    /// No expert is read, or counted as used, for routes that come of lost work.
+    fn wait_for(&self, routing: Routing) -> Result<Routes> {
+        let routes = routing.wait(self.ops)?;
+        Ok(self.ops.check(self.losses).map(|()| routes)?)
+    }
+
+    fn follow(&mut self, layer: usize, predicted: Routes) {
         if let Some(experts) = self.experts {
             experts.prefetch(layer, ranked(&predicted));
         }
@@ -158,7 +204,7 @@ impl<'a> LayerExperts<'a> {
             requests.push(self.experts()?.request(self.layer, early.clone())?);
             sink.preload(&mut requests[0].fetch, &routing)?;
         }
-        let routes = routing.wait()?;
+        let routes = self.wait_for(routing)?;
         let is_late = |wanted: &ExpertUse| {
             early.binary_search_by_key(&wanted.expert, |early| early.expert).is_err()
         };
@@ -173,7 +219,7 @@ impl<'a> LayerExperts<'a> {
 impl RoutedExperts for LayerExperts<'_> {
     fn request(&mut self, routing: Routing) -> Result<()> {
         self.reads = Some(if routing.is_known() || self.is_split {
-            let routes = routing.wait()?;
+            let routes = self.wait_for(routing)?;
             Reads::Started(self.experts()?.request(self.layer, uses(&routes).collect())?, routes)
         } else {
             Reads::Routing(routing)
@@ -200,7 +246,10 @@ impl RoutedExperts for LayerExperts<'_> {
         self.work.experts += began.elapsed();
         for Request { mut fetch, .. } in requests {
             loop {
+                let began = Instant::now();
+                sink.make_way(&mut mixture, &fetch)?;
                 let asked = Instant::now();
+                self.work.experts += asked - began;
                 let ready = fetch.next(sink.delivery())?;
                 let arrived = Instant::now();
                 self.work.expert_wait += arrived - asked;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use deltafin_cache::Depth;
-use deltafin_kernels::Routes;
+use deltafin_kernels::{Losses, Routes};
 
 use super::feed::{Feed, Rows};
 use super::work::Work;
@@ -42,6 +42,8 @@ pub struct Pass {
     /// Whether it has had more rows than that from the start, so that their memory is `waiting`.
     is_chunked: bool,
     failed: bool,
+    /// Those that a GPU had had when the pass began.
+    losses: Losses,
     routes: Option<Routes>,
     logits: Vec<Vec<f32>>,
     /// Of the latest layer.
@@ -73,6 +75,7 @@ impl Pass {
             chunk_rows: model.0.plan.costs.chunk_rows,
             is_chunked: false,
             failed: false,
+            losses: Losses::default(),
             routes: None,
             logits: Vec::new(),
             work: Work::default(),
@@ -125,7 +128,7 @@ impl Pass {
         if !self.is_done() {
             let start = Instant::now();
             (self.failed, self.work) = (true, Work::default());
-            self.model.clone().0.ops.take_turn(|| self.run_next())?;
+            self.run_next().inspect_err(|_| self.model.0.make_room_on_gpu())?;
             self.failed = false;
             self.work.total = start.elapsed();
         }
@@ -143,7 +146,7 @@ impl Pass {
         let ops = &self.model.0.ops;
         let mut rows = Vec::new();
         for chunk in &self.chunks {
-            rows.extend(ops.take_turn(|| ops.read(&chunk.residual.sum))?);
+            rows.extend(ops.read(&chunk.residual.sum)?);
         }
         Ok(rows)
     }
@@ -165,6 +168,7 @@ impl Pass {
     /// Gives the sequences back without this pass's rows. Once a layer has run, a K3 sequence falls
     /// back to its [rollback point](Sequence::set_rollback_point), or to its start.
     pub fn abandon(mut self) -> Vec<Sequence> {
+        self.model.0.release_experts();
         if self.has_begun() {
             self.sequences.iter_mut().for_each(Sequence::recover);
         }
@@ -174,6 +178,7 @@ impl Pass {
     /// Leaves the cache to others until it next advances.
     #[doc(hidden)]
     pub fn rest(&mut self) {
+        self.model.0.release_experts();
         self.waiting.ask_for_cache(0, 0);
     }
 
@@ -220,6 +225,7 @@ impl Pass {
         } else if let chunks @ 2.. = asked.max(total.div_ceil(self.chunk_rows)) {
             (self.chunk_rows, self.is_chunked) = (total.div_ceil(chunks), true);
         }
+        model.0.release_experts();
         let free = model.free_memory();
         for (rows, sequence) in self.feeds.iter_mut().zip(&mut self.sequences) {
             sequence.reserve(rows.count, rows.staged)?;
@@ -239,6 +245,7 @@ impl Pass {
         model.0.settle_memory(is_long, unallocated)?;
         self.work.spine_wait += asked.elapsed();
 
+        self.losses = model.0.ops.losses();
         let spans =
             self.feeds.iter_mut().flat_map(|rows| std::mem::take(&mut rows.spans)).collect();
         self.chunks = self.embed(0, spans)?;
