@@ -48,8 +48,11 @@ impl Gpu {
                 let new = self.lasting_tensor(room, each)?;
                 if let Some(old) = &cache.entries {
                     let losses = self.losses();
-                    // SAFETY: both have at least `len` positions.
-                    unsafe { self.copy_runs(len, each, (old, 0, each), (&new, 0, each)) }?;
+                    for (_, width, start) in parts {
+                        let [from, to] = [&**old, &new].map(|all| (all, start, cache.stride));
+                        // SAFETY: both have at least `len` positions.
+                        unsafe { self.copy_runs(len * cache.groups, width, from, to) }?;
+                    }
                     // The earlier positions must outlast a pass that is lost.
                     self.confirm(losses)?;
                 }
