@@ -57,6 +57,18 @@ def cut_call() -> None:
         assert stream.get_final_message().stop_reason == "max_tokens"
 
 
+def malformed_call() -> None:
+    request = QUESTION | {"tools": [TOOL], "max_tokens": 999, "system": "Stumble."}
+    try:
+        with client.messages.stream(**request) as stream:
+            reply = stream.get_final_message()
+    except anthropic.APIStatusError as error:
+        assert "malformed tool call" in error.message
+    else:
+        raise AssertionError(f"{reply} passed for whole calls")
+    assert [block.input for block in client.messages.create(**request).content] == [{}]
+
+
 def structured_output() -> None:
     reply = client.messages.parse(**QUESTION, max_tokens=99, output_format=Weather)
     assert reply.parsed_output == Weather(windy=False)
@@ -76,5 +88,5 @@ def errors() -> None:
     assert isinstance(refusal(client.with_options(api_key="wrong")), anthropic.AuthenticationError)
 
 
-for check in [text, tool_loop, cut_call, structured_output, errors]:
+for check in [text, tool_loop, cut_call, malformed_call, structured_output, errors]:
     check()

@@ -26,6 +26,8 @@ fn a_field_that_is_wrong_or_cannot_be_honoured_is_named() {
             json!({ "messages": [{ "role": "assistant", "tool_calls": calls }] }),
         ),
         ("tools[0].type", json!({ "tools": [{ "type": "custom" }] })),
+        ("tools[0]", json!({ "tools": [{ "type": "function" }] })),
+        ("think", json!({ "think": 1 })),
         ("tool_choice", json!({ "tool_choice": "required" })),
         ("reasoning_effort", json!({ "reasoning_effort": "some" })),
         ("thinking.budget_tokens", json!({ "thinking": { "budget_tokens": -1 } })),
@@ -113,7 +115,7 @@ fn a_prompt_beyond_the_context_gets_both_counts_and_a_huge_limit_is_clamped() {
     too_long(json!({ "prompt": vec![5; 333] }), ["333", "100"]);
     too_long(chat(&"mill ".repeat(4_000_000)), ["more than", "100"]);
     let digits = format!(
-        r#"{{"messages": [{{"role": "user"}}], "tools": [{{"x": {}}}]}}"#,
+        r#"{{"messages": [{{"role": "user"}}], "tools": [{{"name": "f", "x": {}}}]}}"#,
         "1".repeat(20 << 20)
     );
     assert_contains(

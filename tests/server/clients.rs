@@ -41,6 +41,9 @@ fn forecaster() -> Local {
         let prompt = tokenizer.decode(ids).unwrap();
         let answer = if prompt.contains("response_format") {
             turn(r#"{"windy":false}"#, &[])
+        } else if prompt.contains("Stumble.") {
+            let calls = [("weather", json!({ "city": "Oslo" })), ("weather", json!({}))];
+            turn("", &calls).replace("<|close|>argument<|sep|>", "")
         } else if prompt.contains("tool-declare") && !prompt.contains("role=\"tool\"") {
             let name = if prompt.contains("sky__") { "sky__weather" } else { "weather" };
             let key = if prompt.contains("\"input\"") { "input" } else { "city" };

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
+use deltafin_model::text::ReasoningEffort;
 use deltafin_server::Options;
 use deltafin_tests::assert_contains;
 use deltafin_tests::client::{CHAT, MESSAGES, PATIENCE, RESPONSES};
@@ -55,9 +56,13 @@ fn one_conversation_gives_the_same_ids_and_shares_its_snapshots() {
     let server = Scripted::new();
     let format =
         json!({ "type": "json_schema", "json_schema": { "schema": { "type": "object" } } });
-    for more in
-        [json!({}), json!({ "tool_choice": "required" }), json!({ "response_format": format })]
-    {
+    let lax = json!({ "name": "save", "description": "", "strict": false });
+    for more in [
+        json!({}),
+        json!({ "tool_choice": "required" }),
+        json!({ "response_format": format }),
+        json!({ "tools": [{ "type": "function", "function": lax }] }),
+    ] {
         let body = plus(&plus(&conversation(), more), json!({ "max_tokens": 1 }));
         let ids = server.ids_of(CHAT, &body);
         for route in [MESSAGES, RESPONSES] {
@@ -192,6 +197,87 @@ fn minus_one_is_no_limit_and_a_models_name_sets_the_effort() {
 }
 
 #[test]
+fn thinking_that_is_turned_on_without_a_level_gets_the_servers_effort() {
+    for (usual, expected) in [(ReasoningEffort::Low, "low"), (ReasoningEffort::None, "max")] {
+        let server = Scripted::with(Options::default().reasoning_effort(usual));
+        for route in ROUTES {
+            let plain = plus(&translate(route, &chat("Hi")), json!({ "reasoning_effort": null }));
+            for on in
+                [json!({ "thinking": { "type": "enabled" } }), json!({ "enable_thinking": true })]
+            {
+                server.ids_of(route, &plus(&plain, on));
+                assert_contains(&server.prompt(), &format!("`thinking_effort={expected}`"));
+            }
+        }
+    }
+}
+
+#[test]
+fn other_servers_budgets_stop_strings_and_names_for_a_schema_are_obeyed() {
+    let server = Scripted::new();
+    let answer = |route, more| {
+        let usual = json!({ "temperature": 0, "reasoning_effort": "low", "max_tokens": 40 });
+        let body = plus(&translate(route, &plus(&chat("Hi"), usual)), more);
+        Answer::of(route, &server.post(route, &body).json())
+    };
+    for route in ROUTES {
+        let (free, bounded) =
+            (answer(route, json!({})), answer(route, json!({ "thinking_budget": 2 })));
+        assert_ne!(free, bounded);
+        assert_eq!(answer(route, json!({ "reasoning_budget": -1 })), free);
+        assert_eq!(answer(route, json!({ "reasoning_budget": 2 })), bounded);
+        assert_eq!(
+            answer(route, json!({ "chat_template_kwargs": { "thinking_budget": 2 } })),
+            bounded
+        );
+    }
+    server.say(turn("One. Two.", &[]));
+    for route in ROUTES {
+        for others in [json!([]), json!(["x"])] {
+            assert_eq!(
+                answer(route, json!({ "stop": " Tw", "stop_sequences": others })).content,
+                "One."
+            );
+        }
+    }
+    for (route, kind, key) in
+        [(MESSAGES, "custom", "parameters"), (RESPONSES, "function", "input_schema")]
+    {
+        answer(route, json!({ "tools": [{ "type": kind, "name": "f", key: { "title": "t" } }] }));
+        assert_contains(&server.prompt(), r#""parameters":{"title":"t"}"#);
+    }
+}
+
+#[test]
+fn a_field_of_another_route_or_server_is_refused_unless_it_asks_for_nothing() {
+    let server = Local::plain();
+    let (json, text) = (json!({ "type": "json_object" }), json!({ "type": "text" }));
+    for (path, home, value, neutral) in [
+        ("system", MESSAGES, json!("Be brief."), json!("")),
+        ("output_config.format", MESSAGES, json.clone(), json!(null)),
+        ("output_format", MESSAGES, json.clone(), text.clone()),
+        ("text.format", RESPONSES, json, text),
+        ("instructions", RESPONSES, json!("Be brief."), json!("")),
+        ("previous_response_id", RESPONSES, json!("resp_0"), json!(null)),
+        ("top_n_sigma", "", json!(1), json!(-1.0)),
+        ("top_n_sigma", "", json!(0.5), json!(0)),
+        ("dynatemp_range", "", json!(0.5), json!(0.0)),
+        ("truncate_prompt_tokens", "", json!(9), json!(-1)),
+        ("include_stop_str_in_output", "", json!(true), json!(false)),
+    ] {
+        for route in ROUTES.into_iter().filter(|route| *route != home) {
+            let post = |value: &Value| {
+                let field =
+                    path.rsplit('.').fold(value.clone(), |inner, key| json!({ key: inner }));
+                server.post(route, &plus(&translate(route, &chat("Hi")), field))
+            };
+            assert_contains(message(&post(&value).error(400)), &format!("{path} is not supported"));
+            post(&neutral).json();
+        }
+    }
+}
+
+#[test]
 fn a_partial_message_is_continued_within_its_format() {
     let server = Scripted::new();
     server.say(turn(" 1}", &[]));
@@ -263,6 +349,9 @@ fn each_request_and_refusal_has_one_line_in_the_log_without_its_text() {
     client.post(MESSAGES, &chat(&long)).json();
     client.post(&format!("{MESSAGES}/count_tokens"), &chat(&long)).json();
     client.post(CHAT, &json!({ "messages": [{ "role": "secret" }] })).error(400);
+    client.post(CHAT, &plus(&chat("Hi"), json!({ "logit_bias": { "secret": 1 } }))).error(400);
+    client.post(RESPONSES, &json!({ "previous_response_id": "secret" })).error(400);
+    client.post(RESPONSES, &json!({ "input": [{ "id": "secret" }] })).error(400);
     drop(occupy(client));
     client.wait_until_idle();
 
@@ -275,6 +364,9 @@ fn each_request_and_refusal_has_one_line_in_the_log_without_its_text() {
          request 3 to /v1/messages: *; repeated from the response cache
          request 4 to /v1/messages/count_tokens: {tokens} prompt tokens
          refused POST /v1/chat/completions with 400 invalid_request: see messages[0].role
+         refused POST /v1/chat/completions with 400 invalid_request: see logit_bias
+         refused POST /v1/responses with 400 previous_response_not_found: see previous_response_id
+         refused POST /v1/responses with 400 item_not_found: see input
          request 5 to /v1/completions: *; the client left"
     );
     assert!(lines.len() == expected.lines().count() && !log.contains("secret"), "{log}");

@@ -50,7 +50,9 @@ fn thinking_is_off_unless_asked_for_and_then_has_its_effort() {
         (json!({ "thinking": { "type": "enabled", "budget_tokens": 31999 } }), "high"),
         (json!({ "thinking": adaptive, "output_config": low }), "low"),
         (json!({ "thinking": adaptive, "output_config": low, "model": "k3:max" }), "max"),
-        (json!({ "model": "k3:low" }), "low"),
+        (json!({ "model": "k3:low" }), "none"),
+        (json!({ "model": "k3:low", "output_config": low }), "none"),
+        (json!({ "model": "k3:low", "thinking": adaptive }), "low"),
     ] {
         let expected = server.ids_of(CHAT, &plus(&hello(), json!({ "reasoning_effort": effort })));
         assert_eq!(server.ids_of(MESSAGES, &plus(&hello(), fields.clone())), expected, "{fields}");
@@ -130,6 +132,38 @@ fn a_whole_call_keeps_its_digits_and_a_stop_sequence_is_named() {
 }
 
 #[test]
+fn a_malformed_call_fails_a_stream_and_is_left_out_of_a_whole_reply() {
+    let server = Scripted::new();
+    let (bad, good) = (("f", json!({ "a": "one" })), ("g", json!({})));
+    let argument = "<|open|>argument key=\"a\" type=\"string\"<|sep|>one<|close|>argument<|sep|>";
+    let block = |text| format!("<|open|>json type=\"object\"<|sep|>{text}<|close|>json<|sep|>");
+    let (alone, first) = (turn("", std::slice::from_ref(&bad)), turn("", &[bad, good]));
+    for (answer, inputs, reason) in [
+        (alone.replace("<|close|>argument<|sep|>", ""), json!([]), "end_turn"),
+        (first.replace("<|close|>argument<|sep|>", ""), json!([{}]), "tool_use"),
+        (alone.replace(argument, &block("[1]")), json!([]), "end_turn"),
+        (first.replace(argument, &block("{\"a\":")), json!([{}]), "tool_use"),
+        (
+            alone.replace(argument, &format!("{argument}{}", block("{\"b\":2}"))),
+            json!([{ "b": 2 }]),
+            "tool_use",
+        ),
+    ] {
+        server.say(&answer);
+        let whole = server.post(MESSAGES, &hello()).json();
+        let found = whole["content"].as_array().unwrap().iter().map(|call| call["input"].clone());
+        assert!(Value::from_iter(found) == inputs && whole["stop_reason"] == reason, "{whole}");
+        let events = server.post(MESSAGES, &plus(&hello(), json!({ "stream": true }))).events();
+        assert!(events.iter().all(|event| event["type"] != "message_delta"), "{answer}");
+        assert_contains(message(&events.last().unwrap()["error"]), "malformed tool call");
+    }
+
+    server.say(turn("", &[("g", json!({})), ("f", json!({ "a": "one ".repeat(400) }))]));
+    let events = server.post(MESSAGES, &plus(&hello(), json!({ "stream": true }))).events();
+    assert_eq!(events[events.len() - 2]["delta"]["stop_reason"], "max_tokens");
+}
+
+#[test]
 fn tokens_are_counted_while_the_queue_is_full_and_beyond_the_context() {
     let sandbox = sandbox();
     let served = crate::serve(&sandbox, &["--queue=0"]);
@@ -173,6 +207,10 @@ fn a_field_that_is_wrong_or_cannot_be_honoured_is_named() {
         ("tools[0].type", json!({ "tools": [{ "type": "web_search_20250305", "name": "s" }] })),
         ("tools[1]", json!({ "tools": [{ "name": "f" }, { "name": "f" }] })),
         ("tools[0].input_schema", json!({ "tools": [{ "name": "f", "input_schema": "x" }] })),
+        (
+            "tools[0]",
+            json!({ "tools": [{ "name": "f", "input_schema": {}, "parameters": { "a": 1 } }] }),
+        ),
         ("tool_choice", json!({ "tool_choice": { "type": "any" } })),
         ("thinking.type", json!({ "thinking": { "type": "deep" } })),
         (

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use deltafin_server::Options;
 use deltafin_tests::assert_contains;
-use deltafin_tests::client::{MESSAGES, RESPONSES};
+use deltafin_tests::client::{MESSAGES, RESPONSES, eventually};
 use serde_json::{Value, json};
 
 use crate::scripted::{Scripted, turn};
@@ -122,10 +122,13 @@ fn items_that_are_sent_again_named_or_implied_give_the_same_ids() {
 fn a_partial_message_and_its_stored_continuation_are_one_turn() {
     let server = Scripted::new();
     server.say(turn(" rain.", &[]));
-    let partial = json!({ "role": "assistant", "content": "Monday:", "partial": true });
-    let first = server.post(RESPONSES, &json!({ "input": [user("Hi"), partial] })).json();
-    server.ids_of(RESPONSES, &json!({ "input": "Thanks.", "previous_response_id": first["id"] }));
-    assert_contains(&server.prompt(), "<|sep|>Monday: rain.<|close|>response");
+    for mark in ["partial", "prefix"] {
+        let partial = json!({ "role": "assistant", "content": "Monday:", mark: true });
+        let first = server.post(RESPONSES, &json!({ "input": [user("Hi"), partial] })).json();
+        server
+            .ids_of(RESPONSES, &json!({ "input": "Thanks.", "previous_response_id": first["id"] }));
+        assert_contains(&server.prompt(), "<|sep|>Monday: rain.<|close|>response");
+    }
 }
 
 #[test]
@@ -155,6 +158,43 @@ fn the_store_is_bounded_keeps_what_is_in_use_and_explains_an_unknown_id() {
         message(&ask(json!({ "input": vec![reference; 100] })).error(400)),
         "4000 bytes",
     );
+}
+
+fn with_image(bytes: usize) -> Value {
+    let image = json!({ "type": "input_image", "image_url": "A".repeat(bytes) });
+    json!({ "input": [{ "role": "user", "content": [image] }] })
+}
+
+#[test]
+fn what_an_open_reply_keeps_of_its_request_takes_the_room_for_bodies() {
+    const LARGE: usize = 1_000_000;
+    let endless = json!({ "logit_bias": { "0": 100 }, "stream": true });
+    let echoed = json!({ "input": "Hi", "metadata": { "a": "A".repeat(LARGE) }, "store": false });
+    for (body, stored_bytes, third) in
+        [(with_image(LARGE), 2 * LARGE, 429), (echoed, 0, 429), (with_image(LARGE), LARGE / 2, 200)]
+    {
+        let server = Local::with(
+            Options::default().max_request_bytes(1 << 20).stored_responses(stored_bytes),
+        );
+        let open = [(); 2].map(|()| server.post(RESPONSES, &plus(&body, endless.clone())));
+        assert!(open.iter().all(|reply| reply.status() == 200));
+        let short = plus(&body, json!({ "max_output_tokens": 1 }));
+        assert_eq!(server.post(RESPONSES, &short).status(), third);
+        server.post(RESPONSES, &json!({ "input": "Hi", "max_output_tokens": 1 })).json();
+        drop(open);
+        eventually(|| server.post(RESPONSES, &short).status() == 200);
+    }
+}
+
+#[test]
+fn a_response_that_is_too_large_for_the_store_leaves_only_its_output_there() {
+    let server = Scripted::with(Options::default().stored_responses(4000));
+    server.say(turn("Yes.", &[]));
+    let first = server.post(RESPONSES, &with_image(5000)).json();
+    server.post(RESPONSES, &json!({ "previous_response_id": first["id"] })).error(400);
+    let reference = json!({ "id": first["output"][1]["id"] });
+    server.ids_of(RESPONSES, &json!({ "input": [user("Hi"), reference, user("More.")] }));
+    assert_contains(&server.prompt(), "Yes.");
 }
 
 #[test]

@@ -58,9 +58,7 @@ pub(crate) fn translate(route: &str, chat: &Value) -> Value {
 }
 
 fn flat_tools(tools: &Value) -> Value {
-    let flat = |tool: &Value| {
-        plus(&json!({ "type": tool["type"], "strict": false }), tool["function"].clone())
-    };
+    let flat = |tool: &Value| plus(&json!({ "type": tool["type"] }), tool["function"].clone());
     list(tools).iter().map(flat).collect()
 }
 

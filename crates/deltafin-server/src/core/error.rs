@@ -76,7 +76,7 @@ impl From<deltafin_engine::Error> for ApiError {
 impl From<text::Error> for ApiError {
     /// The messages about a field start with its path, such as `messages[2].content`.
     fn from(error: text::Error) -> Self {
-        const ROOTS: [&str; 17] = [
+        const ROOTS: [&str; 18] = [
             "enable_thinking",
             "input",
             "instructions",
@@ -92,6 +92,7 @@ impl From<text::Error> for ApiError {
             "parallel_tool_calls",
             "response_format",
             "reasoning_effort",
+            "think",
             "thinking",
             "chat_template_kwargs",
         ];

@@ -21,7 +21,7 @@ const BYTES_PER_SECOND: f64 = 65_536.0;
 
 pub(crate) struct BodyLimit {
     options: Options,
-    /// A permit for each KiB that the large bodies may hold between them.
+    /// A permit for each KiB that large bodies, and what replies keep of them, may hold in all.
     room: Arc<Semaphore>,
     small_workers: Arc<Semaphore>,
     large_worker: Arc<Semaphore>,
@@ -38,7 +38,7 @@ impl BodyLimit {
         let permits = |count| Arc::new(Semaphore::new(count));
         Self {
             options: options.clone(),
-            room: permits(2 * options.max_request_bytes.div_ceil(1024)),
+            room: permits(room_permits(options)),
             small_workers: permits(SMALL_WORKERS),
             large_worker: permits(1),
         }
@@ -91,6 +91,13 @@ impl BodyLimit {
         })
     }
 
+    /// The room for `bytes` that a reply keeps of its request. Stored items can make them more than
+    /// there is room for at all, and such a request takes the whole room.
+    pub(crate) fn keep(&self, bytes: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+        let most = room_permits(&self.options).saturating_mul(1024).saturating_add(SMALL_BYTES);
+        self.take_room(bytes.min(most), 0)
+    }
+
     fn check_size(&self, size: usize) -> Result<(), ApiError> {
         if size <= self.options.max_request_bytes {
             return Ok(());
@@ -105,7 +112,11 @@ impl BodyLimit {
     fn take_room(&self, size: usize, held: usize) -> Result<OwnedSemaphorePermit, ApiError> {
         let needed = size.saturating_sub(SMALL_BYTES).div_ceil(1024) - held;
         self.room.clone().try_acquire_many_owned(needed as u32).map_err(|_| {
-            ApiError::busy("other large requests are being received; try again in a moment")
+            ApiError::busy("other large requests are in progress; try again when one has ended")
         })
     }
+}
+
+fn room_permits(options: &Options) -> usize {
+    2 * options.max_request_bytes.div_ceil(1024)
 }

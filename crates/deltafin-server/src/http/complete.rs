@@ -7,6 +7,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing::{MethodRouter, post};
+use http_body_util::BodyExt;
 use serde_json::json;
 
 use super::{Shared, reply};
@@ -34,12 +35,19 @@ async fn complete<P: Protocol>(
         Ok((protocol.encoder(&core, reply, &prepared), prepared))
     };
     let (encoder, prepared) = limit.parse(limit.receive(body).await?, read).await?;
+    let room = limit.keep(encoder.kept_bytes())?;
     let (completion, keep_alive) =
         (Completion::start(server.core.clone(), prepared)?, server.options.keep_alive);
-    if encoder.is_stream() {
-        return Ok(reply::stream(completion, encoder, keep_alive));
-    }
-    Ok(reply::whole::<P>(completion, encoder, keep_alive).await)
+    let response = match encoder.is_stream() {
+        true => reply::stream(completion, encoder, keep_alive),
+        false => reply::whole::<P>(completion, encoder, keep_alive).await,
+    };
+    // The body owns this closure, and so holds the room until it has been sent or the client leaves.
+    let hold = move |error| {
+        let _held = &room;
+        error
+    };
+    Ok(response.map(|body| Body::new(body.map_err(hold))))
 }
 
 pub(super) async fn count(

@@ -47,9 +47,11 @@ pub(super) async fn explain(request: Request, next: Next) -> Response {
 /// A message about a body may quote it, so of those only the field is logged.
 pub(super) fn log(what: &str, error: &ApiError) {
     let reason = match (error.code, &error.param) {
-        ("invalid_request", Some(param)) => format!("see {}", excerpt(param).escape_debug()),
         ("invalid_request", None) => "the client has the reason".into(),
-        _ => error.message.clone(),
+        ("context_length_exceeded", _) | (_, None) => error.message.clone(),
+        // Its keys are the client's own text.
+        (_, Some(param)) if param.starts_with("logit_bias") => "see logit_bias".into(),
+        (_, Some(param)) => format!("see {}", excerpt(param).escape_debug()),
     };
     tracing::info!("refused {what} with {} {}: {reason}", error.status.as_u16(), error.code);
 }

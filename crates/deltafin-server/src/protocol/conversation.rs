@@ -33,13 +33,14 @@ pub(super) struct Turn {
     pub(super) is_partial: bool,
 }
 
-/// All that a model is told of a tool.
+/// All that a model is told of a tool. An empty description and a `strict` that is false stay, since
+/// they do in a chat request.
 pub(super) struct Function<'a> {
     pub(super) name: &'a str,
     pub(super) description: Option<&'a str>,
     /// A schema's source text.
     pub(super) parameters: Option<&'a str>,
-    pub(super) is_strict: bool,
+    pub(super) strict: Option<bool>,
 }
 
 impl Conversation {
@@ -78,8 +79,8 @@ impl Conversation {
         if let Some(parameters) = function.parameters {
             members += &format!(",\"parameters\":{parameters}");
         }
-        if function.is_strict {
-            members += ",\"strict\":true";
+        if let Some(strict) = function.strict {
+            members += &format!(",\"strict\":{strict}");
         }
         Ok(format!(r#"{{"type":"function","function":{{{members}}}}}"#))
     }
@@ -129,9 +130,23 @@ pub(super) fn text(owner: &Field, key: &str) -> Result<String, ApiError> {
     Ok(owner.require(key)?.text()?.into_owned())
 }
 
-/// The source text of a member that, if present, must be an object.
-pub(super) fn schema<'a>(owner: &Field<'a>, key: &str) -> Result<Option<&'a str>, ApiError> {
-    Ok(owner.get(key)?.map(|field| field.object()).transpose()?.map(Json::source))
+/// The source text of a tool's schema, under either protocol's name for it.
+pub(super) fn schema<'a>(tool: &Field<'a>) -> Result<Option<&'a str>, ApiError> {
+    let read = |key| tool.get(key)?.map(|field| field.object().map(Json::source)).transpose();
+    match (read("input_schema")?, read("parameters")?) {
+        (Some(one), Some(other)) if one != other => {
+            Err(tool.error("has both input_schema and parameters; send only one").into())
+        }
+        (one, other) => Ok(one.or(other)),
+    }
+}
+
+pub(super) fn description(tool: &Field) -> Result<Option<String>, ApiError> {
+    Ok(tool.get("description")?.map(|field| field.text()).transpose()?.map(Into::into))
+}
+
+pub(super) fn strict(tool: &Field) -> Result<Option<bool>, ApiError> {
+    Ok(tool.get("strict")?.map(|field| field.flag()).transpose()?)
 }
 
 /// Refuses those members of a chat message that would be lost here.

@@ -54,6 +54,11 @@ pub(crate) trait Protocol: Clone + Send + Sync + 'static {
 pub(crate) trait Encoder: Send + 'static {
     fn is_stream(&self) -> bool;
 
+    /// How much of the request it keeps until the reply ends.
+    fn kept_bytes(&self) -> usize {
+        0
+    }
+
     /// What a stream begins with.
     fn opening(&mut self) -> String;
 
@@ -88,15 +93,12 @@ pub(crate) fn split_effort(model: &str) -> Option<(&str, ReasoningEffort)> {
     Some((name, effort.parse().ok()?))
 }
 
-/// The effort in the model's name. A name is all that many clients let their user set, so it outranks
+/// Sets the effort in the model's name. A name is all that many clients let their user set, so it outranks
 /// the level that they send. Only turning the thinking off outranks the name.
-fn named_effort(fields: &Fields) -> Option<ReasoningEffort> {
-    Some(split_effort(&fields.json("model")?.text()?)?.1)
-}
-
 fn with_named_effort(chat: ChatRequest, fields: &Fields) -> ChatRequest {
-    match named_effort(fields) {
-        Some(effort) if chat.thinks() => chat.reasoning_effort(effort),
+    let model = fields.json("model").and_then(|model| model.text());
+    match model.as_deref().and_then(split_effort) {
+        Some((_, effort)) if chat.thinks() => chat.reasoning_effort(effort),
         _ => chat,
     }
 }

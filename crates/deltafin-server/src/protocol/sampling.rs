@@ -83,29 +83,35 @@ fn logit_bias(fields: &Fields) -> Result<Vec<(u32, f32)>, ApiError> {
     biases.iter().map(entry).collect()
 }
 
-/// Clients have four names for it: ours, vLLM's, Anthropic's and OpenRouter's.
+/// Clients have six names for it: ours, vLLM's, Anthropic's, OpenRouter's, llama.cpp's and that of some
+/// chat templates.
 fn thinking_budget(fields: &Fields) -> Result<Option<usize>, ApiError> {
     let any = || 0..=usize::MAX;
     Ok(fields
         .count("thinking_budget", any())?
         .or(fields.count("thinking_token_budget", any())?)
         .or(fields.object("thinking")?.count("budget_tokens", any())?)
-        .or(fields.object("reasoning")?.count("max_tokens", any())?))
+        .or(fields.object("reasoning")?.count("max_tokens", any())?)
+        .or(fields.limit("reasoning_budget", 0)?)
+        .or(fields.object("chat_template_kwargs")?.limit("thinking_budget", 0)?))
 }
 
 fn stop(fields: &Fields) -> Result<Vec<String>, ApiError> {
     let (count, bytes) = (StopStrings::MAX_COUNT, StopStrings::MAX_BYTES);
     let wanted = format!("a string or up to {count} strings, each of at most {bytes} bytes");
-    let name = if fields.json("stop_sequences").is_some() { "stop_sequences" } else { "stop" };
-    let Some(stop) = fields.json(name) else { return Ok(Vec::new()) };
-    let single = (stop.kind() != Kind::Array).then_some(stop);
     let mut strings = Vec::new();
-    for string in stop.items().chain(single) {
-        match string.text() {
-            // Forms send an empty string for none.
-            Some(text) if text.is_empty() => {}
-            Some(text) if strings.len() < count && text.len() <= bytes => strings.push(text.into()),
-            _ => return Err(fields.expected(name, &wanted)),
+    for name in ["stop", "stop_sequences"] {
+        let Some(stop) = fields.json(name) else { continue };
+        let single = (stop.kind() != Kind::Array).then_some(stop);
+        for string in stop.items().chain(single) {
+            match string.text() {
+                // Forms send an empty string for none.
+                Some(text) if text.is_empty() => {}
+                Some(text) if strings.len() < count && text.len() <= bytes => {
+                    strings.push(text.into())
+                }
+                _ => return Err(fields.expected(name, &wanted)),
+            }
         }
     }
     Ok(strings)

@@ -9,9 +9,10 @@ const USE_TOOLS: &str = "use tools and tool_choice";
 const USE_FORMAT: &str = "use the route's own field for a JSON schema";
 const USE_SAMPLERS: &str = "use top_p, top_k or min_p";
 const USE_CHAT: &str = "use /v1/chat/completions";
+const USE_SYSTEM: &str = "send a system message in a conversation";
 const LEAVE_OUT: &str = "leave it out";
 
-/// A field, the JSON of a value that asks for nothing, and the remedy.
+/// A field's path, the JSON of the values that ask for nothing with `|` between them, and the remedy.
 pub(super) type Rule = (&'static str, &'static str, &'static str);
 
 const EVERYWHERE: &[Rule] = &[
@@ -29,6 +30,10 @@ const EVERYWHERE: &[Rule] = &[
     ("top_a", "0", USE_SAMPLERS),
     ("mirostat", "0", USE_SAMPLERS),
     ("xtc_probability", "0", USE_SAMPLERS),
+    ("top_n_sigma", "-1|0", USE_SAMPLERS),
+    ("dynatemp_range", "0", "use temperature"),
+    ("truncate_prompt_tokens", "-1", "shorten the prompt"),
+    ("include_stop_str_in_output", "false", LEAVE_OUT),
     ("dry_multiplier", "0", "use repetition_penalty"),
     ("use_beam_search", "false", LEAVE_OUT),
     ("min_tokens", "0", LEAVE_OUT),
@@ -71,10 +76,28 @@ pub(super) const IN_RESPONSES: &[Rule] = &[
     ("messages", "null", "use input"),
 ];
 
+/// Fields of Messages, on the other routes.
+pub(super) const OF_MESSAGES: &[Rule] = &[
+    ("system", r#"""|[]"#, USE_SYSTEM),
+    ("output_config.format", r#"{"type":"text"}"#, USE_FORMAT),
+    ("output_format", r#"{"type":"text"}"#, USE_FORMAT),
+];
+
+/// Fields of Responses, on the other routes.
+pub(super) const OF_RESPONSES: &[Rule] = &[
+    ("instructions", r#""""#, USE_SYSTEM),
+    ("text.format", r#"{"type":"text"}"#, USE_FORMAT),
+    ("previous_response_id", r#""""#, "use /v1/responses"),
+];
+
 /// Applies the rules for every route, and then the route's `own`.
 pub(super) fn check(fields: &Fields, own: &[&[Rule]]) -> Result<(), ApiError> {
     for (name, neutral, remedy) in EVERYWHERE.iter().chain(own.iter().copied().flatten()) {
-        if fields.source(name).is_some_and(|source| !is_same(source, neutral)) {
+        let value = match name.split_once('.') {
+            Some((outer, inner)) => fields.json(outer).and_then(|outer| outer.get(inner)),
+            None => fields.json(name),
+        };
+        if value.is_some_and(|value| !neutral.split('|').any(|one| is_same(value.source(), one))) {
             return Err(fields.refuse(name, &format!("is not supported here; {remedy}")));
         }
     }

@@ -1,7 +1,8 @@
 //! One tool call that K3 is writing, turned into JSON as it goes.
 //!
 //! The brace that closes the arguments is sent only with the whole call. So the pieces of a call
-//! that is dropped never add up to an object, and no client can take them for one.
+//! that is dropped never add up to an object. A reader that completes partial JSON still makes one of
+//! them, so whoever passes the pieces on must also pass on that the call was dropped.
 
 use std::mem;
 

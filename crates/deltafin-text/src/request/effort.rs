@@ -34,6 +34,11 @@ impl Thinking {
     pub fn read(request: &Field) -> Result<Self> {
         let level_if_on = level(request, &["output_config", "effort"])?;
         let mut thinking = Self { level_if_on, ..Self::default() };
+        // Ollama's field is a switch or a level.
+        match request.get("think")? {
+            Some(think) if think.value.text().is_none() => thinking.is_on = Some(think.flag()?),
+            _ => thinking.level = level(request, &["think"])?,
+        }
         for path in LEVELS {
             thinking.level = level(request, path)?.or(thinking.level);
         }
@@ -52,11 +57,16 @@ impl Thinking {
         Ok(thinking)
     }
 
-    /// The effort, unless the request leaves it open. `usual` stands in for a missing level.
-    pub fn effort(self, usual: ReasoningEffort) -> Option<ReasoningEffort> {
+    /// Whether a switch or a level turns the thinking on.
+    pub fn is_on(self) -> bool {
+        self.is_on.unwrap_or(self.level.is_some_and(|level| level != ReasoningEffort::None))
+    }
+
+    /// The effort, unless the request leaves it open.
+    pub(super) fn effort(self) -> Option<ReasoningEffort> {
         match (self.is_on, self.level) {
             (Some(false), _) => Some(ReasoningEffort::None),
-            (Some(true), None | Some(ReasoningEffort::None)) => self.level_if_on.or(Some(usual)),
+            (Some(true), None | Some(ReasoningEffort::None)) => self.level_if_on,
             (_, level) => level,
         }
     }

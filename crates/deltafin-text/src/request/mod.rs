@@ -234,6 +234,8 @@ pub struct ChatRequest {
     pub(crate) parallel_calls: bool,
     pub(crate) response_format: ResponseFormat,
     pub(crate) effort: Option<ReasoningEffort>,
+    /// Whether it turns the thinking on, and leaves the effort open.
+    must_think: bool,
 }
 
 impl ChatRequest {
@@ -246,6 +248,7 @@ impl ChatRequest {
             parallel_calls: true,
             response_format: ResponseFormat::Text,
             effort: None,
+            must_think: false,
         }
     }
 
@@ -343,16 +346,27 @@ impl ChatRequest {
 
     /// Sets the effort. Models that cannot think ignore it.
     #[must_use]
-    pub fn reasoning_effort(mut self, effort: ReasoningEffort) -> Self {
-        self.effort = Some(effort);
-        self
+    pub fn reasoning_effort(self, effort: ReasoningEffort) -> Self {
+        Self { effort: Some(effort), must_think: false, ..self }
     }
 
-    /// Sets the effort unless the request has chosen its own.
+    /// Takes what a request's fields say about thinking.
+    #[doc(hidden)]
     #[must_use]
-    pub fn default_reasoning_effort(mut self, effort: ReasoningEffort) -> Self {
-        self.effort.get_or_insert(effort);
-        self
+    pub fn thinking(self, thinking: Thinking) -> Self {
+        let effort = thinking.effort();
+        Self { effort, must_think: effort.is_none() && thinking.is_on(), ..self }
+    }
+
+    /// Sets the effort unless the request has chosen its own. A request that only turns the thinking
+    /// on gets this effort too, or the model's own if this is none.
+    #[must_use]
+    pub fn default_reasoning_effort(self, effort: ReasoningEffort) -> Self {
+        let effort = match effort {
+            ReasoningEffort::None if self.must_think => ReasoningEffort::default(),
+            usual => self.effort.unwrap_or(usual),
+        };
+        self.reasoning_effort(effort)
     }
 
     /// The request's own functions, then those that its messages add.

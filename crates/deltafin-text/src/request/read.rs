@@ -4,8 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 
 use super::{
-    Arguments, ChatRequest, Message, PastCall, ReasoningEffort, ResponseFormat, Role, Thinking,
-    ToolChoice, excerpt,
+    Arguments, ChatRequest, Message, PastCall, ResponseFormat, Role, Thinking, ToolChoice, excerpt,
 };
 use crate::field::Field;
 use crate::json::{Json, JsonBuf, Kind};
@@ -31,8 +30,10 @@ pub(super) fn request(body: &str) -> Result<ChatRequest> {
             Some(field) => response_format(&field)?,
             None => ResponseFormat::Text,
         },
-        effort: Thinking::read(&root)?.effort(ReasoningEffort::default()),
-    };
+        effort: None,
+        must_think: false,
+    }
+    .thinking(Thinking::read(&root)?);
     request.check()?;
     Ok(request)
 }
@@ -117,8 +118,9 @@ fn own_tools<'a>(root: &Field<'a>, names: &mut Names<'a>) -> Result<Option<JsonB
     let Some(tools) = root.get("tools")? else { return Ok(None) };
     for tool in tools.items()? {
         check_type(&tool)?;
-        if let Some(function) = tool.get("function")? {
-            names.insert(function.declared_name()?);
+        match tool.get("function")? {
+            None if tool.get("name")?.is_some() => _ = tool.declared_name()?,
+            _ => _ = names.insert(tool.require("function")?.declared_name()?),
         }
     }
     Ok(tools.items()?.next().map(|_| tools.value.to_buf()))

@@ -69,11 +69,11 @@ fn tools_reach_the_template_as_pythons_json_and_stay_text() {
     let tokenizer =
         with_template("{{ tools | tojson }}{{ eos_token }}{{ tools | tojson(indent=1) }}");
     let mut request = said(&["Hi"]);
-    request["tools"] = json!([{"z": "<|tool_call|> é", "<|end_of_role|>": 1e-5}]);
+    request["tools"] = json!([{"name": "<|tool_call|> é", "<|end_of_role|>": 1e-5}]);
     assert_eq!(
         chat_text(&tokenizer, &request),
-        "[{\"z\": \"<|tool_call|> é\", \"<|end_of_role|>\": 1e-05}]<|end_of_text|>\
-         [\n {\n  \"z\": \"<|tool_call|> é\",\n  \"<|end_of_role|>\": 1e-05\n }\n]"
+        "[{\"name\": \"<|tool_call|> é\", \"<|end_of_role|>\": 1e-05}]<|end_of_text|>\
+         [\n {\n  \"name\": \"<|tool_call|> é\",\n  \"<|end_of_role|>\": 1e-05\n }\n]"
     );
     assert_eq!(controls(chat(&tokenizer, &request).unwrap()), [0]);
 }

@@ -16,6 +16,9 @@ use crate::protocol::{Encoder, Protocol, fresh_id, merge, named_event};
 /// Clients send a signature back unread, and some drop thinking that has none. It is never checked.
 const SIGNATURE: &str = "deltafin";
 
+const MALFORMED_CALL: &str = "the model wrote a malformed tool call, which must not be run; send \
+    the request again without stream, which leaves such a call out";
+
 pub(crate) struct MessagesEncoder {
     is_stream: bool,
     /// The message before it has any content.
@@ -81,7 +84,9 @@ impl MessagesEncoder {
     fn stop(&self) -> (&str, Option<&str>) {
         let Some(finish) = &self.finish else { return ("end_turn", None) };
         match (finish.reason, &finish.stop_string) {
-            (FinishReason::ToolCalls, _) => ("tool_use", None),
+            (FinishReason::ToolCalls, _) if self.blocks.all.iter().any(|b| input(b).is_some()) => {
+                ("tool_use", None)
+            }
             (_, Some(string)) => ("stop_sequence", Some(string)),
             (FinishReason::Length, _) if finish.is_context_full => {
                 ("model_context_window_exceeded", None)
@@ -89,6 +94,12 @@ impl MessagesEncoder {
             (FinishReason::Length, _) => ("max_tokens", None),
             _ => ("end_turn", None),
         }
+    }
+
+    /// Whether a call was dropped for another cause than the answer's length.
+    fn has_malformed_call(&self) -> bool {
+        let is_cut = matches!(self.stop().0, "max_tokens" | "model_context_window_exceeded");
+        self.blocks.all.iter().rev().skip(usize::from(is_cut)).any(is_dropped)
     }
 }
 
@@ -122,6 +133,11 @@ impl Encoder for MessagesEncoder {
 
     fn closing(&mut self, end: Result<Usage, ApiError>) -> String {
         let usage = match end {
+            // Anthropic's packages complete partial JSON, so they would take it for a whole call.
+            Ok(_) if self.has_malformed_call() => {
+                let error = ApiError::internal(MALFORMED_CALL);
+                return named_event("error", Messages::error(&error));
+            }
             Ok(usage) => usage_json(usage),
             Err(error) => return named_event("error", Messages::error(&error)),
         };
@@ -147,7 +163,7 @@ impl Encoder for MessagesEncoder {
         let (mut head, (reason, sequence)) = (self.head.clone(), self.stop());
         (head["stop_reason"], head["stop_sequence"]) = (reason.into(), sequence.into());
         head["usage"] = usage_json(usage);
-        let blocks = self.blocks.all.iter().filter(|block| !block.is_dropped);
+        let blocks = self.blocks.all.iter().filter(|block| !is_dropped(block));
         let message = Message { head, content: blocks.map(whole_block).collect() };
         serde_json::to_string(&message).expect("any JSON can be written")
     }
@@ -166,7 +182,20 @@ fn block_json(block: &Block, text: &str, signature: &str) -> Value {
     }
 }
 
-/// A call's input keeps its source text, since a `Value` would round very large integers.
+/// The input of a call that can be run. It keeps its source text, since a `Value` would round very
+/// large integers.
+fn input(block: &Block) -> Option<&RawValue> {
+    if block.is_dropped || !matches!(block.kind, Kind::Call(_)) {
+        return None;
+    }
+    serde_json::from_str::<&RawValue>(&block.text).ok().filter(|input| input.get().starts_with('{'))
+}
+
+/// An input must be an object here, so a call with a raw block of something else is dropped too.
+fn is_dropped(block: &Block) -> bool {
+    matches!(block.kind, Kind::Call(_)) && input(block).is_none()
+}
+
 fn whole_block(block: &Block) -> Box<RawValue> {
     #[derive(Serialize)]
     struct Call<'a> {
@@ -174,8 +203,7 @@ fn whole_block(block: &Block) -> Box<RawValue> {
         head: Value,
         input: &'a RawValue,
     }
-    let input = serde_json::from_str::<&RawValue>(&block.text).ok();
-    let raw = match (&block.kind, input.filter(|input| input.get().starts_with('{'))) {
+    let raw = match (&block.kind, input(block)) {
         (Kind::Call(name), Some(input)) => {
             to_raw_value(&Call { head: call_head(block, name), input })
         }

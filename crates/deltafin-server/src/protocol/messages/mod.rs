@@ -3,14 +3,14 @@
 mod encoder;
 mod read;
 
-use deltafin_model::text::ReasoningEffort;
 use deltafin_model::text::internal::Thinking;
+use deltafin_model::text::{ChatRequest, ReasoningEffort};
 use serde_json::{Value, json};
 
 use self::encoder::MessagesEncoder;
 use super::fields::Fields;
 use super::sampling::{self, Unset};
-use super::{Protocol, named_effort, plain_request, unsupported};
+use super::{Protocol, plain_request, unsupported, with_named_effort};
 use crate::Options;
 use crate::core::Core;
 use crate::core::error::ApiError;
@@ -35,8 +35,11 @@ impl Protocol for Messages {
 
     fn parse(&self, body: &str, options: &Options) -> Result<(CompletionRequest, Shape), ApiError> {
         let fields = Fields::parse(body)?;
-        unsupported::check(&fields, &[unsupported::IN_BLOCKS, unsupported::IN_MESSAGES])?;
-        let chat = read::request(&fields)?.reasoning_effort(effort(&fields, options)?);
+        unsupported::check(
+            &fields,
+            &[unsupported::IN_BLOCKS, unsupported::IN_MESSAGES, unsupported::OF_RESPONSES],
+        )?;
+        let chat = with_thinking(read::request(&fields)?, &fields)?;
         let shape = Shape { stream: fields.flag("stream")?, forces_a_call: chat.forces_a_call() };
         let sampling = sampling::read(&fields, options, Unset::Sampled)?;
         Ok((plain_request(&fields, Prompt::Chat(chat), "messages", sampling), shape))
@@ -68,14 +71,11 @@ impl Protocol for Messages {
     }
 }
 
-/// In this protocol, a request that does not ask for thinking gets none.
-fn effort(fields: &Fields, options: &Options) -> Result<ReasoningEffort, ApiError> {
-    let usual = match options.effort {
-        ReasoningEffort::None => ReasoningEffort::default(),
-        effort => effort,
-    };
-    Ok(match Thinking::read(&fields.root())?.effort(usual) {
-        Some(ReasoningEffort::None) => ReasoningEffort::None,
-        asked => named_effort(fields).or(asked).unwrap_or(ReasoningEffort::None),
+/// In this protocol, a request that does not ask for thinking gets none, whatever the model's name.
+fn with_thinking(chat: ChatRequest, fields: &Fields) -> Result<ChatRequest, ApiError> {
+    let thinking = Thinking::read(&fields.root())?;
+    Ok(match thinking.is_on() {
+        true => with_named_effort(chat.thinking(thinking), fields),
+        false => chat.reasoning_effort(ReasoningEffort::None),
     })
 }

@@ -7,7 +7,8 @@ use deltafin_model::text::{ChatRequest, Message, ToolChoice};
 
 use crate::core::error::ApiError;
 use crate::protocol::conversation::{
-    Conversation, Function, NOT_TEXT, Turn, parts, refuse_chat_members, schema, text,
+    Conversation, Function, NOT_TEXT, Turn, description, parts, refuse_chat_members, schema,
+    strict, text,
 };
 use crate::protocol::fields::Fields;
 use crate::protocol::messages_of;
@@ -65,12 +66,12 @@ impl Reader {
             {
                 return Err(kind.expected("\"custom\", since this server runs no tools").into());
             }
-            let (name, description) = (tool.declared_name()?, tool.first_text(&["description"])?);
+            let (name, description) = (tool.declared_name()?, description(&tool)?);
             let function = Function {
                 name: &name,
                 description: description.as_deref(),
-                parameters: schema(&tool, "input_schema")?,
-                is_strict: tool.is_set("strict")?,
+                parameters: schema(&tool)?,
+                strict: strict(&tool)?,
             };
             let json = self.conversation.tool(&tool, &function)?;
             if tool.is_set("defer_loading")? {

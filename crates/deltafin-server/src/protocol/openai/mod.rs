@@ -49,10 +49,8 @@ impl Protocol for Route {
 
     fn parse(&self, body: &str, options: &Options) -> Result<(CompletionRequest, Shape), ApiError> {
         let fields = Fields::parse(body)?;
-        unsupported::check(
-            &fields,
-            if *self == Self::Text { &[unsupported::IN_TEXT] } else { &[] },
-        )?;
+        let own = if *self == Self::Text { unsupported::IN_TEXT } else { &[] };
+        unsupported::check(&fields, &[own, unsupported::OF_MESSAGES, unsupported::OF_RESPONSES])?;
         let shape = Shape {
             route: *self,
             choices: fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1),

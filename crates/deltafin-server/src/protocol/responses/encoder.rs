@@ -58,14 +58,19 @@ impl ResponsesEncoder {
     /// The finished response. It is stored first, since the client may name it at once.
     fn finished(&mut self, usage: Usage) -> String {
         let output = self.output();
-        if let Some(mut history) = self.shape.history.take() {
+        if self.shape.is_stored {
+            let mut history = self.shape.history.take();
             for item in &output {
                 let (id, text) = (item["id"].as_str().unwrap_or_default(), item.to_string());
                 let text = Item::from(text);
                 self.store.insert(id.to_owned(), Stored::Item(text.clone()));
-                history.push(text);
+                if let Some(history) = &mut history {
+                    history.push(text);
+                }
             }
-            self.store.insert(self.id.clone(), Stored::Response(history.into()));
+            if let Some(history) = history {
+                self.store.insert(self.id.clone(), Stored::Response(history.into()));
+            }
         }
         let details = self.is_cut.then(|| json!({ "reason": "max_output_tokens" }));
         self.response(json!({
@@ -150,6 +155,10 @@ impl ResponsesEncoder {
 impl Encoder for ResponsesEncoder {
     fn is_stream(&self) -> bool {
         self.shape.stream
+    }
+
+    fn kept_bytes(&self) -> usize {
+        self.shape.bytes()
     }
 
     fn opening(&mut self) -> String {

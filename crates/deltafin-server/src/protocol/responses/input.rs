@@ -21,8 +21,9 @@ pub(super) struct Reader<'a> {
     callees: Callees,
     /// The assistant's reasoning, message and calls are items of their own, and make up one turn.
     turn: Option<Turn>,
-    /// The items so far, if the response is to be stored.
+    /// The items so far, if the response is to be stored and they fit into the store.
     history: Option<Vec<Item>>,
+    history_bytes: usize,
     /// Of the stored items that the request has named. A short id could stand for much, many times.
     recalled_bytes: usize,
 }
@@ -35,6 +36,7 @@ impl<'a> Reader<'a> {
             callees: Callees::new(),
             turn: None,
             history: is_stored.then(Vec::new),
+            history_bytes: 0,
             recalled_bytes: 0,
         }
     }
@@ -99,8 +101,12 @@ impl<'a> Reader<'a> {
     }
 
     fn note(&mut self, item: impl FnOnce() -> Item) {
-        if let Some(history) = &mut self.history {
-            history.push(item());
+        let Some(history) = &mut self.history else { return };
+        let item = item();
+        self.history_bytes += bytes_of(&item);
+        history.push(item);
+        if self.history_bytes > self.store.max_bytes {
+            self.history = None;
         }
     }
 
@@ -138,7 +144,8 @@ impl<'a> Reader<'a> {
 
     fn message(&mut self, item: &Field) -> Result<(), ApiError> {
         refuse_chat_members(item)?;
-        let (role, is_partial) = (item.require("role")?, item.is_set("partial")?);
+        let role = item.require("role")?;
+        let is_partial = item.is_set("partial")? || item.is_set("prefix")?;
         let parts = parts(item.get("content")?, part_text)?;
         let message = match &*role.text()? {
             "system" | "developer" => Message::system(""),

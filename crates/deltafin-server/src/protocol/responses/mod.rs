@@ -8,13 +8,12 @@ mod tools;
 
 use std::sync::Arc;
 
-use deltafin_model::text::ReasoningEffort;
 use deltafin_model::text::internal::{Thinking, response_format};
 use serde_json::Value;
 
 use self::encoder::ResponsesEncoder;
 use self::input::Reader;
-use self::store::{Item, Store};
+use self::store::{Item, Store, bytes_of};
 use self::tools::Callees;
 use super::fields::Fields;
 use super::openai::Route;
@@ -48,8 +47,18 @@ pub(crate) struct Shape {
     /// Members of a JSON object, each with a comma before it.
     echo: String,
     callees: Callees,
-    /// The items that lead up to the response, if it is to be stored.
+    is_stored: bool,
+    /// The items that lead up to the response, if it is to be stored and they fit into the store.
     history: Option<Vec<Item>>,
+}
+
+impl Shape {
+    /// About how much memory it takes. Items that the store shares count too, since it may drop them.
+    fn bytes(&self) -> usize {
+        // A callee's own names add up to the one by which the model calls it.
+        let names: usize = self.callees.keys().map(|name| 2 * name.len()).sum();
+        self.echo.len() + names + self.history.iter().flatten().map(bytes_of).sum::<usize>()
+    }
 }
 
 impl Responses {
@@ -68,7 +77,10 @@ impl Protocol for Responses {
 
     fn parse(&self, body: &str, options: &Options) -> Result<(CompletionRequest, Shape), ApiError> {
         let fields = Fields::parse(body)?;
-        unsupported::check(&fields, &[unsupported::IN_BLOCKS, unsupported::IN_RESPONSES])?;
+        unsupported::check(
+            &fields,
+            &[unsupported::IN_BLOCKS, unsupported::IN_RESPONSES, unsupported::OF_MESSAGES],
+        )?;
         refuse_logprobs(&fields)?;
         let is_stored = fields.get("store", "true or false")?.unwrap_or(true);
         let (mut chat, callees, history) = Reader::new(&self.0, is_stored).read(&fields)?;
@@ -81,11 +93,15 @@ impl Protocol for Responses {
         if let Some(format) = fields.object("text")?.field("format") {
             chat = chat.response_format(response_format(&format)?);
         }
-        if let Some(effort) = Thinking::read(&fields.root())?.effort(ReasoningEffort::default()) {
-            chat = chat.reasoning_effort(effort);
-        }
+        chat = chat.thinking(Thinking::read(&fields.root())?);
         let prompt = Prompt::Chat(with_named_effort(chat, &fields));
-        let shape = Shape { stream: fields.flag("stream")?, echo: echo(&fields), callees, history };
+        let shape = Shape {
+            stream: fields.flag("stream")?,
+            echo: echo(&fields),
+            callees,
+            is_stored,
+            history,
+        };
         let sampling = sampling::read(&fields, options, Unset::Sampled)?;
         Ok((plain_request(&fields, prompt, "input", sampling), shape))
     }

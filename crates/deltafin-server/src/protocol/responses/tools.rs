@@ -7,7 +7,7 @@ use deltafin_model::text::internal::Field;
 use serde_json::json;
 
 use crate::core::error::ApiError;
-use crate::protocol::conversation::{Conversation, Function, schema, text};
+use crate::protocol::conversation::{Conversation, Function, description, schema, strict, text};
 
 /// The one argument of a custom tool.
 pub(super) const INPUT: &str = "input";
@@ -91,16 +91,16 @@ impl Reader<'_> {
             _ => return Err(kind.expected("function, custom or namespace").into()),
         };
         let name = tool.declared_name()?.into_owned();
-        let description = match (preface, tool.first_text(&["description"])?) {
-            (Some(preface), Some(own)) => Some(format!("{preface}\n\n{own}")),
+        let description = match (preface, description(tool)?) {
+            (Some(preface), Some(own)) if !own.is_empty() => Some(format!("{preface}\n\n{own}")),
             (preface, own) => preface.or(own),
         };
         let joined = join(namespace, &name);
         let function = Function {
             name: &joined,
             description: description.as_deref(),
-            parameters: custom.as_deref().or(schema(tool, "parameters")?),
-            is_strict: tool.is_set("strict")?,
+            parameters: custom.as_deref().or(schema(tool)?),
+            strict: strict(tool)?,
         };
         self.tools.push(self.conversation.tool(tool, &function)?);
         let namespace = namespace.map(str::to_owned);
