@@ -8,8 +8,8 @@ use std::process::Command;
 fn the_program_gets_the_arguments_and_the_folder_and_cargo_none_of_our_own_variables() {
     let dir = tempfile::tempdir().unwrap();
     let dir = dir.path().canonicalize().unwrap();
-    let cargo =
-        r#"test -z "$CARGO_PKG_NAME$CARGO_MANIFEST_DIR" && echo "{\"executable\": \"$PROGRAM\"}""#;
+    let cargo = r#"test -z "$CARGO_PKG_NAME$CARGO_MANIFEST_DIR" &&
+        printf '{"target": {"name": "%s"}, "executable": "%s"}\n' deltafin "$PROGRAM" deltafin-server false"#;
     for (name, script) in [("cargo", cargo), ("program", r#"pwd -P; printf '%s|' "$@"; exit 3"#)] {
         fs::write(dir.join(name), format!("#!/bin/sh\n{script}\n")).unwrap();
         fs::set_permissions(dir.join(name), fs::Permissions::from_mode(0o755)).unwrap();
