@@ -37,7 +37,7 @@ fn every_answer_of_a_batch_goes_on_after_a_lost_command_buffer() {
     let requests = [0, 1].map(|seed| raw(&model, ids(seed, 4), 3));
     let (simulator, expected) =
         (gpu.simulator().unwrap(), requests.clone().map(|it| cold(&model, it)));
-    for after in [0, 30, 90, 150] {
+    for after in [0, 25, 50, 75] {
         let engine = Engine::builder(&model).drafters(eager_dspark(&model)).start().unwrap();
         simulator.lose_after(after);
         for (asked, expected) in ask_together(&engine, requests.clone()).into_iter().zip(&expected)

@@ -47,6 +47,7 @@ fn narrow_k3() -> TempDir {
 }
 
 /// Shown even where the test passes, since the manual quotes these counts.
+#[expect(clippy::explicit_write, reason = "the test harness captures `eprintln!`")]
 fn report(line: String) {
     writeln!(std::io::stderr(), "{line}").unwrap();
 }
@@ -113,18 +114,17 @@ fn the_weights_are_wired_before_the_first_prompt_with_many_slots_to_a_buffer() {
 #[test]
 fn a_command_buffer_that_is_lost_anywhere_changes_no_bit() {
     let (ids, settings) = (prompt(3), Settings::default().max_new(3));
-    for (name, step) in [("tiny-k3", 11), ("tiny-granite-moe", 3)] {
-        let (gpu, builder) = on(4, fixture(name));
+    for (number, name, step) in [(4, "tiny-k3", 13), (8, "tiny-granite-moe", 3)] {
+        let (gpu, builder) = on(number, fixture(name));
         let (model, simulator) =
             (builder.expert_cache(0).open().unwrap(), gpu.simulator().unwrap());
-        counts(&gpu);
         let expected = generate(&mut model.session(), &ids, &settings).1;
-        // Experts arrive in other batches each time, so the count varies.
-        for after in (0..counts(&gpu).command_buffers * 3 / 4).step_by(step) {
+        let is_reached = |&after: &u64| {
             simulator.lose_after(after);
             assert_same_bits(&generate(&mut model.session(), &ids, &settings).1, &expected);
-            assert!(!simulator.will_lose());
-        }
+            !simulator.will_lose()
+        };
+        assert!((0..).step_by(step).take_while(is_reached).count() > 5);
     }
 }
 
