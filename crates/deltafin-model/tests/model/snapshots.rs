@@ -48,7 +48,7 @@ fn the_arithmetic_is_that_of_the_fingerprint() {
             .map(|(name, spine)| {
                 let model =
                     Model::builder(fixture(name)).device(Device::Cpu).spine(spine).open().unwrap();
-                assert!(model.fingerprint().starts_with("2 CPU"));
+                assert!(model.fingerprint().starts_with("3 CPU"));
                 let logits = all_logits(&model, &(0..70).collect::<Vec<_>>()).concat();
                 logits.iter().fold(0u32, |sum, logit| sum.rotate_left(5) ^ logit.to_bits())
             });
