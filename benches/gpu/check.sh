@@ -4,7 +4,7 @@
 #   check.sh build DIR                 needs Rust and the CUDA toolkit; puts the programs in DIR
 #   check.sh run DIR OUT [STEP]...     needs the GPU, compute-sanitizer and PyTorch
 #
-# Steps: tests sanitizer matmuls peer depth small-gpu cpu. All of them take an 80 GB GPU, 128 GB of RAM
+# Steps: tests sanitizer matmuls peer depth small-gpu cpu k3.1. All of them take an 80 GB GPU, 128 GB of RAM
 # and about twenty minutes. Each benchmark writes lines of JSON to OUT/STEP.jsonl.
 #
 # `peer` builds llama.cpp in DIR, which needs nvcc and CMake, and writes the slice there in two forms (36 GB).
@@ -39,7 +39,7 @@ step() {
     case $1 in
     tests)
         "$bin/deltafin_kernels" gpu:: reference::
-        "$bin/model" gpu:: same_bits::threads same_bits::other same_bits::staged long_passes:: goldens::
+        "$bin/model" gpu:: same_bits::threads same_bits::other same_bits::staged long_passes:: goldens:: indexer::
         "$bin/deltafin_model" dspark
         "$bin/engine" snapshots:: prefixes:: sessions::
         "$bin/model" --ignored gpu::
@@ -62,6 +62,7 @@ step() {
     depth) "$bin/gpu-bench" depth '{"resident": true, "tokens": 12, "prompts": [512, 20000]}' | tee "$out/$1.jsonl" ;;
     small-gpu) "$bin/gpu-bench" depth '{"vram": 23, "bus": 24, "ram": 64, "tokens": 12, "prompts": [20000]}' | tee "$out/$1.jsonl" ;;
     cpu) "$bin/gpu-bench" depth '{"cpu": true, "ram": 72, "tokens": 8, "prompts": [512]}' | tee "$out/$1.jsonl" ;;
+    k3.1) { "$bin/gpu-bench" long-decode /dev/shm && "$bin/gpu-bench" long-prompt /dev/shm; } | tee "$out/$1.jsonl" ;;
     *) echo "there is no step $1" >&2 && exit 2 ;;
     esac
 }
@@ -71,7 +72,7 @@ build:2) build "$2" ;;
 run:[3-9])
     bin=$2 out=$3 && shift 3
     mkdir -p "$out"
-    [ $# -gt 0 ] || set -- tests sanitizer matmuls peer depth small-gpu cpu
+    [ $# -gt 0 ] || set -- tests sanitizer matmuls peer depth small-gpu cpu k3.1
     for name; do step "$name"; done
     ;;
 *) sed -n '2,11s/^# \?//p' "$0" >&2 && exit 2 ;;

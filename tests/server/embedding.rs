@@ -7,7 +7,7 @@ use deltafin_server::{Options, Server};
 use deltafin_tests::{
     Sandbox, assert_contains,
     client::{Served, essence},
-    fixture,
+    fixture, tiny_k31,
 };
 use http_body_util::BodyExt;
 use serde_json::json;
@@ -27,4 +27,12 @@ async fn a_mounted_router_and_the_binary_give_the_same_answer() {
     let mounted = serde_json::from_slice(&reply).unwrap();
     assert_eq!(essence(&served.client.complete(&body)), essence(&mounted));
     assert_contains(&served.terminate(), "deltafin-kimi-k3");
+}
+
+#[test]
+fn kimi_k31_has_its_own_model_id() {
+    let (sandbox, model) = (Sandbox::new(env!("CARGO_BIN_EXE_deltafin-server")), tiny_k31());
+    let args = ["--port=0", "--model", model.path().to_str().unwrap()];
+    let served = Served::start(&mut sandbox.command(&args));
+    assert_eq!(served.client.get("/v1/models").json()["data"][0]["id"], "deltafin-kimi-k3.1");
 }

@@ -1,4 +1,4 @@
-//! Kimi K3's checkpoint at its real size, as sparse files.
+//! The checkpoints of Kimi K3 and K3.1 at their real size, as sparse files.
 //!
 //! The 96 headers follow from the model's dimensions and the order in which safetensors lays out
 //! tensors. The data are holes, so 1.56 TB take 76 MB of disk and every weight reads as zero.
@@ -8,8 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-pub use deltafin_storage::synthetic::Declared;
-use deltafin_storage::synthetic::Shape;
+pub use deltafin_storage::synthetic::{Declared, Shape};
 use serde_json::{Value, json};
 
 /// Files in the checkpoint. The last two hold the vision tower.
@@ -89,14 +88,24 @@ impl Shard {
 
 /// Writes `config.json` and all shards into `dir`.
 pub fn write(dir: &Path) -> io::Result<()> {
-    fs::write(dir.join("config.json"), config().to_string())?;
-    (1..=SHARDS).try_for_each(|number| shard(number).write(dir).map(drop))
+    write_as(&Shape::K3, dir)
+}
+
+/// The same for [`Shape::K3`] or [`Shape::K31`].
+pub fn write_as(model: &Shape, dir: &Path) -> io::Result<()> {
+    fs::write(dir.join("config.json"), config_of(model).to_string())?;
+    (1..=SHARDS).try_for_each(|number| shard_of(model, number).write(dir).map(drop))
 }
 
 /// Shard `number`, counting from 1. Layer `l` is in shard `l + 1`.
 pub fn shard(number: usize) -> Shard {
+    shard_of(&Shape::K3, number)
+}
+
+/// The same for either model.
+pub fn shard_of(model: &Shape, number: usize) -> Shard {
     let tensors = match number {
-        1..=LAYERS => layer(number - 1),
+        1..=LAYERS => layer(model, number - 1),
         94 => Shape::K3.head(),
         95 => projector(),
         96 => vision_tower(),
@@ -119,8 +128,8 @@ pub fn experts(experts: usize, latent: usize, inner: usize) -> Vec<Declared> {
     tensors
 }
 
-fn layer(layer: usize) -> Vec<Declared> {
-    let mut tensors = Shape::K3.layer(layer);
+fn layer(model: &Shape, layer: usize) -> Vec<Declared> {
+    let mut tensors = model.layer(layer);
     if layer > 0 {
         for (name, dtype, shape) in experts(Shape::K3.experts, Shape::K3.latent, Shape::K3.inner) {
             tensors.push((format!("language_model.model.layers.{layer}.{name}"), dtype, shape));
@@ -163,9 +172,13 @@ fn vision_tower() -> Vec<Declared> {
 
 /// The tiny fixture's `config.json` with the real model's dimensions and token ids.
 pub fn config() -> Value {
+    config_of(&Shape::K3)
+}
+
+fn config_of(model: &Shape) -> Value {
     let mut config: Value =
         serde_json::from_str(include_str!("../fixtures/tiny-k3/config.json")).unwrap();
-    overlay(&mut config, Shape::K3.config());
+    overlay(&mut config, model.config());
     for (key, id) in [("bos", 163_584), ("eos", 163_586), ("pad", 163_839)] {
         config["text_config"][format!("{key}_token_id")] = json!(id);
         config[format!("{key}_token_id")] = json!(id);

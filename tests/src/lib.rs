@@ -8,5 +8,5 @@ pub mod random_k3;
 pub mod upstream;
 
 pub use program::{
-    Outcome, Sandbox, assert_contains, commas, fixture, fixture_json, limit_descriptors,
+    Outcome, Sandbox, assert_contains, commas, fixture, fixture_json, limit_descriptors, tiny_k31,
 };

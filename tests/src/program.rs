@@ -18,6 +18,17 @@ pub fn fixture(name: &str) -> String {
     format!("{}/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
+/// A copy of tiny K3.1, whose fixture holds only the files that differ from tiny K3's.
+pub fn tiny_k31() -> TempDir {
+    let dir = TempDir::new().unwrap();
+    let files =
+        ["tiny-k3", "tiny-k3.1"].into_iter().flat_map(|name| fs::read_dir(fixture(name)).unwrap());
+    for entry in files.map(Result::unwrap) {
+        fs::write(dir.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+    }
+    dir
+}
+
 /// A JSON file in `tests/fixtures`.
 pub fn fixture_json(name: &str) -> Value {
     serde_json::from_slice(&fs::read(fixture(name)).unwrap()).unwrap()

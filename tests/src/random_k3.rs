@@ -34,20 +34,28 @@ pub fn write(dir: &Path, config: &Value, rng: &mut StdRng) -> io::Result<()> {
 
 /// Writes a K3 with tiny K3's tokenizer and settings, except those in `changes`. It has `layers`, of
 /// which every fourth is MLA, and KDA has `heads` of `head_dim` values.
+/// A change to a setting of the indexer makes it a K3.1.
 pub fn write_like_tiny(
     dir: &Path,
     layers: usize,
     (heads, head_dim): (usize, usize),
     changes: &[(&str, usize)],
 ) -> io::Result<()> {
-    let mut config = fixture_json("tiny-k3/config.json");
+    let is_indexers = |key: &str| key.starts_with("index_");
+    let is_k31 = changes.iter().any(|(key, _)| is_indexers(key));
+    let mut config =
+        fixture_json(if is_k31 { "tiny-k3.1/config.json" } else { "tiny-k3/config.json" });
     let text = &mut config["text_config"];
     for &(key, value) in changes {
-        text[key] = json!(value);
+        let section = if is_indexers(key) { &mut text["dsa_config"] } else { &mut *text };
+        section[key] = json!(value);
     }
     text["num_hidden_layers"] = json!(layers);
     text["num_key_value_heads"] = text["num_attention_heads"].clone();
     let (mla, kda): (Vec<_>, Vec<_>) = (1..=layers).partition(|number| number % 4 == 0);
+    if is_k31 {
+        text["dsa_config"]["dsa_layers"] = json!(mla);
+    }
     let linear = &mut text["linear_attn_config"];
     (linear["kda_layers"], linear["full_attn_layers"]) = (json!(kda), json!(mla));
     (linear["num_heads"], linear["head_dim"]) = (json!(heads), json!(head_dim));
@@ -135,6 +143,20 @@ fn declare(text: &Value) -> Vec<Declared> {
                     ("kv_b_proj", &[mla_heads * (n + dv), rkv]),
                 ],
             );
+            let index =
+                ["index_num_heads", "index_head_dim"].map(|key| text["dsa_config"][key].as_u64());
+            if let [Some(heads), Some(dim)] = index.map(|size| size.map(|size| size as usize)) {
+                add(
+                    &at("self_attn.indexer."),
+                    &[
+                        ("wq_b", &[heads * dim, rq]),
+                        ("wk", &[dim, d]),
+                        ("k_norm", &[dim]),
+                        ("k_norm.bias", &[dim]),
+                        ("weights_proj", &[heads, d]),
+                    ],
+                );
+            }
         }
         let (mut mlp, mut width) = (at("mlp."), size("intermediate_size"));
         if layer >= size("first_k_dense_replace") {

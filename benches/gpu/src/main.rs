@@ -2,7 +2,8 @@
 //!
 //! `gpu-bench matmuls` times kernels, and `gpu-bench slice DIR` the K3 slice. `gpu-bench depth OPTIONS`
 //! times K3 at full size, with synthetic weights on emulated drives. Its [options](depth::Options) are a
-//! JSON object.
+//! JSON object. `gpu-bench long-decode DIR` and `gpu-bench long-prompt DIR` compare slices of K3.1 and K3,
+//! which they write into that folder.
 
 mod depth;
 mod matmuls;
@@ -10,6 +11,8 @@ mod slice;
 mod synthetic;
 
 use anyhow::{Result, bail};
+use deltafin_benches::long_context;
+use deltafin_model::Device;
 use serde_json::{Value, json};
 
 fn main() -> Result<()> {
@@ -18,10 +21,16 @@ fn main() -> Result<()> {
         ["matmuls"] => matmuls::run(),
         ["slice", dir] => slice::run(dir.as_ref()),
         ["depth", options] => depth::run(&serde_json::from_str(options)?),
+        ["long-decode", dir] => long_context::decode(dir.as_ref(), Device::Cuda(0)).map(print),
+        ["long-prompt", dir] => long_context::prompt(dir.as_ref(), Device::Cuda(0)).map(print),
         _ => bail!(
-            r#"give `matmuls`, `slice` and a folder, or `depth` and options such as '{{"prompts": [512]}}'"#
+            r#"give `matmuls`; `slice`, `long-decode` or `long-prompt` and a folder; or `depth` and options such as '{{"prompts": [512]}}'"#
         ),
     }
+}
+
+fn print(result: Value) {
+    println!("{result}");
 }
 
 /// The median, least and most of some measurements.

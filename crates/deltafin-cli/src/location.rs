@@ -4,20 +4,23 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use deltafin_hub::STARTER;
-use deltafin_storage::{complete_snapshot, model_folder};
+use deltafin_hub::{Pinned, STARTER};
+use deltafin_storage::{complete_snapshot, is_kimi_k31, model_folder};
 use deltafin_sys::size;
 
 use crate::hub;
 use crate::terminal::progress::Bar;
 
 const KIMI_K3: &str = "kimi-k3";
+const KIMI_K31: &str = "kimi-k3.1";
+/// What the name of a usage file ends in, before its extension, if the counts are Kimi K3.1's.
+const K31_USAGE: &str = "-k3.1";
 const STARTER_NAME: &str = "starter";
 
 #[derive(clap::Args, Clone, Debug)]
 pub(crate) struct ModelArgs {
     /// A checkpoint, store or upstream install [default: kimi-k3 if it is installed, else starter]
-    #[arg(long, value_name = "DIR|kimi-k3|starter")]
+    #[arg(long, value_name = "DIR|kimi-k3|kimi-k3.1|starter")]
     pub(crate) model: Option<PathBuf>,
 
     /// Where Kimi K3 is installed [default: $DELTAFIN_ROOT, else the current folder if it has
@@ -82,13 +85,22 @@ impl ModelArgs {
         }
         match self.own_folder() {
             Ok(Some(dir)) => Ok(dir),
+            Err(error) if self.names_k31() => Err(error),
             _ => self.k3_root(),
         }
     }
 
     /// The folder that a flag or a variable names.
     pub(crate) fn named_folder(&self) -> Option<PathBuf> {
+        // A root is Kimi K3's.
+        if self.names_k31() {
+            return None;
+        }
         self.model.clone().filter(|name| name.as_os_str() != KIMI_K3).or_else(|| self.chosen_root())
+    }
+
+    pub(crate) fn names_k31(&self) -> bool {
+        self.model.as_ref().is_some_and(|name| name.as_os_str() == KIMI_K31)
     }
 
     pub(crate) fn names_starter(&self) -> bool {
@@ -101,6 +113,7 @@ impl ModelArgs {
         let by_name = match &self.model {
             Some(name) if name.as_os_str() == STARTER_NAME => return Ok(None),
             Some(name) if name.as_os_str() == KIMI_K3 => true,
+            Some(name) if name.as_os_str() == KIMI_K31 => return installed_k31().map(Some),
             Some(dir) => return Ok(Some(model_folder(dir))),
             None => false,
         };
@@ -108,7 +121,7 @@ impl ModelArgs {
         // A link to a drive that is unplugged is still an install, and gets that error.
         if self.chosen_root().is_some() || root.symlink_metadata().is_ok() {
             Ok(Some(model_folder(&root)))
-        } else if let Some(cached) = cached_k3() {
+        } else if let Some(cached) = cached(&deltafin_hub::KIMI_K3) {
             Ok(Some(cached))
         } else if by_name {
             bail!(
@@ -126,9 +139,32 @@ impl ModelArgs {
     }
 }
 
-/// Kimi K3's checkpoint, if Hugging Face's tools have downloaded it into their cache.
-pub(crate) fn cached_k3() -> Option<PathBuf> {
-    complete_snapshot(&hub::cache().ok()?.repo_folder(&deltafin_hub::KIMI_K3))
+/// Where Kimi K3.1 is, or is to be installed. It need not exist, and must not hold another model.
+pub(crate) fn k31_root() -> Result<PathBuf> {
+    let root = data_dir()?.join(KIMI_K31);
+    if is_kimi_k31(&root) == Some(false) {
+        bail!("{} holds another model than Kimi K3.1; move it away", root.display());
+    }
+    Ok(root)
+}
+
+fn installed_k31() -> Result<PathBuf> {
+    let root = k31_root()?;
+    if root.symlink_metadata().is_ok() {
+        return Ok(model_folder(&root));
+    }
+    cached(&deltafin_hub::KIMI_K31).with_context(|| {
+        format!(
+            "Kimi K3.1 is not installed in {}; run `deltafin setup --model {KIMI_K31}`, or name its \
+             folder with --model",
+            root.display()
+        )
+    })
+}
+
+/// A model's checkpoint, if Hugging Face's tools have downloaded it into their cache.
+pub(crate) fn cached(model: &Pinned) -> Option<PathBuf> {
+    complete_snapshot(&hub::cache().ok()?.repo_folder(model))
 }
 
 /// Deltafin's part of the platform's data folder. It need not exist.
@@ -141,11 +177,19 @@ pub(crate) fn data_dir() -> Result<PathBuf> {
 /// Where the counts of each expert's use are kept for the model in `dir`. That is not the model's
 /// own folder, which may be someone else's.
 pub(crate) fn usage_file(dir: &Path) -> Option<PathBuf> {
-    let dir = dir.canonicalize().ok()?;
+    // Kimi K3.1 has as many experts as K3, and may come to lie in the same folder.
+    let (dir, mark) = (dir.canonicalize().ok()?, if is_kimi_k31(dir)? { K31_USAGE } else { "" });
     // FNV-1a, since the standard hasher may change between releases.
     let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     let hash = dir.as_os_str().as_encoded_bytes().iter().fold(0xcbf2_9ce4_8422_2325, step);
-    Some(data_dir().ok()?.join(format!("usage/{hash:016x}.bin")))
+    Some(data_dir().ok()?.join(format!("usage/{hash:016x}{mark}.bin")))
+}
+
+/// Whether the counts in a [`usage_file`] are Kimi K3.1's, if it still has the name that we gave it.
+pub(crate) fn is_k31_usage(file: &Path) -> Option<bool> {
+    let (hash, mark) = file.file_stem()?.to_str()?.split_at_checked(16)?;
+    let is_ours = u64::from_str_radix(hash, 16).is_ok() && ["", K31_USAGE].contains(&mark);
+    is_ours.then_some(mark == K31_USAGE)
 }
 
 /// A variable that names a path. An empty one counts as unset.

@@ -29,5 +29,5 @@ pub use client::{Cache, Hub, HubBuilder, RangeReader, Repo};
 pub use digest::{Digest, Hasher};
 pub use error::{Error, Result};
 pub use file::RemoteFile;
-pub use pinned::{DSPARK, KIMI_K3, Pinned, QWEN3_LARGE, QWEN3_SMALL, SMOLLM2, STARTER};
+pub use pinned::{DSPARK, KIMI_K3, KIMI_K31, Pinned, QWEN3_LARGE, QWEN3_SMALL, SMOLLM2, STARTER};
 pub use space::check_space;

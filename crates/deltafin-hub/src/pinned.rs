@@ -90,6 +90,36 @@ pub const KIMI_K3: Pinned = Pinned::new(
     ],
 );
 
+/// Kimi K3.1 Pro's small files. The hashes of its shards and its licence come from the hub's list for
+/// this commit.
+pub const KIMI_K31: Pinned = Pinned::new(
+    "moonshotai/Kimi-K3.1-Pro",
+    "d9e99b0792a5e93b78ea9bea62a68167e36ddd9e",
+    &[
+        ("config.json", 7_303, "d95037631e3f23bf527a9f476f25209b231b46853a84877b9c56d5672b8d1202"),
+        (
+            "generation_config.json",
+            53,
+            "c6648c25e9705af7fba8847e243840d21b5cc63ddeb6297f750a7ddbb6a02836",
+        ),
+        (
+            "preprocessor_config.json",
+            1_011,
+            "4be333605990c53a816e586dee9d5dd545afb7a59947c17f8f7ef26b4782668e",
+        ),
+        (
+            "tokenizer_config.json",
+            3_448,
+            "9fc322181b8ec44236e148916aea4b6c2467b66ded7bfaff0efe623ad750b852",
+        ),
+        (
+            "tiktoken.model",
+            2_795_286,
+            "b6c497a7469b33ced9c38afb1ad6e47f03f5e5dc05f15930799210ec050c5103",
+        ),
+    ],
+);
+
 /// DSpark, the drafter that reads Kimi K3's hidden states (7.1 GB).
 pub const DSPARK: Pinned = Pinned::new(
     "Inferact/Kimi-K3-DSpark",
@@ -195,7 +225,7 @@ mod tests {
     #[test]
     fn every_built_in_pin_is_a_sha256_at_a_commit() {
         let hub = crate::Hub::builder().endpoint("http://127.0.0.1").build().unwrap();
-        for model in [STARTER, KIMI_K3, DSPARK, QWEN3_SMALL, QWEN3_LARGE, SMOLLM2] {
+        for model in [STARTER, KIMI_K3, KIMI_K31, DSPARK, QWEN3_SMALL, QWEN3_LARGE, SMOLLM2] {
             assert!(model.files().iter().all(|file| matches!(file.digest, Digest::Sha256(_))));
             assert!(matches!(Digest::parse(model.commit), Some(Digest::GitBlob(_))));
             assert_eq!(hub.repo(model.id, model.commit).unwrap().commit(), model.commit);

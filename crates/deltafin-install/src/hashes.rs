@@ -5,7 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use deltafin_hub::{
-    DSPARK, Digest, Hub, KIMI_K3, QWEN3_LARGE, QWEN3_SMALL, RemoteFile, Repo, SMOLLM2, STARTER,
+    DSPARK, Digest, Hub, KIMI_K3, KIMI_K31, QWEN3_LARGE, QWEN3_SMALL, RemoteFile, Repo, SMOLLM2,
+    STARTER,
 };
 use deltafin_storage::internal::read_bounded;
 use deltafin_storage::{Error, Result};
@@ -39,14 +40,14 @@ impl Hashes {
         let is_config = |file: &RemoteFile| {
             file.name == "config.json" && file.is_intact_at(&dir.join(&file.name))
         };
-        let pinned = [KIMI_K3, STARTER, DSPARK, QWEN3_SMALL, QWEN3_LARGE, SMOLLM2];
+        let pinned = [KIMI_K3, KIMI_K31, STARTER, DSPARK, QWEN3_SMALL, QWEN3_LARGE, SMOLLM2];
         let lacking = |lack: String| Ok(Self { lack, ..Self::default() });
         let Some(model) = pinned.iter().find(|model| model.files().iter().any(is_config)) else {
             return lacking(
                 "its repository is not known; `deltafin verify --repo OWNER/NAME` names it".into(),
             );
         };
-        if model.id != KIMI_K3.id {
+        if ![KIMI_K3.id, KIMI_K31.id].contains(&model.id) {
             return Ok(Self::listed(model.id, model.commit, model.files()));
         }
         match hub.map(|hub| hub.repo(model.id, model.commit)?.files()) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use deltafin_hub::{KIMI_K3, RemoteFile, Repo};
+use deltafin_hub::{KIMI_K3, KIMI_K31, Pinned, RemoteFile, Repo};
 use deltafin_storage::internal::{
     Contents, Inventory, MAX_HEADER_BYTES, in_parallel, shard_names_among,
 };
@@ -28,8 +28,9 @@ pub(crate) struct Survey {
 impl Survey {
     pub(crate) fn of(repo: &Repo, workers: usize) -> Result<Self> {
         let mut listed = repo.files()?;
-        if (repo.id(), repo.commit()) == (KIMI_K3.id, KIMI_K3.commit) {
-            let pinned = KIMI_K3.files();
+        let is_repo = |model: &Pinned| (model.id, model.commit) == (repo.id(), repo.commit());
+        if let Some(model) = [KIMI_K3, KIMI_K31].into_iter().find(is_repo) {
+            let pinned = model.files();
             listed.retain(|file| pinned.iter().all(|pin| pin.name != file.name));
             listed.extend(pinned);
         }

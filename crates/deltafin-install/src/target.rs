@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use deltafin_hub::{Hub, KIMI_K3, Repo};
+use deltafin_hub::{Hub, KIMI_K3, KIMI_K31, Repo};
 use deltafin_storage::store::{self, Status, StoreOptions};
 use deltafin_storage::{Error, Result, Upstream};
 
@@ -20,7 +20,7 @@ pub struct InstallRequest {
     pub workers: usize,
     /// By default Kimi K3's, or the one that the store is from.
     pub repo: Option<String>,
-    /// By default the store's, Kimi K3's pinned commit, or else `main`.
+    /// By default the store's, the pinned commit of Kimi K3 or K3.1, or else `main`.
     pub revision: Option<String>,
     /// The bytes that the experts of a streamed install may take.
     pub budget: Option<u64>,
@@ -110,7 +110,8 @@ impl InstallRequest {
         let id =
             self.repo.as_ref().or(origin.map(|origin| &origin.repo)).map_or(KIMI_K3.id, |id| id);
         let begun = origin.filter(|origin| origin.repo == id).map(|origin| origin.revision.clone());
-        let usual = if id == KIMI_K3.id { KIMI_K3.commit } else { "main" };
+        let pinned = [KIMI_K3, KIMI_K31].into_iter().find(|model| model.id == id);
+        let usual = pinned.map_or("main", |model| model.commit);
         let revision = self.revision.clone().or(begun.clone()).unwrap_or(usual.into());
         let is_done = begun.as_ref() == Some(&revision)
             && status.as_ref().is_some_and(|status| is_complete(status) && status.checked);

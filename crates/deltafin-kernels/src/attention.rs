@@ -19,44 +19,96 @@ const MAX_QUERIES: usize = 48;
 /// are then merged in order. That lets all threads share one row's long context.
 pub(crate) const SPAN: usize = 8 * PAGE;
 
+/// The positions that each row attends to.
+#[derive(Clone, Copy)]
+pub(crate) enum Sees<T> {
+    /// Itself and those before it.
+    Earlier,
+    All,
+    /// Those in its row of this table.
+    Chosen(T),
+}
+
 impl Backend {
     /// `Σₜ softmax(scale · q·keyₜ) · valueₜ` for each head of each row of `q`. The rows are the last
     /// positions of `cache`, and each sees itself and those before it.
     pub fn attention(&self, q: &Tensor, cache: &KvCache, scale: f32) -> Result<Tensor> {
-        self.attend(q, cache, scale, true)
+        self.attend(q, cache, scale, Sees::Earlier)
     }
 
     /// The same without the mask: every row sees all of `cache`.
     pub fn unmasked_attention(&self, q: &Tensor, cache: &KvCache, scale: f32) -> Result<Tensor> {
-        self.attend(q, cache, scale, false)
+        self.attend(q, cache, scale, Sees::All)
     }
 
-    fn attend(&self, q: &Tensor, cache: &KvCache, scale: f32, causal: bool) -> Result<Tensor> {
+    /// The same over each row's [chosen positions](Self::choose_positions), as if the cache held only
+    /// those. A row whose positions are NaN comes out as NaN.
+    pub fn sparse_attention(
+        &self,
+        q: &Tensor,
+        cache: &KvCache,
+        chosen: &Tensor,
+        scale: f32,
+    ) -> Result<Tensor> {
+        ensure!(cache.groups == 1 && chosen.dim(0)? == q.dim(0)? && chosen.dim(1)? > 0);
+        self.attend(q, cache, scale, Sees::Chosen(chosen))
+    }
+
+    fn attend(
+        &self,
+        q: &Tensor,
+        cache: &KvCache,
+        scale: f32,
+        sees: Sees<&Tensor>,
+    ) -> Result<Tensor> {
         let (rows, width) = q.dims2()?;
         ensure!(rows <= cache.positions() && width.is_multiple_of(cache.groups * cache.key_width));
         if let Some(gpu) = &self.gpu {
-            return gpu.attend(q, cache, scale, causal);
+            return gpu.attend(q, cache, scale, sees);
         }
         ensure!(cache.entries.is_none());
+        match sees {
+            Sees::Earlier => self.attend_on_cpu(q, cache, scale, Sees::Earlier),
+            Sees::All => self.attend_on_cpu(q, cache, scale, Sees::All),
+            Sees::Chosen(chosen) => op::borrow(&[chosen], |chosen| {
+                ensure!(!chosen[0].values.iter().any(|&at| at >= cache.positions() as f32));
+                self.attend_on_cpu(q, cache, scale, Sees::Chosen(chosen[0]))
+            }),
+        }
+    }
+
+    fn attend_on_cpu(
+        &self,
+        q: &Tensor,
+        cache: &KvCache,
+        scale: f32,
+        sees: Sees<Rows<'_>>,
+    ) -> Result<Tensor> {
+        let (rows, width) = q.dims2()?;
         let heads = width / cache.key_width;
         op::apply("attention", q, heads * cache.value_width, |q, out| {
             let (queries, threads) = (rows * heads / cache.groups, self.pool.threads());
-            let spans = cache.positions().div_ceil(SPAN);
+            // Only queries that see the same entries can share a reading of them.
+            let (spans, alike) = match sees {
+                Sees::Chosen(chosen) => (chosen.width.div_ceil(SPAN), heads),
+                _ => (cache.positions().div_ceil(SPAN), queries),
+            };
             // Few queries share out the spans, and as many of them as can read each span together.
             let is_split = spans > 1 && cache.groups * queries.div_ceil(MAX_QUERIES) < 2 * threads;
             let even = (rows * heads * if is_split { spans } else { 1 }).div_ceil(threads);
             let share = even.next_multiple_of(4).min(MAX_QUERIES);
             // Late rows see the most, so they go first.
-            let starts = (0..queries).step_by(share).rev();
+            let starts =
+                (0..queries).step_by(alike).flat_map(|at| (at..at + alike).step_by(share)).rev();
             let pieces =
                 starts.flat_map(|start| (0..cache.groups).map(move |group| (start, group)));
             let piece = |(start, group)| Piece {
                 q,
                 cache,
                 scale,
-                causal,
+                sees,
                 group,
-                queries: start..queries.min(start + share),
+                queries: start..(start + 1).next_multiple_of(alike).min(start + share),
             };
             let (pieces, out) = (pieces.map(piece).collect::<Vec<_>>(), Scattered::new(out));
             if is_split {
@@ -110,7 +162,7 @@ struct Piece<'a> {
     q: Rows<'a>,
     cache: &'a KvCache,
     scale: f32,
-    causal: bool,
+    sees: Sees<Rows<'a>>,
     group: usize,
     queries: Range<usize>,
 }
@@ -135,8 +187,30 @@ impl Piece<'_> {
     }
 
     fn visible(&self, query: usize) -> usize {
-        let hidden = if self.causal { self.q.count - 1 - query / self.sharing() } else { 0 };
-        self.cache.positions() - hidden
+        match self.sees {
+            Sees::Earlier => self.cache.positions() - (self.q.count - 1 - query / self.sharing()),
+            Sees::All => self.cache.positions(),
+            Sees::Chosen(chosen) => chosen.width,
+        }
+    }
+
+    /// The page of entries from `start` on of those that it sees. Chosen ones are copied into `room`.
+    #[inline(always)]
+    fn page<'a>(&'a self, start: usize, room: &'a mut Aligned) -> &'a [f32] {
+        let (KvCache { pages, stride, .. }, len) = (self.cache, PAGE * self.cache.stride);
+        let Sees::Chosen(chosen) = self.sees else {
+            return &pages[start / PAGE][self.group * len..][..len];
+        };
+        let (page, chosen) = (room.first(len), chosen.row(self.queries.start / self.sharing()));
+        for (entry, &at) in page.chunks_mut(*stride).zip(&chosen[start..]) {
+            if at.is_nan() {
+                entry.fill(at);
+            } else {
+                let at = at as usize;
+                entry.copy_from_slice(&pages[at / PAGE][at % PAGE * stride..][..*stride]);
+            }
+        }
+        page
     }
 
     fn write(&self, sums: &Sums, out: Scattered<'_>) {
@@ -180,8 +254,7 @@ impl Kernel for Attend<'_> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self) -> Sums {
-        let (piece @ &Piece { q, cache, scale, group, ref queries, .. }, span) =
-            (self.piece, self.span);
+        let (piece @ &Piece { q, cache, scale, ref queries, .. }, span) = (self.piece, self.span);
         let (count, width) = (queries.len(), cache.value_width);
         let padded = cache.key_width.next_multiple_of(LANES);
         let mut gathered = Aligned::zeros(count * padded);
@@ -195,12 +268,9 @@ impl Kernel for Attend<'_> {
         let sums = &mut values[..count * width];
         let mut running = vec![Softmax { top: f32::MIN, total: 0.0 }; count];
         let end = piece.visible(queries.end - 1).min((span + 1) * SPAN);
+        let mut room = Aligned::default();
         for start in (span * SPAN..end).step_by(PAGE) {
-            let page = &cache.pages[start / PAGE];
-            let entries = Rows::new(
-                &page[group * PAGE * cache.stride..][..PAGE * cache.stride],
-                cache.stride,
-            );
+            let entries = Rows::new(piece.page(start, &mut room), cache.stride);
             let (used, gathered) = (PAGE.min(end - start), Rows::new(&gathered, padded));
             // SAFETY: the caller has checked `S`. Keys are padded like the queries.
             unsafe { score::<S>(gathered, entries, used, &mut scores) };

@@ -49,6 +49,11 @@ impl KvCache {
         Self::new(groups, width, width.next_multiple_of(LANES), width)
     }
 
+    /// For an indexer: all heads share one key, and there is no value.
+    pub fn keys(width: usize) -> Self {
+        Self::latent(width, 0)
+    }
+
     fn new(groups: usize, key_width: usize, value_start: usize, value_width: usize) -> Self {
         let stride = key_width.max(value_start + value_width).next_multiple_of(LANES);
         Self {
@@ -97,21 +102,30 @@ impl KvCache {
 
     /// Adds a position for each row: a latent and its extra, or the groups' keys and values.
     pub fn append(&mut self, ops: &Backend, first: &Tensor, second: &Tensor) -> Result<()> {
-        let [(first_width, _), (second_width, second_start)] = self.parts();
-        if let Some(gpu) = &ops.gpu {
-            return gpu
-                .append(self, [(first, first_width, 0), (second, second_width, second_start)]);
+        self.append_parts(ops, &[first, second])
+    }
+
+    /// The same for a cache of [`keys`](Self::keys).
+    pub fn append_keys(&mut self, ops: &Backend, keys: &Tensor) -> Result<()> {
+        ensure!(self.parts()[1].0 == 0);
+        self.append_parts(ops, &[keys])
+    }
+
+    fn append_parts(&mut self, ops: &Backend, parts: &[&Tensor]) -> Result<()> {
+        let (places, rows) = (self.parts(), parts[0].dim(0)?);
+        for (part, (width, _)) in parts.iter().zip(places) {
+            ensure!(part.dims() == [rows, self.groups * width]);
         }
-        let widths = [first_width, second_width];
-        op::borrow(&[first, second], |parts| {
-            ensure!(parts[0].count == parts[1].count);
-            ensure!([parts[0].width, parts[1].width] == widths.map(|width| width * self.groups));
-            for row in 0..parts[0].count {
+        if let Some(gpu) = &ops.gpu {
+            return gpu.append(self, parts);
+        }
+        op::borrow(parts, |parts| {
+            for row in 0..rows {
                 if self.len.is_multiple_of(PAGE) {
                     self.pages.push(Arc::new(Aligned::zeros(self.groups * PAGE * self.stride)));
                 }
                 let page = Arc::make_mut(&mut self.pages[self.len / PAGE]);
-                for ((part, width), start) in parts.iter().zip(widths).zip([0, second_start]) {
+                for (part, (width, start)) in parts.iter().zip(places) {
                     for (group, values) in part.row(row).chunks(width).enumerate() {
                         let entry = (group * PAGE + self.len % PAGE) * self.stride;
                         page[entry + start..][..width].copy_from_slice(values);

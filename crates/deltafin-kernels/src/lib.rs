@@ -17,6 +17,7 @@ mod backend;
 mod buffer;
 mod carry;
 mod gpu;
+mod indexer;
 mod kda;
 mod kv_cache;
 mod math;

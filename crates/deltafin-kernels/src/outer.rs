@@ -28,8 +28,9 @@ pub(crate) unsafe fn add<S: Simd>(
     unsafe {
         let done = match S::REGISTERS {
             32 => columns::<[S::Register; 4]>(sums, width, 0, factors, terms),
-            _ => columns::<[S::Register; 2]>(sums, width, 0, factors, terms),
+            _ => 0,
         };
+        let done = columns::<[S::Register; 2]>(sums, width, done, factors, terms);
         let done = columns::<S::Register>(sums, width, done, factors, terms);
         columns::<f32>(sums, width, done, factors, terms);
     }

@@ -229,7 +229,9 @@ impl<'a> Builder<'a> {
         let split = |gpu| match self.upload_share {
             Some(share) => Ok(Split::fixed(share)),
             // Only K3's experts are MXFP4.
-            None if family == Family::KimiK3 => Split::measure(gpu, plan.expert_bytes_of_a_row()),
+            None if matches!(family, Family::KimiK3 | Family::KimiK31) => {
+                Split::measure(gpu, plan.expert_bytes_of_a_row())
+            }
             None => Split::measure(gpu, 0),
         };
         let split = gpu.as_ref().filter(|_| plan.vram.is_some()).map(split).transpose()?;
@@ -283,7 +285,7 @@ impl<'a> Builder<'a> {
         let config = ConfigFile::read(&weights.meta_dir().join("config.json"))?;
         let (family, mut catalog) = (family(&config)?, Catalog::new(weights));
         let graph: Box<dyn Graph> = match family {
-            Family::KimiK3 => Box::new(K3::new(&config, &mut catalog)?),
+            Family::KimiK3 | Family::KimiK31 => Box::new(K3::new(&config, &mut catalog)?),
             _ => Box::new(Transformer::new(&config, family, &mut catalog)?),
         };
         let shape = graph.shape();
@@ -427,9 +429,11 @@ fn slot_bytes(source: &dyn ExpertSource) -> u64 {
 }
 
 fn family(config: &ConfigFile) -> Result<Family> {
-    config.typed("model_type", "kimi_k3, granitemoe, qwen3 and llama", |name| {
+    config.typed("model_type", "kimi_k3, kimi_k31, granitemoe, qwen3 and llama", |name| {
         match name.as_str()? {
-            "kimi_k3" => Some(Family::KimiK3),
+            // People relabel K3.1 to get it into engines for K3.
+            "kimi_k3" if config.get("text_config.dsa_config").is_none() => Some(Family::KimiK3),
+            "kimi_k3" | "kimi_k31" => Some(Family::KimiK31),
             "granitemoe" => Some(Family::GraniteMoe),
             "qwen3" => Some(Family::Qwen3),
             "llama" => Some(Family::Llama),

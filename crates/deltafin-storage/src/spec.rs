@@ -66,12 +66,13 @@ impl ExpertSpec {
             deltafin_sys::text::decode(config).map_err(|e| Error::bad_file(path, e.to_string()))?;
         let config: Value = serde_json::from_str(&config)
             .map_err(|e| Error::bad_file(path, format!("is not valid JSON ({e})")))?;
+        crate::release::refuse_nvfp4(path, &config)?;
         let number = |object: &Value, key: &str| {
             let number = object[key].as_u64().and_then(|n| usize::try_from(n).ok());
             number.ok_or_else(|| Error::bad_file(path, format!("lacks a whole number for {key}")))
         };
         let spec = match config["model_type"].as_str() {
-            Some("kimi_k3") => {
+            Some("kimi_k3" | "kimi_k31") => {
                 let get = |key| number(&config["text_config"], key);
                 Self::k3(
                     get("first_k_dense_replace")?..get("num_hidden_layers")?,
@@ -92,7 +93,7 @@ impl ExpertSpec {
             _ => {
                 return Err(Error::Invalid(format!(
                     "{} has model_type {}, whose experts Deltafin cannot stream; \
-                     use a kimi_k3 or granitemoe model",
+                     use a kimi_k3, kimi_k31 or granitemoe model",
                     path.display(),
                     config["model_type"]
                 )));

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use deltafin_benches::long_context;
 use deltafin_io::{EmulatedDrive, Emulation};
 use deltafin_model::{Device, Feed, Model, Settings, Spine};
 use deltafin_storage::projection::Rig;
@@ -46,6 +47,8 @@ enum Probe {
     Streams(serving::Streams),
     /// Generates many tokens, then reads as many as a prompt
     Long { model: PathBuf, tokens: usize },
+    /// Times slices of K3.1 and K3 after 2,000 and 32,000 tokens, with 3.3 GB of scratch files in WORK
+    LongDecode { work: PathBuf },
 }
 
 #[derive(clap::Args)]
@@ -83,6 +86,7 @@ fn main() -> Result<()> {
         Probe::Run(args) => println!("{}", run(args)?),
         Probe::Stripe { model, out, rates } => stripe(&model, &out, &rates)?,
         Probe::Long { model, tokens } => println!("{}", long::run(&model, tokens)?),
+        Probe::LongDecode { work } => println!("{}", long_context::decode(&work, Device::Cpu)?),
         Probe::Project { workload } => println!("{}", full_k3::run(workload)?),
         Probe::Paced(args) => println!("{}", drafting::paced(args)?),
         Probe::Known(args) => println!("{}", drafting::known(&args)?),

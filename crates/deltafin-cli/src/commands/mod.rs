@@ -30,7 +30,7 @@ pub(crate) enum Command {
     Tokenize(tokenize::Args),
     /// Measure the speed of a model on this machine
     Benchmark(benchmark::Args),
-    /// Download Kimi K3, or another model, into a store
+    /// Download Kimi K3, K3.1 or another model, into a store
     Setup(setup::Args),
     /// Download the Qwen3 drafters
     SetupQwen(drafters::Args),

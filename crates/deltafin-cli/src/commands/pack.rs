@@ -60,8 +60,18 @@ impl CopyArgs {
         let Some(path) = &self.usage else {
             return Ok(location::usage_file(dir).and_then(|path| Usage::load(path).ok()?));
         };
+        deltafin_storage::is_kimi_k31(dir).map_or(Ok(()), |is_k31| self.check_usage(is_k31))?;
         let missing = || format!("{} does not exist; check --usage", path.display());
         Ok(Some(Usage::load(path)?.with_context(missing)?))
+    }
+
+    /// Refuses Kimi K3.1's counts for another model, and another model's for it.
+    pub(super) fn check_usage(&self, is_k31: bool) -> Result<()> {
+        anyhow::ensure!(
+            self.usage.as_deref().and_then(location::is_k31_usage) != Some(!is_k31),
+            "those usage counts are of another model; leave --usage out"
+        );
+        Ok(())
     }
 
     /// Adds these flags and `drives` to `store`, with the usage counts of the model in `dir`.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use deltafin_hub::KIMI_K3;
+use deltafin_hub::{KIMI_K3, KIMI_K31};
 use deltafin_install::{Extent, InstallRequest, Setup, Target};
 use deltafin_storage::Upstream;
 use deltafin_storage::store::{self, DriveOptions};
@@ -34,7 +34,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "OWNER/NAME")]
     repo: Option<String>,
 
-    /// A branch, tag or commit [default: Kimi K3's pinned commit, else main]
+    /// A branch, tag or commit [default: the pinned commit of Kimi K3 or K3.1, else main]
     #[arg(long)]
     revision: Option<String>,
 
@@ -82,17 +82,28 @@ impl From<Workers> for usize {
     }
 }
 
-pub(crate) fn run(args: Args) -> Result<()> {
+pub(crate) fn run(mut args: Args) -> Result<()> {
     if args.model.names_starter() {
         if args.dry_run {
             return outln!("The starter goes into the Hugging Face cache, unless it is there.");
         }
         return outln!("The starter is in {}.", args.model.locate()?.dir.display());
     }
+    if args.model.names_k31() {
+        if args.repo.as_ref().is_some_and(|repo| repo != KIMI_K31.id) {
+            bail!("--model kimi-k3.1 means {}; leave --repo out, or name a folder", KIMI_K31.id);
+        }
+        // A store knows where it is from, if from anywhere.
+        if !store::is_store(&location::k31_root()?) {
+            args.repo = Some(KIMI_K31.id.into());
+        }
+    }
+    let is_k31 = args.model.names_k31() || args.repo.as_deref() == Some(KIMI_K31.id);
     let named = args.out.or_else(|| args.model.named_folder());
     let is_named = named.is_some();
     let dir = match (&args.repo, named) {
         (_, Some(dir)) => dir,
+        _ if is_k31 => location::k31_root()?,
         // Only Kimi K3 may go where Kimi K3 is looked for.
         (Some(repo), None) if repo != KIMI_K3.id => {
             location::data_dir()?.join(repo.replace('/', "--"))
@@ -110,27 +121,29 @@ pub(crate) fn run(args: Args) -> Result<()> {
             dir.display()
         );
     }
+    args.copies.check_usage(deltafin_storage::is_kimi_k31(&dir).unwrap_or(is_k31))?;
     let mut installer = Installer::new(&dir, args.workers.into());
     (installer.request.dspark, installer.request.qwen) = (!args.no_dspark, args.include_qwen);
     installer.dry_run = args.dry_run;
-    let wants_k3 =
-        args.repo.as_ref().is_none_or(|repo| repo == KIMI_K3.id) && args.revision.is_none();
-    if wants_k3
+    let (model, name) = if is_k31 { (KIMI_K31, "Kimi K3.1") } else { (KIMI_K3, "Kimi K3") };
+    if args.repo.as_ref().is_none_or(|repo| repo == model.id)
+        && args.revision.is_none()
         && !dir.exists()
-        && let Some(cached) = location::cached_k3()
+        && let Some(cached) = location::cached(&model)
     {
         let (from, to) = (terminal::quoted(&cached), terminal::quoted(&dir));
         let news = format!(
-            "Kimi K3 is in the Hugging Face cache already, and runs from there.\n\
+            "{name} is in the Hugging Face cache already, and runs from there.\n\
              `deltafin pack {from} --out {to}` makes a store of it without a download."
         );
         if !is_named && !shapes_a_store {
-            return outln!("{news}\n`deltafin setup-dspark` adds its drafter.");
+            let drafter = if is_k31 { "" } else { "\n`deltafin setup-dspark` adds its drafter." };
+            return outln!("{news}{drafter}");
         }
         if !args.stream && args.disk_budget.is_none() {
-            say!("Kimi K3 is in the Hugging Face cache already, so the store is made from there.");
+            say!("{name} is in the Hugging Face cache already, so the store is made from there.");
             pack::run(pack::Args::new(cached, dir, args.drives, args.copies, args.dry_run))?;
-            return installer.add_drafters(true);
+            return installer.add_drafters(!is_k31);
         }
         say!("{news}");
     }
@@ -181,6 +194,13 @@ impl Installer {
         say!("Looking at {} at {}.", repo.id(), repo.commit());
         let setup = request.plan(&repo)?;
         self.describe(&setup)?;
+        if repo.id() == KIMI_K31.id {
+            self.tell(&format!(
+                "Kimi K3.1 Pro is under the Kimi K3.1 Pro License, which is not Kimi K3's. It is saved \
+                 first, as {}.",
+                request.dir.join("LICENSE").display()
+            ))?;
+        }
         if !self.dry_run {
             self.download(setup)?;
         }

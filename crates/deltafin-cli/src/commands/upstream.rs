@@ -297,7 +297,15 @@ impl SetupDspark {
     fn run(self) -> Result<()> {
         let dir = match self.destination {
             Some(dir) => dir,
-            None => DrafterFiles::DSPARK.dir(&self.model.folder()?),
+            None => {
+                let root = self.model.folder()?;
+                if deltafin_storage::is_kimi_k31(&root) == Some(true) {
+                    bail!(
+                        "DSpark drafts for Kimi K3 alone; Kimi K3.1 can use `deltafin setup-qwen`"
+                    );
+                }
+                DrafterFiles::DSPARK.dir(&root)
+            }
         };
         let action = if self.check { drafters::check } else { drafters::install };
         action(DrafterFiles::DSPARK, &dir)

@@ -39,6 +39,15 @@ fn snapshots_outlast_the_engine_in_files_that_only_their_owner_reads() {
 }
 
 #[test]
+fn a_snapshot_carries_k31s_keys_and_k3_shares_none_with_it() {
+    let (weights, dir) = (deltafin_tests::tiny_k31(), tempfile::tempdir().unwrap());
+    let k31 = Model::builder(&weights).threads(1).open().unwrap();
+    let found =
+        [&MODELS[0], &k31, &k31, &MODELS[0]].map(|model| cached(on_disk(model, dir.path())));
+    assert_eq!(found, [0, 0, 150, 150]);
+}
+
+#[test]
 fn a_snapshot_carries_dsparks_cache() {
     let (model, dir) = (&MODELS[0], tempfile::tempdir().unwrap());
     let drafted = |seed, len| {

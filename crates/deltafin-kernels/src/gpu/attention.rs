@@ -5,13 +5,14 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor, bail};
 
 use super::catalog::{
-    ADD_SPANS, ATTEND, ATTENTION_SPAN, AddSpans, Attend, F32, MERGE_SPANS, Matmul, MergeSpans,
-    SEGMENT, SOFTMAX, Softmax,
+    ADD_SPANS, ATTEND, ATTEND_CHOSEN, ATTENTION_SPAN, AddSpans, Attend, F32, GATHER_ENTRIES,
+    GatherEntries, MERGE_SPANS, Matmul, MergeSpans, SEGMENT, SOFTMAX, Softmax,
 };
 use super::driver::Arg;
 use super::matmul::Task;
 use super::{Arithmetic, Gpu};
 use crate::KvCache;
+use crate::attention::Sees;
 use crate::op::ensure;
 
 /// The matmuls sum values in spans of this many positions, counted from the first, and the spans are
@@ -19,20 +20,15 @@ use crate::op::ensure;
 const SPAN: usize = 512;
 
 /// The most scores, or sums of spans, that exist at once, unless one row has more.
-const MOST_SCORES: usize = 1 << 26;
+pub(super) const MOST_SCORES: usize = 1 << 26;
 
 /// A cache's `[position][group][stride]`, with room to grow. Clones share it until one appends.
 pub(crate) type Entries = Arc<Tensor>;
 
 impl Gpu {
-    /// Writes each part's runs of `width` at `start` of the entries after the cache's last.
-    pub(crate) fn append(
-        &self,
-        cache: &mut KvCache,
-        parts: [(&Tensor, usize, usize); 2],
-    ) -> Result<()> {
-        let (len, rows, each) = (cache.len, parts[0].0.dim(0)?, cache.groups * cache.stride);
-        ensure!(parts.iter().all(|(part, width, _)| part.dims() == [rows, cache.groups * width]));
+    /// Writes `parts`, whose shapes the caller has checked, into the entries after the cache's last.
+    pub(crate) fn append(&self, cache: &mut KvCache, parts: &[&Tensor]) -> Result<()> {
+        let (len, rows, each) = (cache.len, parts[0].dim(0)?, cache.groups * cache.stride);
         let needed = len + rows;
         if needed * each >= u32::MAX as usize / size_of::<f32>() {
             bail!("a GPU holds less than 4 GiB of one layer's attention cache");
@@ -56,7 +52,7 @@ impl Gpu {
                 Arc::new(new)
             }
         };
-        for (part, width, start) in parts {
+        for (part, (width, start)) in parts.iter().zip(cache.parts()) {
             let to = (&*entries, len * each + start, cache.stride);
             // SAFETY: there is room for the rows, and no clone of the cache has these entries.
             unsafe { self.copy_runs(rows * cache.groups, width, (part, 0, width), to) }?;
@@ -71,13 +67,17 @@ impl Gpu {
         q: &Tensor,
         cache: &KvCache,
         scale: f32,
-        causal: bool,
+        sees: Sees<&Tensor>,
     ) -> Result<Tensor> {
         let Some(entries) = &cache.entries else { bail!("the cache is not on this GPU") };
         let fits = cache.key_width.is_multiple_of(32) && cache.value_width.is_multiple_of(4);
-        match self.arithmetic() == Arithmetic::TensorCores && fits {
-            true => self.attend_fused(q, (cache, entries), scale, causal),
-            false => self.attend_by_matmuls(q, (cache, entries), scale, causal),
+        match sees {
+            _ if self.arithmetic() == Arithmetic::TensorCores && fits => {
+                self.attend_fused(q, (cache, entries), scale, sees)
+            }
+            Sees::Earlier => self.attend_by_matmuls(q, (cache, entries), scale, true),
+            Sees::All => self.attend_by_matmuls(q, (cache, entries), scale, false),
+            Sees::Chosen(chosen) => self.attend_to_copies(q, (cache, entries), scale, chosen),
         }
     }
 
@@ -86,22 +86,32 @@ impl Gpu {
         q: &Tensor,
         (cache, entries): (&KvCache, &Tensor),
         scale: f32,
-        causal: bool,
+        sees: Sees<&Tensor>,
     ) -> Result<Tensor> {
         const MOST_QUERIES: usize = 128;
         ensure!(q.layout().start_offset().is_multiple_of(4));
         let (rows, heads) = (q.dim(0)?, q.dim(1)? / cache.key_width);
         let (out, processors) =
             (self.tensor(rows, heads * cache.value_width)?, self.driver.properties().processors);
-        let (queries, spans) = (rows * heads / cache.groups, cache.len.div_ceil(ATTENTION_SPAN));
+        let (kernel, chosen, seen) = match sees {
+            Sees::Chosen(chosen) => (ATTEND_CHOSEN, chosen, chosen.dim(1)?),
+            _ => (ATTEND, q, cache.len),
+        };
+        let causal = matches!(sees, Sees::Earlier);
+        let (queries, spans) = (rows * heads / cache.groups, seen.div_ceil(ATTENTION_SPAN));
         // Few queries leave processors idle unless each span has groups of its own.
         let is_split = cache.groups * queries.div_ceil(MOST_QUERIES) < 2 * processors
             && (rows == 1 || spans * out.elem_count() <= MOST_SCORES);
         let spans = if is_split { spans } else { 1 };
         let tiles = (processors / (cache.groups * spans)).max(queries.div_ceil(MOST_QUERIES));
+        let mut tile = queries.div_ceil(tiles).next_multiple_of(16);
+        // Each row has its own chosen positions, so a tile must not hold heads of two.
+        while matches!(sees, Sees::Chosen(_)) && !heads.is_multiple_of(tile) {
+            tile -= 1;
+        }
         let attend = Attend {
             queries: queries as u32,
-            tile: queries.div_ceil(tiles).next_multiple_of(16) as u32,
+            tile: tile as u32,
             spans: spans as u32,
             groups: cache.groups as u32,
             sharing: (heads / cache.groups) as u32,
@@ -109,13 +119,16 @@ impl Gpu {
             value_start: cache.value_start as u32,
             value_width: cache.value_width as u32,
             stride: cache.stride as u32,
-            first_sees: (if causal { cache.len - rows + 1 } else { cache.len }) as u32,
+            first_sees: (if causal { seen - rows + 1 } else { seen }) as u32,
             causal: causal.into(),
             scale,
+            positions: cache.len as u32,
         };
         if spans == 1 {
             // SAFETY: the cache has the positions that the rows see, and `out` has a value for each head.
-            unsafe { self.launch(ATTEND, &[q, entries, &out, &out].map(Arg::Tensor), attend) }?;
+            unsafe {
+                self.launch(kernel, &[q, entries, chosen, &out, &out].map(Arg::Tensor), attend)
+            }?;
             return Ok(out);
         }
         let (sums, softmaxes) =
@@ -130,7 +143,7 @@ impl Gpu {
         };
         // SAFETY: as above, and each span has its own sums and softmaxes.
         unsafe {
-            self.launch(ATTEND, &[q, entries, &sums, &softmaxes].map(Arg::Tensor), attend)?;
+            self.launch(kernel, &[q, entries, chosen, &sums, &softmaxes].map(Arg::Tensor), attend)?;
             self.launch(MERGE_SPANS, &[&sums, &softmaxes, &out].map(Arg::Tensor), merge)?;
         }
         Ok(out)
@@ -218,6 +231,85 @@ impl Gpu {
                 if spans > 1 {
                     let params = AddSpans { len: values.out_span, spans: spans as u32 };
                     self.launch(ADD_SPANS, &[&sums, &out].map(Arg::Tensor), params)?;
+                }
+            }
+        }
+        Ok(out)
+    }
+
+    /// Copies out each row's chosen entries. The rows are then the batches of the same two matmuls.
+    fn attend_to_copies(
+        &self,
+        q: &Tensor,
+        (cache, entries): (&KvCache, &Tensor),
+        scale: f32,
+        chosen: &Tensor,
+    ) -> Result<Tensor> {
+        let ((rows, top_k), heads) = (chosen.dims2()?, q.dim(1)? / cache.key_width);
+        let (value_width, bytes) = (cache.value_width, size_of::<f32>());
+        let (stride, spans) = (top_k.next_multiple_of(SEGMENT), top_k.div_ceil(SPAN));
+        let widths = [top_k * cache.stride, heads * stride, spans * heads * value_width];
+        let step = (MOST_SCORES / widths.iter().sum::<usize>()).clamp(1, rows);
+        let out = self.tensor(rows, heads * value_width)?;
+        let [copies, scores, all_sums] = widths.map(|width| self.tensor(step, width));
+        let (copies, scores, all_sums) = (copies?, scores?, all_sums?);
+        for start in (0..rows).step_by(step) {
+            let count = step.min(rows - start);
+            let [q, chosen, out] = [q, chosen, &out].map(|all| all.narrow(0, start, count));
+            let (q, chosen, out) = (q?, chosen?, out?);
+            let sums = if spans > 1 { &all_sums } else { &out };
+            let gather = GatherEntries {
+                fours: (count * widths[0] / 4) as u32,
+                entry_fours: (cache.stride / 4) as u32,
+                positions: cache.len as u32,
+            };
+            let between = |from: usize, to: usize| Matmul {
+                format: F32 as u32,
+                row_bytes: (cache.stride * bytes) as u32,
+                batches: count as u32,
+                weights_batch: (widths[0] * bytes) as u32,
+                x_stride: from as u32,
+                x_batch: (heads * from) as u32,
+                out_batch: (heads * to) as u32,
+                ..Matmul::single()
+            };
+            let task = |at: usize, outputs, out_stride| Task {
+                weights: (Arg::Tensor(&copies), at * bytes),
+                scales: (Arg::Tensor(&copies), 0),
+                outputs,
+                first_x: 0,
+                count: heads,
+                out_at: 0,
+                out_stride,
+            };
+            let depth = cache.key_width as u32;
+            let keys = Matmul { depth, span: depth, ..between(cache.key_width, stride) };
+            let softmax = Softmax {
+                queries: (count * heads) as u32,
+                heads: heads as u32,
+                stride: stride as u32,
+                first_sees: top_k as u32,
+                causal: 0,
+                scale,
+            };
+            let values = Matmul {
+                transposed: 1,
+                depth: top_k as u32,
+                span: SPAN as u32,
+                out_span: out.elem_count() as u32,
+                ..between(stride, value_width)
+            };
+            // SAFETY: each row has `top_k` copies, each query has `stride` scores, which the softmax
+            // pads with zeros, and `sums` has an output for each span.
+            unsafe {
+                self.launch(GATHER_ENTRIES, &[entries, &chosen, &copies].map(Arg::Tensor), gather)?;
+                self.multiply(keys, &[task(0, top_k, stride)], &q, None, &scores)?;
+                self.launch(SOFTMAX, &[Arg::Tensor(&scores)], softmax)?;
+                let task = task(cache.value_start, value_width, value_width);
+                self.multiply(values, &[task], &scores, None, sums)?;
+                if spans > 1 {
+                    let params = AddSpans { len: values.out_span, spans: spans as u32 };
+                    self.launch(ADD_SPANS, &[sums, &out].map(Arg::Tensor), params)?;
                 }
             }
         }

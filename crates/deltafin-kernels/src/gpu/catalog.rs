@@ -46,6 +46,9 @@ constants! {
     INT8_ITEMS = 64;
     MXFP4_ITEMS = 48;
     ATTENTION_SPAN = 256;
+    /// For `choose_positions`: the scores that a thread takes at once, and the values of a digit.
+    RANK_RUN = 16;
+    RANK_BINS = 2048;
     SCAN_COLUMNS = NARROW / 16 * 4;
     MOST_EXPERTS = 4096;
     SHORT_RUN = 128;
@@ -237,8 +240,21 @@ structs! {
         spans: u32,
         groups: u32, sharing: u32, key_width: u32, value_start: u32, value_width: u32, stride: u32,
         first_sees: u32, causal: u32, scale: f32,
+        /// Those of the cache, among which the chosen ones lie.
+        positions: u32,
     } groups |p| p.queries.div_ceil(p.tile) * p.groups * p.spans;
     MergeSpans { len: u32, width: u32, heads: u32, first_sees: u32, causal: u32 } groups |p| p.len.div_ceil(EACH);
+    CentredNorm { rows: u32, width: u32, eps: f32 } groups |p| p.rows.div_ceil(EACH / 32);
+    /// `stride` is the floats from one key to the next, and `pitch` from one row of scores to the next.
+    IndexScores { rows: u32, together: u32, heads: u32, key_width: u32, stride: u32, seen: u32, pitch: u32 }
+        groups |p| p.rows.div_ceil(p.together) * p.seen.div_ceil(128);
+    AddHeads { rows: u32, heads: u32, seen: u32, pitch: u32 }
+        groups |p| (p.rows * p.seen.next_multiple_of(RANK_RUN as u32)).div_ceil(EACH),
+        work floats(&[p.rows, p.heads, p.seen]);
+    ChoosePositions { rows: u32, first_sees: u32, top_k: u32, pitch: u32 }
+        groups |p| p.rows, work floats(&[p.rows, 4 * p.pitch]);
+    GatherEntries { fours: u32, entry_fours: u32, positions: u32 }
+        groups |p| p.fours.div_ceil(EACH), work floats(&[p.fours, 8]);
     RmsNorm { runs: u32, width: u32, eps: f32 } groups |p| p.runs, work floats(&[p.runs, 2 * p.width]);
     ShortRmsNorm { runs: u32, width: u32, eps: f32, gated: u32 } groups |p| p.runs.div_ceil(EACH / 32);
     MixNorm { rows: u32, inputs: u32, width: u32, eps: f32, adds: u32 }
@@ -339,6 +355,10 @@ kernels! {
         COPY_RUNS = "copy_runs"([In, Out], CopyRuns), WIDE, 2, 0;
         SOFTMAX = "softmax"([Out], Softmax), WIDE, 2, SUMS;
         ADD_SPANS = "add_spans"([In, Out], AddSpans), WIDE, 2, 0;
+        CENTRED_NORM = "centred_norm"([In, In, In, Out], CentredNorm), WIDE, 2, 0;
+        ADD_HEADS = "add_heads"([In, In, Out], AddHeads), WIDE, 2, 0;
+        CHOOSE_POSITIONS = "choose_positions"([In, Out], ChoosePositions), WIDE, 2, RANK_BINS + WIDE / 32 + 2;
+        GATHER_ENTRIES = "gather_entries"([In, In, Out], GatherEntries), WIDE, 2, 0;
         ADD_EXPERTS = "add_experts"([In, Indices, Out], AddExperts), WIDE, 2, 0;
         KDA_PREPARE = "kda_prepare"([In, In, In, In, In, In, In, Out, Out], KdaPrepare), NARROW, 2, SUMS;
         KDA_SCAN = "kda_scan"([In, In, Out, Out], KdaScan), NARROW, 3, 0;
@@ -368,7 +388,9 @@ kernels! {
         DOTS_MXFP4 = "dots<MXFP4>"(MATMUL, Matmul), NARROW, 2, 0;
     }
     TENSOR_CORES in Plain {
-        ATTEND = "attend"([In, In, Out, Out], Attend), WIDE, 1, 2 * 4096 + 64 * WIDE;
+        ATTEND = "attend<false>"([In, In, In, Out, Out], Attend), WIDE, 1, 2 * 4096 + 64 * WIDE;
+        ATTEND_CHOSEN = "attend<true>"([In, In, In, Out, Out], Attend), WIDE, 1, 2 * 4096 + 64 * WIDE + ATTENTION_SPAN;
+        INDEX_SCORES = "index_scores"([In, In, In, Out], IndexScores), WIDE, 1, 2 * 4096 + WIDE / 32 * 128;
         MERGE_SPANS = "merge_spans"([In, In, Out], MergeSpans), WIDE, 2, 0;
         FEW_INT8 = "few<INT8, WIDE>"(MATMUL, Matmul), WIDE, 2, few(WIDE);
         FEW_MXFP4 = "few<MXFP4, 64>"(MATMUL, Matmul), 64, 8, few(64);

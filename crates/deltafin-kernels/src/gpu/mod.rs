@@ -15,6 +15,7 @@ mod cuda;
 mod driver;
 #[cfg(feature = "host-run")]
 mod host;
+mod indexer;
 mod kda;
 mod matmul;
 mod memory;

@@ -4,20 +4,22 @@ use super::Arithmetic;
 use super::catalog::{CONSTANTS, Kernel, Library, Role, STRUCTS, kernels, tuned_kernels};
 
 const PORTABLE: &str = include_str!("kernels/portable.h");
-const BODIES: [&str; 4] = [
+const BODIES: [&str; 5] = [
     include_str!("kernels/math.h"),
     include_str!("kernels/matmul.h"),
     include_str!("kernels/rowwise.h"),
+    include_str!("kernels/indexer.h"),
     include_str!("kernels/kda.h"),
 ];
 const SIMDGROUP: &str = include_str!("kernels/simdgroup.h");
 const INSTRUCTIONS: &str = include_str!("kernels/instructions.h");
 
 /// What needs NVIDIA's instructions. The first needs no tensor cores.
-const NVIDIA_BODIES: [&str; 3] = [
+const NVIDIA_BODIES: [&str; 4] = [
     include_str!("kernels/exact.h"),
     include_str!("kernels/tensor_matmul.h"),
     include_str!("kernels/tensor_attention.h"),
+    include_str!("kernels/tensor_indexer.h"),
 ];
 
 /// CUDA C++, to be compiled without fused contractions. A launch says how large `scratch` is.

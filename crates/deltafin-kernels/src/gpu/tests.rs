@@ -139,6 +139,22 @@ proptest! {
     }
 
     #[test]
+    fn sparse_attention_matches_the_cpu(
+        seed: u64, heads in prop_oneof![3 => 1..6usize, 1 => 17..40usize], widths in prop_oneof![Just((40, 24)), (lengths(64), lengths(32))],
+        top_k in prop_oneof![3 => 1..70usize, 1 => 250..260usize, 1 => 505..530usize], rows in 1..5usize,
+    ) {
+        check(seed, |check| check.sparse_attention(widths, heads, top_k, rows));
+    }
+
+    #[test]
+    fn the_indexer_chooses_the_cpus_positions_ties_included(
+        seed: u64, heads in prop_oneof![3 => 1..4usize, 3 => 4..50usize, 1 => 120..135usize], dim in lengths(64),
+        past in 1..300usize, rows in 1..11usize, top_k: prop::sample::Index, grain in prop_oneof![Just(1.0), Just(1e-6f32)],
+    ) {
+        check(seed, |check| check.indexer((heads, dim), (past, rows), 1 + top_k.index(past + 1), grain));
+    }
+
+    #[test]
     fn kda_matches_the_cpu(seed: u64, heads in 1..4usize, dim in prop_oneof![Just(128), 2..128usize], taps in 1..6usize, rows in 1..9usize) {
         check(seed, |check| check.kda(heads, dim, taps, rows));
     }
@@ -242,6 +258,38 @@ fn attention_of_many_rows_gives_the_bits_of_one() {
         let processors = check.gpu().driver.properties().processors;
         check.attention(KvCache::latent(88, 8), 96, 500, 3 * processors + 6)
     });
+}
+
+#[test]
+fn sparse_attention_of_many_rows_gives_the_bits_of_one() {
+    check(1, |check| {
+        let processors = check.gpu().driver.properties().processors;
+        check.sparse_attention((24, 8), 96, 300, 3 * processors)
+    });
+}
+
+#[test]
+fn the_indexer_chooses_among_more_positions_than_a_group_takes_at_once() {
+    for (grain, top_k) in [(1.0, 5000), (1e-6, 2048)] {
+        check(1, |check| check.indexer((2, 32), (9000, 2), top_k, grain));
+    }
+}
+
+#[test]
+fn a_score_that_is_nan_spoils_the_attention_of_the_rows_that_see_it_and_no_other() {
+    let spoilt = |ops: &crate::Backend| -> candle_core::Result<Vec<usize>> {
+        let mut draw = Draw::new(1);
+        let mut random = |rows, width| ops.upload(draw.rows(rows, width).concat(), width);
+        let (mut keys, mut cache) = (KvCache::keys(32), KvCache::latent(24, 8));
+        keys.append_keys(ops, &random(9, 32)?)?;
+        keys.append_keys(ops, &ops.upload(vec![f32::NAN; 32], 32)?)?;
+        cache.append(ops, &random(10, 24)?, &random(10, 8)?)?;
+        let chosen = ops.choose_positions(&random(2, 64)?, &random(2, 2)?, &keys, 4)?;
+        let out = ops.read(&ops.sparse_attention(&random(2, 64)?, &cache, &chosen, 0.2)?)?;
+        Ok(out.iter().map(|row| row.iter().filter(|x| x.is_nan()).count()).collect())
+    };
+    assert_eq!(spoilt(&crate::Backend::cpu(crate::Isa::best(), 1).unwrap()).unwrap(), [0, 48]);
+    check(0, |check| spoilt(&check.ops).map(|counts| assert_eq!(counts, [0, 48])));
 }
 
 #[test]

@@ -98,6 +98,27 @@ proptest! {
     }
 
     #[test]
+    fn sparse_attention_equals_the_reference_over_the_chosen_entries(
+        seed: u64, heads in prop_oneof![1..8usize, 45..55usize], latent in 1..50usize, extra in 1..20usize,
+        top_k in pasts(), rows in 1..9usize,
+    ) {
+        let (mut draw, top_k) = (Draw::new(seed), top_k + 1);
+        let entries = draw.rows(2 * top_k + rows, latent + extra);
+        let q = draw.rows(rows, heads * (latent + extra));
+        let chosen: Vec<Vec<_>> = draw.rows(rows, top_k).iter().map(|coins| {
+            coins.iter().enumerate().map(|(index, &coin)| (2 * index + usize::from(coin > 0.0)) as f32).collect()
+        }).collect();
+        let expected: Vec<_> = q.iter().zip(&chosen).map(|(q, chosen)| {
+            let (keys, values): (Vec<_>, Vec<_>) = chosen.iter().map(|&at| &entries[at as usize]).map(|key| (&key[..], &key[..latent])).unzip();
+            q.chunks(latent + extra).flat_map(|q| attend(q, &keys, &values)).collect()
+        }).collect();
+        let (a, b): (Vec<_>, Vec<_>) = entries.iter().map(|key| (key[..latent].to_vec(), key[latent..].to_vec())).unzip();
+        let mut cache = KvCache::latent(latent, extra);
+        cache.append(&super::BACKENDS[0], &tensor(&a), &tensor(&b)).unwrap();
+        assert_same_bits(&expected, |backend| backend.sparse_attention(&tensor(&q), &cache, &tensor(&chosen), SCALE));
+    }
+
+    #[test]
     fn grouped_attention_equals_the_reference(
         seed: u64, groups in 1..4usize, sharing in 1..4usize, dim in 1..80usize, past in pasts(), rows in 1..40usize,
     ) {

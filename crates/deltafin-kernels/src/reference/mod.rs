@@ -2,6 +2,7 @@
 //! hold every instruction set and thread count to the references' exact bits.
 
 mod attention;
+mod indexer;
 mod kda;
 pub(crate) mod matmul;
 mod mixture;

@@ -77,6 +77,7 @@ impl Catalog {
             layer: self.layer,
             pinned: false,
             by_head: false,
+            as_released: false,
         });
         Ok(Linear(self.entries.len() - 1))
     }
@@ -85,6 +86,14 @@ impl Catalog {
     pub(crate) fn router(&mut self, name: &str, rows: usize, cols: usize) -> Result<Linear> {
         let linear = self.linear(name, rows, cols)?;
         self.entries[linear.0].pinned = true;
+        Ok(linear)
+    }
+
+    /// A matrix that stays in memory, and in BF16 even under an int8 spine.
+    pub(crate) fn released(&mut self, name: &str, rows: usize, cols: usize) -> Result<Linear> {
+        let linear = self.linear(name, rows, cols)?;
+        let entry = &mut self.entries[linear.0];
+        (entry.pinned, entry.as_released) = (true, true);
         Ok(linear)
     }
 

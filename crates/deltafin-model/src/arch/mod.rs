@@ -22,4 +22,6 @@ pub enum Family {
     Qwen3,
     /// Llama with plain rotary positions, such as SmolLM2.
     Llama,
+    /// Kimi K3.1, which is K3 with an indexer in each MLA layer.
+    KimiK31,
 }

@@ -28,7 +28,8 @@ impl Sequence {
     #[doc(hidden)]
     pub fn save_page(&self, page: usize) -> Result<Vec<Saved>> {
         let ops = &self.model.0.ops;
-        self.layers.iter().filter_map(|layer| layer.save_page(ops, page).transpose()).collect()
+        let parts = self.layers.iter().map(|layer| layer.save_page(ops, page));
+        Ok(parts.collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// Every recurrent layer's state.

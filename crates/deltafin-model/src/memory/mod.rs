@@ -22,11 +22,18 @@ pub(crate) struct MatrixEntry {
     pub(crate) pinned: bool,
     /// Multiplied by head, which the CPU does not do for a GPU.
     pub(crate) by_head: bool,
+    /// BF16 whatever the spine's format. Such a matrix is pinned, since a streamed layer has one format.
+    pub(crate) as_released: bool,
 }
 
 impl MatrixEntry {
+    /// Its own encoding, in a spine of this one.
+    pub(crate) fn encoding(&self, spine: Encoding) -> Encoding {
+        if self.as_released { Encoding::Bf16 } else { spine }
+    }
+
     pub(crate) fn bytes(&self, encoding: Encoding) -> u64 {
-        let row = match encoding {
+        let row = match self.encoding(encoding) {
             Encoding::Bf16 => 2 * self.cols,
             Encoding::RowInt8 => self.cols + size_of::<f32>(),
         };

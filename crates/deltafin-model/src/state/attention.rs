@@ -26,8 +26,8 @@ impl LayerState for KvCache {
         KvCache::truncate(self, len);
     }
 
-    fn save_page(&self, ops: &Backend, page: usize) -> Result<Option<Saved>> {
-        Ok(Some(self.save(ops, page)?))
+    fn save_page(&self, ops: &Backend, page: usize) -> Result<Vec<Saved>> {
+        Ok(vec![self.save(ops, page)?])
     }
 
     fn restore(&mut self, ops: &Backend, saved: &mut SavedLayers<'_>) -> Result<()> {

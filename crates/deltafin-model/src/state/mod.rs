@@ -5,6 +5,7 @@
 
 mod attention;
 pub(crate) mod batch;
+pub(crate) mod indexed;
 pub(crate) mod kda;
 
 use std::any::Any;
@@ -38,8 +39,8 @@ pub(crate) trait LayerState: Any + Send + Sync {
     /// Returns the recurrence to the rollback point.
     fn roll_back(&mut self) {}
 
-    fn save_page(&self, _ops: &Backend, _page: usize) -> Result<Option<Saved>> {
-        Ok(None)
+    fn save_page(&self, _ops: &Backend, _page: usize) -> Result<Vec<Saved>> {
+        Ok(Vec::new())
     }
 
     fn save_recurrence(&self, _ops: &Backend) -> Result<Option<Saved>> {

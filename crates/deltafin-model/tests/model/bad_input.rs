@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::{all_logits, assert_same_bits, edited_k3, fixture, run};
 
 #[track_caller]
-fn assert_refused<T>(result: deltafin_model::Result<T>, naming: &str) {
+pub(crate) fn assert_refused<T>(result: deltafin_model::Result<T>, naming: &str) {
     let message = result.err().expect("an error").to_string();
     assert!(message.contains(naming) && message.contains("; "), "{message}");
 }
@@ -64,7 +64,7 @@ fn a_config_with_fewer_layers_than_the_weights_is_refused() {
 
 #[test]
 fn a_part_that_we_lack_is_refused_whether_the_config_or_the_weights_show_it() {
-    for (key, naming) in [("dsa_config", "dsa_config"), ("index_topk", "index_topk")] {
+    for (key, naming) in [("mtp_config", "mtp_config"), ("index_topk", "index_topk")] {
         let dir = edited_k3(|config| config["text_config"][key] = json!({ "index_topk": 19 }));
         assert_refused(Model::open(&dir), naming);
     }

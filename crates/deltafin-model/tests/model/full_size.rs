@@ -1,8 +1,11 @@
 //! The real model's names and sizes, on sparse files: what tiny models hide.
 
+use std::path::Path;
+
 use deltafin_model::internal::Vram;
-use deltafin_model::{Device, Error, Model, Spine};
+use deltafin_model::{Device, Error, Model, Plan, Spine};
 use deltafin_storage::OpenOptions;
+use deltafin_storage::synthetic::Shape;
 
 const GIB: u64 = 1 << 30;
 
@@ -65,4 +68,31 @@ fn long_prompts_take_few_passes_on_the_machines_that_people_own() {
     let large = builder().plan_for_gpu(96 * GIB, card(79)).unwrap();
     let [pass] = large.passes(20_000).unwrap()[..] else { panic!("one pass was not enough") };
     assert_eq!((pass.chunks, pass.streamed_spine), (1, 0));
+}
+
+#[test]
+fn real_k31_is_planned_with_its_indexers_in_bf16_and_their_keys_in_its_context() {
+    let [k3, k31] = [Shape::K3, Shape::K31].map(|shape| {
+        let dir = tempfile::tempdir().unwrap();
+        deltafin_tests::full_size::write_as(&shape, dir.path()).unwrap();
+        // The released file, where it is at hand.
+        if let Some(data) = std::env::var_os("DELTAFIN_TEST_DATA").filter(|_| shape == Shape::K31) {
+            let config = std::fs::read(Path::new(&data).join("k3-real/k3.1/config.json")).unwrap();
+            std::fs::write(dir.path().join("config.json"), config).unwrap();
+        }
+        let builder =
+            || Model::builder(&dir).storage(OpenOptions::default().allow_zeros()).threads(16);
+        let card = Vram { bytes: 23 * GIB, granule: 2 << 20, margin: 512 << 20 };
+        for plan in
+            [builder().plan_for_gpu(96 * GIB, None), builder().plan_for_gpu(48 * GIB, Some(card))]
+        {
+            assert_eq!(plan.unwrap().passes(20_000).unwrap().len(), 1);
+        }
+        builder().device(Device::Cpu).plan_for(48 * GIB).unwrap()
+    });
+    let spine = |plan: &Plan| plan.spine_resident + plan.spine_streamed;
+    // All of their tensors but the norms.
+    assert_eq!(spine(&k31) - spine(&k3), 357_052_416 - 24 * 2 * 256);
+    let contexts = k31.max_context as f64 * 67_584.0 / (k3.max_context as f64 * 55_296.0);
+    assert!((0.98..1.0).contains(&contexts), "{contexts}");
 }

@@ -44,12 +44,13 @@ pub(crate) fn ids(list: &Value) -> Vec<u32> {
 }
 
 pub(crate) fn check_k3_case(model: &Model, golden: &Golden, case: &Value) {
-    let (name, settings) = (case["name"].as_str().unwrap(), Settings::default().max_new(32));
+    let (name, greedy) = (case["name"].as_str().unwrap(), ids(&case["greedy_ids"]));
+    let settings = Settings::default().max_new(greedy.len());
     let (found, logits) = generate(&mut model.session(), &ids(&case["prompt_ids"]), &settings);
-    assert_eq!(found, ids(&case["greedy_ids"]), "{name}");
+    assert_eq!(found, greedy, "{name}");
     assert_close(&logits[0], &golden.floats(&format!("{name}.last_logits")), LOGIT_TOLERANCE);
     assert_close(
-        &logits[31],
+        &logits[greedy.len() - 1],
         &golden.floats(&format!("{name}.final_step_logits")),
         LOGIT_TOLERANCE,
     );

@@ -43,6 +43,25 @@ fn tiny_k3_gives_the_golden_ids_and_logits_with_either_spine() {
     }
 }
 
+#[test]
+fn tiny_k31_gives_the_golden_ids_and_logits_with_either_spine() {
+    Device::tested().into_iter().for_each(|device| crate::indexer::check_goldens(device, 2));
+}
+
+#[test]
+fn k31_of_any_shape_gives_the_logits_of_the_plain_reference() {
+    Device::tested().into_iter().for_each(|device| crate::shapes::check_k31_shapes(device, 4));
+}
+
+#[test]
+fn k31_keeps_its_bits_across_the_top_k_with_neighbours_rejected_drafts_and_snapshots() {
+    let dir = deltafin_tests::tiny_k31();
+    for device in Device::tested() {
+        let model = Model::builder(&dir).device(device).spine(Spine::Int8).open().unwrap();
+        crate::indexer::check_same_bits(&model, 16, (2, 4));
+    }
+}
+
 proptest! {
     #![proptest_config(cases(8))]
 

@@ -25,6 +25,10 @@ fn counts(gpu: &Gpu) -> MetalCounts {
 
 /// K3's 93 layers, its blocks and its 16 experts a row, about a hundredth as wide.
 fn narrow_k3() -> TempDir {
+    narrow(&[])
+}
+
+fn narrow(more_changes: &[(&str, usize)]) -> TempDir {
     let changes = [
         ("hidden_size", 64),
         ("intermediate_size", 320),
@@ -42,7 +46,8 @@ fn narrow_k3() -> TempDir {
         ("max_position_embeddings", 32_768),
     ];
     let dir = tempfile::tempdir().unwrap();
-    random_k3::write_like_tiny(dir.path(), 93, (3, 32), &changes).unwrap();
+    random_k3::write_like_tiny(dir.path(), 93, (3, 32), &[&changes, more_changes].concat())
+        .unwrap();
     dir
 }
 
@@ -53,8 +58,17 @@ fn report(line: String) {
 
 #[test]
 fn a_token_of_93_layers_takes_few_launches_and_waits_and_no_change_of_residency() {
-    let dir = narrow_k3();
-    let (gpu, builder) = on(1, &dir);
+    check_a_tokens_counts(1, "K3", &narrow_k3());
+}
+
+#[test]
+fn a_token_of_k31_beyond_its_top_k_keeps_to_the_same_limits() {
+    let indexer = [("index_num_heads", 2), ("index_head_dim", 32), ("index_topk", 1)];
+    check_a_tokens_counts(31, "K3.1", &narrow(&indexer));
+}
+
+fn check_a_tokens_counts(number: u32, name: &str, dir: &TempDir) {
+    let (gpu, builder) = on(number, dir);
     // Most experts then arrive one by one, and every layer's are predicted twice.
     let drives = Emulation::new([EmulatedDrive::new().paced(8e6)]).unwrap();
     let builder = builder.storage(OpenOptions::default().emulate(drives));
@@ -65,7 +79,9 @@ fn a_token_of_93_layers_takes_few_launches_and_waits_and_no_change_of_residency(
         sequence = run(&model, Feed::ids(sequence, &[id])).0;
         let MetalCounts { launches, waits, residency_commits, wraps, fresh_bytes, .. } =
             counts(&gpu);
-        report(format!("a token: {launches} launches, {waits} waits, {fresh_bytes} fresh bytes"));
+        report(format!(
+            "a token of {name}: {launches} launches, {waits} waits, {fresh_bytes} fresh bytes"
+        ));
         assert!(model.counters().expert_bytes - read > model.plan().expert_bytes / 8);
         assert!(launches <= 2500 && (180..=200).contains(&waits));
         assert_eq!((residency_commits, wraps), (0, 0));

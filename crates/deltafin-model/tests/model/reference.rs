@@ -1,4 +1,4 @@
-//! K3 written out plainly in `f64`, with MLA in its expanded form. It shares no code with the
+//! K3 and K3.1 written out plainly in `f64`, with MLA in its expanded form. It shares no code with the
 //! product, and is itself checked against the goldens.
 
 use std::collections::HashMap;
@@ -162,11 +162,33 @@ impl Reference {
         (0..self.size("num_heads")).flat_map(head).collect()
     }
 
+    /// Those of `xs` that the last attends to. `cq` is its query's latent.
+    fn chosen<'a>(&self, at: &str, xs: &'a [Vector], cq: &[f64]) -> Vec<&'a Vector> {
+        let Some(top_k) = self.config["dsa_config"]["index_topk"].as_u64() else {
+            return xs.iter().collect();
+        };
+        let q = self.linear(at, "indexer.wq_b", cq);
+        let a = self.linear(at, "indexer.weights_proj", &xs[xs.len() - 1]);
+        let score = |x: &Vector| {
+            let u = self.linear(at, "indexer.wk", x);
+            let mean = u.iter().sum::<f64>() / u.len() as f64;
+            let k =
+                self.norm(at, "indexer.k_norm", &u.iter().map(|u| u - mean).collect::<Vector>());
+            let k = zip(&k, self.weight(at, "indexer.k_norm.bias"), |k, bias| k + bias);
+            dot(&a, &apply(&q, &k).iter().map(|product| product.max(0.0)).collect::<Vector>())
+        };
+        let mut scored: Vec<_> = xs.iter().map(|x| (score(x), x)).collect();
+        // The sort is stable, so the lower position wins a tie.
+        scored.sort_by(|a, b| b.0.partial_cmp(&a.0).unwrap());
+        scored.into_iter().take(top_k as usize).map(|(_, x)| x).collect()
+    }
+
     fn mla(&self, at: &str, xs: &[Vector]) -> Vector {
         let [n, r, dv, rank] =
             ["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "kv_lora_rank"]
                 .map(|key| self.size(key));
         let q = self.norm(at, "q_a_layernorm", &self.linear(at, "q_a_proj", &xs[xs.len() - 1]));
+        let chosen = self.chosen(at, xs, &q);
         let head = |(h, q): (usize, &[f64])| {
             let position = |x: &Vector| {
                 let kv = self.linear(at, "kv_a_proj_with_mqa", x);
@@ -175,7 +197,7 @@ impl Reference {
                 let (key, value) = up[h * (n + dv)..][..n + dv].split_at(n);
                 (dot(q, &[key, &kv[rank..]].concat()) / ((n + r) as f64).sqrt(), value.to_vec())
             };
-            attend(xs.iter().map(position).collect())
+            attend(chosen.iter().copied().map(position).collect())
         };
         self.linear(at, "q_b_proj", &q).chunks(n + r).enumerate().flat_map(head).collect()
     }

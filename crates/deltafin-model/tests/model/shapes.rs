@@ -1,6 +1,6 @@
 //! K3 at other shapes than the fixture's: seeded random checkpoints against the plain reference.
 
-use deltafin_model::Model;
+use deltafin_model::{Device, Model};
 use deltafin_tests::random_k3;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -54,6 +54,23 @@ fn checkpoint(seed: u64, layers: usize) -> TempDir {
     dir
 }
 
+/// The same for a K3.1 that attends to at most seven positions.
+pub(crate) fn indexed_checkpoint(seed: u64, layers: usize) -> TempDir {
+    let (dir, mut rng) = (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(seed));
+    let mut config = random_config(&mut rng, layers);
+    let mut indexer =
+        crate::json(&fixture("tiny-k3.1/config.json"))["text_config"]["dsa_config"].take();
+    for (key, range) in
+        [("index_num_heads", 1..40), ("index_head_dim", 3..70), ("index_topk", 1..8)]
+    {
+        indexer[key] = json!(rng.random_range(range));
+    }
+    indexer["dsa_layers"] = config["text_config"]["linear_attn_config"]["full_attn_layers"].clone();
+    config["text_config"]["dsa_config"] = indexer;
+    random_k3::write(dir.path(), &config, &mut rng).unwrap();
+    dir
+}
+
 /// Deep enough that streaming the spine saves memory.
 pub(crate) fn deep_checkpoint() -> TempDir {
     checkpoint(0, 40)
@@ -67,4 +84,19 @@ fn k3_of_any_shape_gives_the_logits_of_the_plain_reference() {
         let found = all_logits(&Model::open(&dir).unwrap(), &ids).concat();
         assert_close(&found, &Reference::open(dir.path()).logits(&ids), 1e-3);
     }
+}
+
+pub(crate) fn check_k31_shapes(device: Device, seeds: u64) {
+    for seed in 0..seeds {
+        println!("seed {seed}");
+        let dir = indexed_checkpoint(seed, 2 + seed as usize % 4);
+        let ids = [3, 39, 0, 4, 17, 8, 21, 5, 30, 11];
+        let found = all_logits(&Model::builder(&dir).device(device).open().unwrap(), &ids).concat();
+        assert_close(&found, &Reference::open(dir.path()).logits(&ids), 1e-3);
+    }
+}
+
+#[test]
+fn k31_of_any_shape_gives_the_logits_of_the_plain_reference() {
+    check_k31_shapes(Device::Cpu, 24);
 }

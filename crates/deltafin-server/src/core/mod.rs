@@ -35,6 +35,7 @@ impl Core {
     pub(crate) fn new(engine: Engine, options: Options) -> Result<Self, Error> {
         let by_family = match engine.model().family() {
             Family::KimiK3 => "deltafin-kimi-k3",
+            Family::KimiK31 => "deltafin-kimi-k3.1",
             Family::GraniteMoe => "deltafin-granite-moe",
             Family::Qwen3 => "deltafin-qwen3",
             Family::Llama => "deltafin-llama",

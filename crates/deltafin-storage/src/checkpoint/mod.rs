@@ -24,6 +24,7 @@ use crate::layout::{InPlace, Layout, volume_on_device};
 use crate::zeros::{ZeroRule, find_hole};
 use crate::{
     Contents, Error, ExpertSpec, Inventory, OpenOptions, Result, Shard, ShardRange, TensorInfo,
+    release,
 };
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -46,6 +47,10 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn open(dir: &Path, options: &OpenOptions) -> Result<Self> {
+        // Its headers have types that we do not know, which would be a less helpful error.
+        if let Some(config) = release::config_in(dir) {
+            release::refuse_nvfp4(&dir.join("config.json"), &config)?;
+        }
         let checkpoint = Self::read_headers(dir, options)?;
         if !checkpoint.allow_zeros {
             (0..checkpoint.shards().len()).try_for_each(|shard| checkpoint.refuse_holes(shard))?;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use deltafin_hub::KIMI_K3;
+use deltafin_hub::{KIMI_K3, KIMI_K31};
 
 use super::shard_names;
 
@@ -17,7 +17,8 @@ fn snapshots(repo: &Path) -> Vec<PathBuf> {
     let mut found: Vec<_> = entries.map(|entry| entry.path()).collect();
     found.retain(|dir| dir.join("config.json").exists());
     found.sort_by_key(|dir| {
-        (!dir.ends_with(KIMI_K3.commit), !dir.ends_with(main.trim()), dir.clone())
+        let is_pinned = dir.ends_with(KIMI_K3.commit) || dir.ends_with(KIMI_K31.commit);
+        (!is_pinned, !dir.ends_with(main.trim()), dir.clone())
     });
     found
 }

@@ -259,13 +259,23 @@ fn the_full_size_checkpoint_reads_at_offsets_past_four_gigabytes() {
 #[test]
 #[ignore = "needs the real checkpoint's tables under $DELTAFIN_TEST_DATA"]
 fn reference_the_generated_headers_are_the_real_ones() {
+    use full_size::Shape;
+
     let data = PathBuf::from(std::env::var("DELTAFIN_TEST_DATA").unwrap()).join("k3-real");
+    let real = assert_real_headers(&Shape::K3, &data);
+    assert_eq!(full_size::config()["text_config"], real["text_config"]);
+    let real = assert_real_headers(&Shape::K31, &data.join("k3.1"));
+    assert_eq!(Shape::K31.config()["text_config"]["dsa_config"], real["text_config"]["dsa_config"]);
+}
+
+/// Returns the real `config.json`.
+fn assert_real_headers(model: &full_size::Shape, data: &Path) -> serde_json::Value {
     let mut inventory = Inventory::new("");
     let shards = fs::read_to_string(data.join("shards.tsv")).unwrap();
     let mut first_experts = Vec::new();
     assert_eq!(shards.lines().count(), 1 + full_size::SHARDS);
     for (line, number) in shards.lines().skip(1).zip(1..) {
-        let full_size::Shard { name, header, tensors, bytes } = full_size::shard(number);
+        let full_size::Shard { name, header, tensors, bytes } = full_size::shard_of(model, number);
         let hash: String = Sha256::digest(&header).iter().map(|b| format!("{b:02x}")).collect();
         let first = line.split('\t').nth(4).unwrap();
         let (len, count) = (header.len(), tensors.len());
@@ -275,8 +285,6 @@ fn reference_the_generated_headers_are_the_real_ones() {
     }
 
     let config = fs::read(data.join("config.json")).unwrap();
-    let real: serde_json::Value = serde_json::from_slice(&config).unwrap();
-    assert_eq!(full_size::config()["text_config"], real["text_config"]);
     let spec = ExpertSpec::from_config(Path::new("config.json"), &config).unwrap();
     let contents = inventory.contents(&spec).unwrap();
     let found = spec.layers().map(|layer| contents.expert_ranges(layer, 0).unwrap()[0].offset);
@@ -293,6 +301,7 @@ fn reference_the_generated_headers_are_the_real_ones() {
         let (shard, offset, len) = (range.shard + 1, range.offset, range.len);
         assert_eq!(line, format!("{name}\t{dtype}\t{shape}\t{shard}\t{offset}\t{len}"));
     }
+    serde_json::from_slice(&config).unwrap()
 }
 
 #[test]

@@ -20,7 +20,7 @@ use crate::weights::{MAX_DIMENSION, open_in_place};
 use crate::{Dtype, Error, OpenOptions, Progress, Result, TensorInfo};
 
 pub(super) const DIR: &str = "k3-resident-int8/tensors";
-const NEVER_CONVERTED: [&str; 9] = [
+const NEVER_CONVERTED: [&str; 10] = [
     "conv1d",
     "norm",
     "A_log",
@@ -28,6 +28,7 @@ const NEVER_CONVERTED: [&str; 9] = [
     "res_proj",
     "e_score_correction_bias",
     ".experts.",
+    ".indexer.",
     "vision",
     "mm_projector",
 ];

@@ -35,6 +35,8 @@ pub struct Shape {
     rope: usize,
     q_rank: usize,
     kv_rank: usize,
+    /// K3.1's: its heads, their width, and the positions that it chooses.
+    indexer: Option<[usize; 3]>,
 }
 
 impl Shape {
@@ -53,7 +55,11 @@ impl Shape {
         rope: 64,
         q_rank: 1536,
         kv_rank: 512,
+        indexer: None,
     };
+
+    /// Kimi K3.1 Pro as released.
+    pub const K31: Self = Self { indexer: Some([32, 128, 2048]), ..Self::K3 };
 
     /// For tests.
     pub const SMALL: Self = Self {
@@ -70,6 +76,7 @@ impl Shape {
         rope: 8,
         q_rank: 48,
         kv_rank: 32,
+        indexer: None,
     };
 
     /// Its routed experts.
@@ -81,7 +88,7 @@ impl Shape {
     pub fn config(&self) -> Value {
         let (mla, kda): (Vec<usize>, Vec<usize>) =
             (1..=self.layers).partition(|number| self.is_mla(number - 1));
-        let text = json!({
+        let mut text = json!({
             "vocab_size": self.vocab,
             "hidden_size": self.hidden,
             "num_hidden_layers": self.layers,
@@ -125,7 +132,20 @@ impl Shape {
                 "config_groups": { "group_0": { "weights": { "group_size": 32 } } },
             },
         });
-        json!({ "model_type": "kimi_k3", "text_config": text })
+        let Some([heads, dim, top_k]) = self.indexer else {
+            return json!({ "model_type": "kimi_k3", "text_config": text });
+        };
+        text["dsa_config"] = json!({
+            "dsa_layers": mla,
+            "index_num_heads": heads,
+            "index_head_dim": dim,
+            "index_topk": top_k,
+            "index_rope_dim": 0,
+            "index_k_norm_type": "layernorm",
+            "index_topk_freq": 1,
+            "index_skip_topk_offset": 1,
+        });
+        json!({ "model_type": "kimi_k31", "text_config": text })
     }
 
     /// The tensors of one layer, without its routed experts.
@@ -158,6 +178,18 @@ impl Shape {
                     ("kv_b_proj", &[2 * width, kv_rank]),
                 ],
             ));
+            if let Some([heads, dim, _]) = self.indexer {
+                tensors.extend(Self::weights(
+                    "self_attn.indexer.",
+                    &[
+                        ("wq_b", &[heads * dim, q_rank]),
+                        ("wk", &[dim, hidden]),
+                        ("k_norm", &[dim]),
+                        ("weights_proj", &[heads, hidden]),
+                    ],
+                ));
+                tensors.push(("self_attn.indexer.k_norm.bias".into(), "BF16", vec![dim]));
+            }
         } else {
             for which in ["q", "k", "v"] {
                 let name = format!("self_attn.{which}");

@@ -95,6 +95,7 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
     let name = match engine.model().family() {
         _ if located.is_starter => "the starter model".to_owned(),
         Family::KimiK3 => "Kimi K3".to_owned(),
+        Family::KimiK31 => "Kimi K3.1".to_owned(),
         _ => located.dir.display().to_string(),
     };
     let conversation = Conversation::new(engine, driver, transcript, args)?;

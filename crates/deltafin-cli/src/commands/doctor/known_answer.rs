@@ -1,7 +1,7 @@
 //! What the real Kimi K3 is reported to compute. Only someone with its weights can run these.
 
 use anyhow::{Result, bail};
-use deltafin_model::{Model, Settings, Step};
+use deltafin_model::{Family, Model, Settings, Step};
 
 use crate::terminal::progress::Bar;
 
@@ -23,7 +23,7 @@ const LOGIT_ALLOWANCE: f32 = 0.5;
 const NEAR_TIE: f32 = 0.25;
 
 pub(super) fn run(model: &Model) -> Result<()> {
-    if (model.layers(), model.vocab_size()) != (93, 163_840) {
+    if (model.family(), model.layers(), model.vocab_size()) != (Family::KimiK3, 93, 163_840) {
         bail!(
             "the known answers are those of the full Kimi K3, which this model is not; name it with --model"
         );

@@ -275,6 +275,63 @@ impl Check {
         })
     }
 
+    /// The indexer for `rows` after `past` positions. Its inputs are multiples of `grain`. With a coarse
+    /// one the scores are exact in any order, and often tie.
+    pub(in crate::gpu) fn indexer(
+        &self,
+        (heads, dim): (usize, usize),
+        (past, rows): (usize, usize),
+        top_k: usize,
+        grain: f32,
+    ) -> Result<()> {
+        let [weight, bias] = [(); 2].map(|()| Vector::from(self.values(dim)));
+        self.each("centred norm", rows, &[dim], |ops, x| {
+            ops.centred_norm(&x[0], &weight, &bias, 0.01)
+        })?;
+        let [q, weights, keys] = [rows * heads * dim, rows * heads, (past + rows) * dim]
+            .map(|len| self.values(len).iter().map(|x| (x / grain).round() * grain).collect());
+        // The inputs that it is given only tell how the rows are cut.
+        self.compare(("indexer", 0.0), rows, &[1], |ops, parts| {
+            let rows_of = |all: &Vec<f32>, width: usize, start: usize, len: usize| {
+                ops.upload(all[start * width..][..len * width].to_vec(), width)
+            };
+            let mut cache = KvCache::keys(dim);
+            cache.append_keys(ops, &rows_of(&keys, dim, 0, past)?)?;
+            let choose = |x: &Vec<Tensor>| {
+                let (start, len) = (cache.positions() - past, x[0].dim(0)?);
+                cache.append_keys(ops, &rows_of(&keys, dim, past + start, len)?)?;
+                let q = rows_of(&q, heads * dim, start, len)?;
+                ops.choose_positions(&q, &rows_of(&weights, heads, start, len)?, &cache, top_k)
+            };
+            parts.iter().map(choose).collect()
+        })
+    }
+
+    /// Each row has other positions, from among twice as many.
+    pub(in crate::gpu) fn sparse_attention(
+        &self,
+        (latent, extra): (usize, usize),
+        heads: usize,
+        top_k: usize,
+        rows: usize,
+    ) -> Result<()> {
+        let [a, b] = [latent, extra].map(|width| self.values((2 * top_k + rows) * width));
+        let position = |at: usize| (at % top_k * 2 + usize::from(self.byte() / 128)) as f32;
+        let chosen: Vec<_> = (0..rows * top_k).map(position).collect();
+        let width = heads * (latent + extra);
+        self.compare(("sparse attention", TOLERANCE), rows, &[width], |ops, parts| {
+            let (mut cache, mut done) = (KvCache::latent(latent, extra), 0);
+            cache.append(ops, &ops.upload(a.clone(), latent)?, &ops.upload(b.clone(), extra)?)?;
+            let chosen = ops.upload(chosen.clone(), top_k)?;
+            let attend = |x: &Vec<Tensor>| {
+                let chosen = chosen.narrow(0, done, x[0].dim(0)?)?;
+                done += chosen.dim(0)?;
+                ops.sparse_attention(&x[0], &cache, &chosen, 0.2)
+            };
+            parts.iter().map(attend).collect()
+        })
+    }
+
     pub(in crate::gpu) fn kda(
         &self,
         heads: usize,

@@ -48,11 +48,15 @@ pub(super) fn small_shapes(check: &Check) -> Result<()> {
         check.linear(MXFP4, 40, 384, 26)?;
         // Widths that the fused kernel does not take.
         check.attention(KvCache::latent(32, 8), 1, 520, 1)?;
+        check.sparse_attention((32, 16), 1, 5, 1)?;
+        check.indexer((2, 16), (20, 1), 5, 0.5)?;
     }
     check.heads(BF16, 2, (32, 5, 4), 64, 2)?;
     check.heads(INT8, 2, (32, 5, 4), 64, 2)?;
     check.attention(KvCache::latent(32, 32), 4, 520, 4)?;
     check.attention(KvCache::grouped(2, 32), 4, 5, 2)?;
+    check.sparse_attention((32, 32), 4, 40, 2)?;
+    check.indexer((3, 32), (140, 2), 30, 0.5)?;
     check.kda(2, 40, 4, 3)?;
     check.rowwise(2, 300, 2)?;
     check.rowwise(2, 40, 0)?;
@@ -89,6 +93,8 @@ pub(super) fn k3s_shapes(check: &Check) -> Result<()> {
     for (heads, rows) in [(96, 2), (40, 1), (8, 2)] {
         check.attention(KvCache::latent(512, 64), heads, 520, rows)?;
     }
+    check.sparse_attention((512, 64), 96, 520, 2)?;
+    check.indexer((32, 128), (4200, 5), 2048, 0.5)?;
     check.kda(2, 128, 4, 11)?;
     check.rowwise(2, 7168, 8)?;
     check.rowwise(2, 128, 0)?;

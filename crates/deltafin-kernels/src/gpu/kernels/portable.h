@@ -27,6 +27,9 @@ FUNC uint blend(uint mask, uint a, uint b) {
     return bits;
 }
 
+// Adds one to a counter in threadgroup memory that other threads add to as well.
+FUNC void count_one(uint* counter) { atomicAdd(counter, 1u); }
+
 // Needs 16-byte alignment.
 FUNC uint4 load_words(const uchar* at) { return *(const uint4*)at; }
 
@@ -80,6 +83,8 @@ FUNC float from_bits(uint bits) { return as_type<float>(bits); }
 FUNC uint to_bits(float value) { return as_type<uint>(value); }
 
 FUNC uint blend(uint mask, uint a, uint b) { return (a & mask) | (b & ~mask); }
+
+FUNC void count_one(threadgroup uint* counter) { atomic_fetch_add_explicit((threadgroup atomic_uint*)counter, 1u, memory_order_relaxed); }
 
 // Needs only 4-byte alignment, which experts have as they lie in a checkpoint.
 FUNC uint4 load_words(device const uchar* at) { return uint4(*(device const packed_uint4*)at); }

@@ -61,21 +61,19 @@ FUNC void multiply_eight(PRIVATE float (*sums)[4], uint4 high, uint4 low, SHARED
 #define LOAD(to, at) spread(*(GLOBAL const float4*)(at), to)
 #define NEXT_STAGE() BARRIER(), turn ^= 1024
 
-// The scores of a lane's two `queries` for the 128 positions from `start` on, 32 columns at a time.
-// Threads without `works` only help to fill the stages.
-FUNC void score(PRIVATE float (*scores)[4], IN PRIVATE const* queries, IN keys, uint start, uint end, bool works,
-                CONSTANT Attend& p, SHARED uint4* stages, PRIVATE uint& turn, uint tid) {
-    IN rows[2];
-    UNROLL for (uint i = 0; i < 2; i++) rows[i] = keys + (least(start + tid / 4 + 64 * i, end - 1) * p.groups * p.stride + tid % 4 * 4);
+// The scores of a lane's two `queries` for 128 keys, 32 columns at a time. Its `rows` are keys `tid / 4`
+// and 64 further on, from column `tid % 4 * 4`. Threads without `works` only help to fill the stages.
+FUNC void score(PRIVATE float (*scores)[4], IN PRIVATE const* queries, IN PRIVATE const* rows, uint width, bool works,
+                SHARED uint4* stages, PRIVATE uint& turn, uint tid) {
     float terms[4][4], own[4][4];
     Operand a[2];
 #define FETCH(column)                                                              \
     UNROLL for (uint i = 0; i < 4; i++) {                                          \
-        LOAD(terms[i], rows[i % 2] + least(column, p.key_width - 32) + i / 2 * 16); \
+        LOAD(terms[i], rows[i % 2] + least(column, width - 32) + i / 2 * 16);      \
     }
 #define FETCH_QUERIES(column)                                                      \
     UNROLL for (uint i = 0; i < 4; i++) {                                          \
-        LOAD(own[i], queries[i % 2] + least(column, p.key_width - 32) + i / 2 * 16); \
+        LOAD(own[i], queries[i % 2] + least(column, width - 32) + i / 2 * 16);     \
     }
 #define STAGE(column)                                                              \
     {                                                                              \
@@ -86,7 +84,7 @@ FUNC void score(PRIVATE float (*scores)[4], IN PRIVATE const* queries, IN keys, 
     FETCH_QUERIES(0)
     STAGE(0)
     NEXT_STAGE();
-    _Pragma("unroll 1") for (uint column = 0; column < p.key_width; column += 32) {
+    _Pragma("unroll 1") for (uint column = 0; column < width; column += 32) {
         if (works) {
             UNROLL for (uint side = 0; side < 2; side++) {
                 float pairs[8];
@@ -112,12 +110,15 @@ FUNC void score(PRIVATE float (*scores)[4], IN PRIVATE const* queries, IN keys, 
 #undef STAGE
 }
 
-// Each 32 lanes take 16 queries of one group of heads, and a lane has two of them.
-FUNC void attend(IN q, IN entries, OUT out, OUT softmaxes, CONTEXT(Attend)) {
+// Each 32 lanes take 16 queries of one group of heads, and a lane has two of them. If it GATHERS, a group's
+// queries are of one row, whose `chosen` entries it reads where they lie, as if they were the whole cache.
+template <bool GATHERS> FUNC void attend(IN q, IN entries, IN chosen, OUT out, OUT softmaxes, CONTEXT(Attend)) {
     SHARED uint4* stages = (SHARED uint4*)scratch;
     // Sixteen places for what this thread has no registers for: the scores of the first half of a span,
     // and then the second floats of its weights.
     SHARED uint4* parked = stages + 2048 + tid;
+    // Where each chosen entry of the span starts.
+    SHARED uint* starts = (SHARED uint*)(stages + 2048 + 16 * WIDE);
     uint tiles = parts(p.queries, p.tile), lane = tid % 32, t = tid % 4, turn = 0;
     // Late rows see the most, so they go first.
     uint first = (tiles - 1 - group % tiles) * p.tile, last = least(first + p.tile, p.queries) - 1;
@@ -134,15 +135,29 @@ FUNC void attend(IN q, IN entries, OUT out, OUT softmaxes, CONTEXT(Attend)) {
     Running running[2] = {{LOWEST_FLOAT, 0.0f}, {LOWEST_FLOAT, 0.0f}};
 
     for (uint start = own_span * ATTENTION_SPAN; start < end; start += ATTENTION_SPAN) {
+        float factor = p.scale;
+        if (GATHERS) {
+            float at = chosen[first / p.sharing * p.first_sees + least(start + tid, end - 1)];
+            // A position that is NaN makes the scores so.
+            starts[tid] = position_of(at, p.positions) * pitch, factor = fma(at, 0.0f, factor);
+            BARRIER();
+        }
         float scores[16][4];
         Running span[2] = {{LOWEST_FLOAT, 0.0f}, {LOWEST_FLOAT, 0.0f}};
         _Pragma("unroll 1") for (uint from = start; from < start + ATTENTION_SPAN; from += 128) {
             IN queries[2] = {q + (flat[0] * p.key_width + 4 * t), q + (flat[1] * p.key_width + 4 * t)};
             UNROLL for (uint i = 0; i < 64; i++) scores[i / 4][i % 4] = 0.0f;
-            if (from < end) score(scores, queries, entries, from, end, works, p, stages, turn, tid);
+            if (from < end) {
+                IN rows[2];
+                UNROLL for (uint i = 0; i < 2; i++) {
+                    uint key = from + tid / 4 + 64 * i;
+                    rows[i] = entries + ((GATHERS ? starts[key - start] : least(key, end - 1) * p.groups * p.stride) + tid % 4 * 4);
+                }
+                score(scores, queries, rows, p.key_width, works, stages, turn, tid);
+            }
             UNROLL for (uint i = 0; i < 64; i++) {
                 uint r = i / 2 % 2;
-                float value = from + i / 4 * 8 + 2 * t + i % 2 < sees[r] ? scores[i / 4][i % 4] * p.scale : MINUS_INFINITY;
+                float value = from + i / 4 * 8 + 2 * t + i % 2 < sees[r] ? scores[i / 4][i % 4] * factor : MINUS_INFINITY;
                 scores[i / 4][i % 4] = value, span[r].top = value > span[r].top ? value : span[r].top;
             }
             if (from > start) break;
@@ -155,8 +170,9 @@ FUNC void attend(IN q, IN entries, OUT out, OUT softmaxes, CONTEXT(Attend)) {
         IN values = entries + p.value_start;
 #define FETCH(column, quarter)                                                                   \
     UNROLL for (uint i = 0; i < 4; i++) {                                                        \
-        uint at = least((column) + tid % 64 / 4 * 4, p.value_width - 4) + own_position;          \
-        LOAD(terms[i], values + least(at + (64 * (quarter) + i / 2 * 8 + i % 2) * pitch, at + to_last)); \
+        uint left = least((column) + tid % 64 / 4 * 4, p.value_width - 4), at = left + own_position; \
+        uint further = 64 * (quarter) + i / 2 * 8 + i % 2;                                       \
+        LOAD(terms[i], values + (GATHERS ? left + starts[tid / 64 * 16 + 2 * t + further] : least(at + further * pitch, at + to_last))); \
     }
 #define STAGE(column, quarter)                                                                   \
     {                                                                                            \

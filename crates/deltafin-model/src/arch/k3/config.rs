@@ -17,6 +17,8 @@ pub(super) struct Config {
     pub(super) dense_width: usize,
     pub(super) kda: KdaConfig,
     pub(super) mla: MlaConfig,
+    /// K3.1 has one in each MLA layer.
+    pub(super) indexer: Option<IndexerConfig>,
     pub(super) moe: MoeConfig,
 }
 
@@ -47,6 +49,14 @@ pub(super) struct MlaConfig {
 }
 
 #[derive(Clone, Copy)]
+pub(super) struct IndexerConfig {
+    pub(super) heads: usize,
+    pub(super) dim: usize,
+    /// The most positions that a row attends to.
+    pub(super) top_k: usize,
+}
+
+#[derive(Clone, Copy)]
 pub(super) struct MoeConfig {
     pub(super) experts: usize,
     pub(super) top_k: usize,
@@ -59,7 +69,9 @@ pub(super) struct MoeConfig {
 impl Config {
     pub(super) fn read(file: &ConfigFile) -> Result<Self> {
         file.refuse_parts(|key| is_part(key) && !["text_config", "vision_config"].contains(&key))?;
+        let needs_indexer = file.get("model_type").is_some_and(|name| name == "kimi_k31");
         let file = file.section("text_config")?;
+        let has_indexer = needs_indexer || file.get("dsa_config").is_some();
         refuse_variants(&file)?;
         let common = Common::read(&file)?;
         let experts = file.within("num_experts", 1, 1 << 16)?;
@@ -86,6 +98,7 @@ impl Config {
                 rope: file.size("qk_rope_head_dim")?,
                 value: file.size("v_head_dim")?,
             },
+            indexer: if has_indexer { Some(IndexerConfig::read(&file)?) } else { None },
             moe: MoeConfig {
                 experts,
                 top_k: file.within("num_experts_per_token", 1, experts)?,
@@ -98,6 +111,39 @@ impl Config {
         })
     }
 }
+
+impl IndexerConfig {
+    fn read(file: &ConfigFile) -> Result<Self> {
+        let own = file.section("dsa_config")?;
+        own.refuse_parts(|key| !INDEXER_KEYS.contains(&key))?;
+        own.require("index_rope_dim", 0)?;
+        own.require("index_k_norm_type", "layernorm")?;
+        own.require("index_topk_freq", 1)?;
+        let mut layers =
+            [own.list("dsa_layers")?, file.list("linear_attn_config.full_attn_layers")?];
+        layers.iter_mut().for_each(|list| list.sort_unstable());
+        if layers[0] != layers[1] {
+            return Err(file.refuse("`dsa_layers` must name the same layers as `full_attn_layers`"));
+        }
+        Ok(Self {
+            heads: own.size("index_num_heads")?,
+            dim: own.size("index_head_dim")?,
+            top_k: own.size("index_topk")?,
+        })
+    }
+}
+
+const INDEXER_KEYS: [&str; 8] = [
+    "dsa_layers",
+    "index_head_dim",
+    "index_k_norm_type",
+    "index_num_heads",
+    "index_rope_dim",
+    // It acts only with another `index_topk_freq` than 1.
+    "index_skip_topk_offset",
+    "index_topk",
+    "index_topk_freq",
+];
 
 const KDA_KEYS: [&str; 7] = [
     "full_attn_layers",
@@ -120,7 +166,7 @@ fn is_part(key: &str) -> bool {
 /// The config can describe relatives of K3 whose maths differs. Running them as K3 would give
 /// fluent but wrong text.
 fn refuse_variants(file: &ConfigFile) -> Result<()> {
-    file.refuse_parts(|key| is_part(key) && key != "linear_attn_config")?;
+    file.refuse_parts(|key| is_part(key) && !["linear_attn_config", "dsa_config"].contains(&key))?;
     file.section("linear_attn_config")?.refuse_parts(|key| !KDA_KEYS.contains(&key))?;
     file.allow("topk_method", "noaux_tc")?;
     for key in ["attention_bias", "mlp_bias", "add_cross_attention"] {

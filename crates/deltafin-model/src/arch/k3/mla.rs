@@ -4,11 +4,13 @@ use candle_core::Tensor;
 use deltafin_kernels::KvCache;
 
 use super::config::{Config, MlaConfig};
+use super::indexer::Indexer;
 use crate::Result;
 use crate::arch::catalog::{Catalog, Linear};
 use crate::arch::graph::{Context, Norm};
 use crate::state::LayerState;
 use crate::state::batch::Tile;
+use crate::state::indexed::IndexedCache;
 
 /// The two inner norms use this, not the config's `rms_norm_eps`.
 const INNER_EPS: f32 = 1e-6;
@@ -24,6 +26,7 @@ pub(super) struct Mla {
     kv_up: Linear,
     gate: Linear,
     out: Linear,
+    indexer: Option<Box<Indexer>>,
 }
 
 impl Mla {
@@ -40,11 +43,16 @@ impl Mla {
             kv_up: catalog.by_head(&name("kv_b_proj"), heads * (nope + value), kv_rank)?,
             gate: catalog.linear(&name("g_proj"), heads * value, hidden)?,
             out: catalog.linear(&name("o_proj"), hidden, heads * value)?,
+            indexer: Indexer::new(catalog, &name("indexer"), config)?.map(Box::new),
         })
     }
 
     pub(super) fn empty_state(&self) -> Box<dyn LayerState> {
-        Box::new(KvCache::latent(self.config.kv_rank, self.config.rope))
+        let entries = KvCache::latent(self.config.kv_rank, self.config.rope);
+        match &self.indexer {
+            Some(indexer) => Box::new(IndexedCache { entries, keys: indexer.empty_keys() }),
+            None => Box::new(entries),
+        }
     }
 
     /// `out · (o ⊙ σ(gate·x))`. Only the latent `c` and the shared key `kr` are cached, and for
@@ -54,6 +62,8 @@ impl Mla {
     /// score_t = ((Ukᵀ·qn)·c_t + qr·kr_t) / √(nope + rope)
     /// o       = Uv · Σ_t softmax(score)_t · c_t
     /// ```
+    ///
+    /// `t` runs over all positions so far, or in K3.1 over those that the indexer chooses.
     pub(super) fn forward(
         &self,
         cx: &Context<'_>,
@@ -62,13 +72,21 @@ impl Mla {
     ) -> Result<Tensor> {
         let MlaConfig { heads, kv_rank, nope, rope, value, .. } = self.config;
         let [q, kv, gate] = cx.linears(x, [self.q_down, self.kv_down, self.gate])?;
-        let q = cx.linear(&self.q_norm.forward(cx, &q)?, self.q_up)?;
+        let cq = self.q_norm.forward(cx, &q)?;
+        let q = cx.linear(&cq, self.q_up)?;
         let c = self.kv_norm.forward(cx, &cx.ops.columns(&kv, 0, kv_rank)?)?;
         let kr = cx.ops.columns(&kv, kv_rank, rope)?;
 
         let kv_up = cx.matrix(self.kv_up)?;
         let q = cx.ops.head_absorb(&q, kv_up, heads, nope)?;
-        let latents = tile.attend(cx.ops, q, [c, kr], 1.0 / ((nope + rope) as f32).sqrt())?;
+        let scale = 1.0 / ((nope + rope) as f32).sqrt();
+        let latents = match &self.indexer {
+            Some(indexer) => {
+                let index = indexer.forward(cx, x, &cq, tile)?;
+                tile.attend_by_index(cx.ops, q, [c, kr], &index, scale)?
+            }
+            None => tile.attend(cx.ops, q, [c, kr], scale)?,
+        };
         let o = cx.ops.head_linear(&latents, kv_up, heads, nope..nope + value)?;
         cx.linear(&cx.ops.sigmoid_gate(&o, &gate)?, self.out)
     }

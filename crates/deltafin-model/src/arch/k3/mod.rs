@@ -1,4 +1,4 @@
-//! Kimi K3's text model.
+//! Kimi K3's text model, and K3.1's, which adds an [`indexer`] to each MLA layer.
 //!
 //! There is no ordinary residual stream. A row carries the finished `blocks` and a running `sum`,
 //! and each sublayer reads a softmax-weighted average of them (AttnRes):
@@ -14,6 +14,7 @@
 //! ```
 
 mod config;
+mod indexer;
 mod kda;
 mod mla;
 mod moe;
@@ -22,7 +23,7 @@ use candle_core::Tensor;
 use deltafin_kernels::{MixWeights, Routing};
 use deltafin_storage::{ExpertSpec, Table};
 
-use self::config::{AttentionKind, Config};
+use self::config::{AttentionKind, Config, IndexerConfig};
 use self::kda::Kda;
 use self::mla::Mla;
 use self::moe::Moe;
@@ -129,6 +130,18 @@ impl K3 {
         let (kda, mla) = (config.kda, config.mla);
         let mla_layers =
             config.attention.iter().filter(|kind| matches!(kind, AttentionKind::Mla)).count();
+        let mut mla_floats =
+            mla.heads * (2 * mla.kv_rank + mla.nope + 2 * mla.rope + 4 * mla.value);
+        let mut position_flops = 2 * mla.heads * (2 * mla.kv_rank + mla.rope);
+        if let Some(IndexerConfig { heads, dim, top_k }) = config.indexer {
+            // A tile that crosses `top_k` has its latents twice while their two parts are joined.
+            mla_floats += heads * (dim + 1)
+                + 2 * dim
+                + top_k.min(common.max_positions)
+                + mla.heads * mla.kv_rank;
+            // Attention itself stops growing at `top_k` positions.
+            position_flops = 2 * heads * dim;
+        }
         let k3 = Self {
             embedding: catalog.table(&name("embed_tokens"), common.vocab, common.hidden)?,
             output: SublayerInput::new(catalog, &name("output_attn"), &name("norm"), &config)?,
@@ -143,10 +156,10 @@ impl K3 {
                 row_floats: (common.layers.div_ceil(config.block_size) + 6) * common.hidden
                     + 2 * moe.latent
                     + moe.experts,
-                attention_flops: 2 * mla_layers * mla.heads * (2 * mla.kv_rank + mla.rope),
+                attention_flops: mla_layers * position_flops,
                 residual_floats: (common.layers.div_ceil(config.block_size) + 1) * common.hidden,
                 tile_floats: (9 * kda.heads * kda.dim)
-                    .max(mla.heads * (2 * mla.kv_rank + mla.nope + 2 * mla.rope + 4 * mla.value))
+                    .max(mla_floats)
                     .max(2 * config.dense_width + 2 * common.hidden)
                     .max(2 * moe.inner * moe.shared_experts + (moe.top_k + 2) * moe.latent),
             },

@@ -125,8 +125,8 @@ impl SpineMemory {
         if wanted == Residency::Disk {
             return Ok(());
         }
-        let MatrixEntry { name, rows, cols, .. } = &self.holder.entries[index];
-        let read = self.weights.matrix(name, *rows, *cols, self.encoding)?;
+        let entry @ MatrixEntry { name, rows, cols, .. } = &self.holder.entries[index];
+        let read = self.weights.matrix(name, *rows, *cols, entry.encoding(self.encoding))?;
         let (held, mut resident) = (self.holder.hold(index, read, wanted), self.resident.lock());
         if resident.wanted(index) == wanted {
             resident.held[index] = Some(Arc::new(held?));

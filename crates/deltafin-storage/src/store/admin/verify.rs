@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use crate::blob::CHUNK;
 use crate::expert_reader::ExpertReader;
 use crate::parallel::Meter;
+use crate::release::is_indexers;
 use crate::store::format::catalog::{Catalog, Home};
 use crate::store::format::index;
 use crate::store::format::lock::Lock;
@@ -118,6 +119,9 @@ pub fn verify(
     let _reading = Lock::read(dir)?;
     let lock = repair.map(|_| Lock::write(dir)).transpose()?;
     let catalog = Catalog::load(dir)?;
+    if let Some(source) = repair.and_then(|repair| repair.source.as_ref()) {
+        refuse_twin(&catalog, source)?;
+    }
     let command = match catalog.manifest.stage {
         Stage::Packing => Some("`deltafin pack`"),
         Stage::Downloading => Some("`deltafin setup`"),
@@ -184,6 +188,24 @@ pub fn verify(
     report.unfinished = report.problem.is_none() && unfinished.is_some();
     report.problem = report.problem.or(unfinished.map(|error| error.to_string()));
     Ok(report)
+}
+
+/// K3's weights fit K3.1's places, and where a checksum is lost too, nothing else would tell them apart.
+fn refuse_twin(catalog: &Catalog, source: &Weights) -> Result<()> {
+    let is_k31 = catalog.contents.spine.keys().any(|name| is_indexers(name));
+    if source.names().into_iter().any(is_indexers) == is_k31 {
+        return Ok(());
+    }
+    let [with, without] = if is_k31 {
+        [&*catalog.dir, source.meta_dir()]
+    } else {
+        [source.meta_dir(), &*catalog.dir]
+    };
+    Err(Error::Invalid(format!(
+        "{} holds Kimi K3.1 and {} does not; repair a store only from the same model",
+        with.display(),
+        without.display()
+    )))
 }
 
 /// Checks an entry's copies, and mends bad ones from the others. Returns whether it can be read.

@@ -105,7 +105,7 @@ pub(super) fn run(args: Args, engine: &EngineArgs) -> Result<()> {
 /// The drives that `setup` would use, given the same flags.
 fn find_drives(args: Args, engine: &EngineArgs, shape: &Shape) -> Result<Vec<ScratchDrive>> {
     ensure!(
-        !engine.model.names_starter(),
+        !engine.model.names_starter() && !engine.model.names_k31(),
         "a rehearsal is of Kimi K3; leave --model out, or name the folder where it would go"
     );
     let home = match args.out.or_else(|| engine.model.named_folder()) {
