@@ -58,16 +58,16 @@ fn report(line: String) {
 
 #[test]
 fn a_token_of_93_layers_takes_few_launches_and_waits_and_no_change_of_residency() {
-    check_a_tokens_counts(1, "K3", &narrow_k3());
+    check_a_tokens_counts(1, "K3", &narrow_k3(), 2500);
 }
 
 #[test]
-fn a_token_of_k31_beyond_its_top_k_keeps_to_the_same_limits() {
+fn a_token_of_k31_adds_eight_launches_for_each_indexer_and_no_wait() {
     let indexer = [("index_num_heads", 2), ("index_head_dim", 32), ("index_topk", 1)];
-    check_a_tokens_counts(31, "K3.1", &narrow(&indexer));
+    check_a_tokens_counts(31, "K3.1", &narrow(&indexer), 2500 + 8 * 24);
 }
 
-fn check_a_tokens_counts(number: u32, name: &str, dir: &TempDir) {
+fn check_a_tokens_counts(number: u32, name: &str, dir: &TempDir, most_launches: u64) {
     let (gpu, builder) = on(number, dir);
     // Most experts then arrive one by one, and every layer's are predicted twice.
     let drives = Emulation::new([EmulatedDrive::new().paced(8e6)]).unwrap();
@@ -83,7 +83,7 @@ fn check_a_tokens_counts(number: u32, name: &str, dir: &TempDir) {
             "a token of {name}: {launches} launches, {waits} waits, {fresh_bytes} fresh bytes"
         ));
         assert!(model.counters().expert_bytes - read > model.plan().expert_bytes / 8);
-        assert!(launches <= 2500 && (180..=200).contains(&waits));
+        assert!(launches <= most_launches && (180..=200).contains(&waits));
         assert_eq!((residency_commits, wraps), (0, 0));
     }
 }
