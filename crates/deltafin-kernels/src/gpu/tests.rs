@@ -276,6 +276,14 @@ fn the_indexer_chooses_among_more_positions_than_a_group_takes_at_once() {
 }
 
 #[test]
+fn the_indexer_and_sparse_attention_match_the_cpu_at_k31s_widths() {
+    check(1, |check| {
+        check.indexer((32, 128), (300, 5), 128, 0.5)?;
+        check.sparse_attention((512, 64), 96, 260, 1)
+    });
+}
+
+#[test]
 fn a_score_that_is_nan_spoils_the_attention_of_the_rows_that_see_it_and_no_other() {
     let spoilt = |ops: &crate::Backend| -> candle_core::Result<Vec<usize>> {
         let mut draw = Draw::new(1);
