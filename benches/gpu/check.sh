@@ -4,7 +4,7 @@
 #   check.sh build DIR                 needs Rust and the CUDA toolkit; puts the programs in DIR
 #   check.sh run DIR OUT [STEP]...     needs the GPU, compute-sanitizer and PyTorch
 #
-# Steps: tests sanitizer matmuls peer depth small-gpu cpu. All of them take an 80 GB GPU, 128 GB of RAM
+# Steps: tests sanitizer matmuls peer tower depth small-gpu cpu. All of them take an 80 GB GPU, 128 GB of RAM
 # and about twenty minutes. Each benchmark writes lines of JSON to OUT/STEP.jsonl.
 #
 # `peer` builds llama.cpp in DIR, which needs nvcc and CMake, and writes the slice there in two forms (36 GB).
@@ -59,6 +59,7 @@ step() {
         prepare_peer >&2
         python3 "$here/peer.py" "$bin"/{gpu-bench,slice,llama/bin/llama-bench,slice.gguf} | tee "$out/$1.jsonl"
         ;;
+    tower) "$bin/gpu-bench" tower '{}' | tee "$out/$1.jsonl" ;;
     depth) "$bin/gpu-bench" depth '{"resident": true, "tokens": 12, "prompts": [512, 20000]}' | tee "$out/$1.jsonl" ;;
     small-gpu) "$bin/gpu-bench" depth '{"vram": 23, "bus": 24, "ram": 64, "tokens": 12, "prompts": [20000]}' | tee "$out/$1.jsonl" ;;
     cpu) "$bin/gpu-bench" depth '{"cpu": true, "ram": 72, "tokens": 8, "prompts": [512]}' | tee "$out/$1.jsonl" ;;
@@ -71,7 +72,7 @@ build:2) build "$2" ;;
 run:[3-9])
     bin=$2 out=$3 && shift 3
     mkdir -p "$out"
-    [ $# -gt 0 ] || set -- tests sanitizer matmuls peer depth small-gpu cpu
+    [ $# -gt 0 ] || set -- tests sanitizer matmuls peer tower depth small-gpu cpu
     for name; do step "$name"; done
     ;;
 *) sed -n '2,11s/^# \?//p' "$0" >&2 && exit 2 ;;

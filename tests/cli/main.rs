@@ -9,6 +9,7 @@ mod drafting;
 mod exfat;
 mod formats;
 mod goldens;
+mod images;
 mod rehearsal;
 mod screen;
 mod setup;

@@ -12,6 +12,7 @@ mod command;
 mod connections;
 mod embedding;
 mod every_route;
+mod images;
 mod load;
 mod messages;
 mod prefixes;

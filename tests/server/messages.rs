@@ -67,7 +67,7 @@ fn a_deferred_tool_is_declared_after_the_result_that_names_it() {
     );
 
     let reference = json!({ "type": "tool_reference", "tool_name": "draw" });
-    let image = json!({ "type": "image", "source": { "type": "base64", "data": "AAAA" } });
+    let pdf = json!({ "type": "document", "source": { "type": "base64", "data": "AAAA" } });
     let after = json!({
         "tools": [tool("draw", true), tool("search", false), tool("unused", true)],
         "messages": [
@@ -75,14 +75,14 @@ fn a_deferred_tool_is_declared_after_the_result_that_names_it() {
             { "role": "assistant", "content": [{ "type": "tool_use", "id": "a", "name": "search", "input": {} }] },
             { "role": "user", "content": [
                 text("Go on."),
-                { "type": "tool_result", "tool_use_id": "a", "content": [reference, reference, image] },
+                { "type": "tool_result", "tool_use_id": "a", "content": [reference, reference, pdf] },
             ]},
         ],
         "tool_choice": { "type": "tool", "name": "draw" },
     });
     assert!(server.ids_of(MESSAGES, &after).starts_with(&before));
     let prompt = server.prompt();
-    let places = ["can read only text", r#"{"name":"draw","parameters":{}}"#, "Go on."]
+    let places = ["cannot read such a file", r#"{"name":"draw","parameters":{}}"#, "Go on."]
         .map(|part| prompt.find(part).unwrap());
     assert!(
         places.is_sorted()

@@ -166,6 +166,12 @@ pub fn config() -> Value {
     let mut config: Value =
         serde_json::from_str(include_str!("../fixtures/tiny-k3/config.json")).unwrap();
     overlay(&mut config, Shape::K3.config());
+    let tower = json!({
+        "vt_hidden_size": 1024, "mm_hidden_size": 1024, "vt_num_hidden_layers": 27,
+        "vt_num_attention_heads": 12, "qkv_hidden_size": 1536, "vt_intermediate_size": 4096,
+        "init_pos_emb_height": 64, "init_pos_emb_width": 64, "text_hidden_size": HIDDEN,
+    });
+    overlay(&mut config["vision_config"], tower);
     for (key, id) in [("bos", 163_584), ("eos", 163_586), ("pad", 163_839)] {
         config["text_config"][format!("{key}_token_id")] = json!(id);
         config[format!("{key}_token_id")] = json!(id);

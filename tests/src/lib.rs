@@ -6,6 +6,7 @@ pub mod hub;
 mod program;
 pub mod random_k3;
 pub mod upstream;
+pub mod vision;
 
 pub use program::{
     Outcome, Sandbox, assert_contains, commas, fixture, fixture_json, limit_descriptors,

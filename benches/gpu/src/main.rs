@@ -2,12 +2,13 @@
 //!
 //! `gpu-bench matmuls` times kernels, and `gpu-bench slice DIR` the K3 slice. `gpu-bench depth OPTIONS`
 //! times K3 at full size, with synthetic weights on emulated drives. Its [options](depth::Options) are a
-//! JSON object.
+//! JSON object, as are [those](tower::Options) of `gpu-bench tower OPTIONS`, which times the vision tower.
 
 mod depth;
 mod matmuls;
 mod slice;
 mod synthetic;
+mod tower;
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
@@ -18,8 +19,9 @@ fn main() -> Result<()> {
         ["matmuls"] => matmuls::run(),
         ["slice", dir] => slice::run(dir.as_ref()),
         ["depth", options] => depth::run(&serde_json::from_str(options)?),
+        ["tower", options] => tower::run(&serde_json::from_str(options)?),
         _ => bail!(
-            r#"give `matmuls`, `slice` and a folder, or `depth` and options such as '{{"prompts": [512]}}'"#
+            r#"give `matmuls`, `slice` and a folder, `tower '{{}}'`, or `depth` and options such as '{{"prompts": [512]}}'"#
         ),
     }
 }

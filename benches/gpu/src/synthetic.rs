@@ -46,7 +46,12 @@ pub(crate) fn weights(dir: &Path, pool: Arc<Pool>) -> Result<Weights> {
             }
         }
     }
-    let shard = Shard::new("model.safetensors".into(), declared);
+    write(&Shard::new("model.safetensors".into(), declared), dir)?;
+    Ok(Weights::open(dir, &OpenOptions::default())?.lend(aliases, pool))
+}
+
+/// Writes `shard` into `dir`, with random values.
+pub(crate) fn write(shard: &Shard, dir: &Path) -> Result<()> {
     let file = shard.write(dir)?;
     const CHUNK: u64 = 16 << 20;
     let chunks = shard
@@ -57,8 +62,7 @@ pub(crate) fn weights(dir: &Path, pool: Arc<Pool>) -> Result<Weights> {
         let mut bytes = vec![0; CHUNK.min(tensor.bytes - at) as usize];
         Spread::of(&tensor.name, tensor.dtype, &tensor.shape).fill(tensor.offset + at, &mut bytes);
         Ok(file.write_all_at(&bytes, tensor.offset + at)?)
-    })?;
-    Ok(Weights::open(dir, &OpenOptions::default())?.lend(aliases, pool))
+    })
 }
 
 fn in_parallel<T>(

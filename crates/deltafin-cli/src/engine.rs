@@ -50,6 +50,10 @@ pub(crate) struct EngineArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(crate) expert_cache: Option<u64>,
 
+    /// Scale each image down until it takes at most this many tokens [default: about 16,000]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    image_tokens: Option<u32>,
+
     #[command(flatten)]
     pub(crate) drafting: DraftArgs,
 
@@ -62,6 +66,10 @@ pub(crate) struct EngineArgs {
 }
 
 impl EngineArgs {
+    pub(crate) fn image_tokens(&self) -> usize {
+        self.image_tokens.map_or(usize::MAX, |tokens| tokens as usize)
+    }
+
     pub(crate) fn builder<'a>(&self, dir: &Path) -> Builder<'a> {
         let builder = Model::builder(dir)
             .storage(hub::open_options())
@@ -69,6 +77,7 @@ impl EngineArgs {
             .spine(self.spine.unwrap_or_default())
             .ram(self.ram.unwrap_or(u64::MAX))
             .context(self.context.unwrap_or(0))
+            .image_tokens(self.image_tokens())
             .vram(self.vram.unwrap_or(u64::MAX))
             .expert_cache(self.expert_cache.unwrap_or(u64::MAX));
         let builder = self.tokenizer.iter().cloned().fold(builder, Builder::tokenizer);
@@ -115,6 +124,7 @@ impl EngineArgs {
             context,
             vram,
             expert_cache,
+            image_tokens,
             drafting: DraftArgs { draft, draft_model, draft_max },
             upstream,
             tokenizer: _,
@@ -133,6 +143,7 @@ impl EngineArgs {
             ("--vram=", vram.map(|bytes| bytes.to_string().into())),
             ("--context=", context.map(|tokens| tokens.to_string().into())),
             ("--expert-cache=", expert_cache.map(|bytes| bytes.to_string().into())),
+            ("--image-tokens=", image_tokens.map(|tokens| tokens.to_string().into())),
             ("--draft=", draft.map(|choice| choice.name().into())),
             ("--draft-model=", draft_model.clone().map(OsString::from)),
             ("--draft-max=", draft_max.map(|drafted| drafted.to_string().into())),

@@ -15,6 +15,7 @@ mod engine;
 mod flag_advice;
 mod generate;
 mod hub;
+mod images;
 mod input;
 mod interrupt;
 mod location;

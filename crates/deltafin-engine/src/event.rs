@@ -17,7 +17,7 @@ pub enum Event {
         /// The tokens of the prompt that need not be computed.
         cached_tokens: usize,
     },
-    /// A layer has run over the prompt.
+    /// A layer has run over the prompt, or one of the vision tower over an image in it.
     Prefill {
         /// From 0 to 1.
         done: f32,

@@ -151,7 +151,7 @@ impl Job {
             self.output.send(Event::Prefill { done });
         }
         let routes = self.state.take_routes();
-        if self.options.watches_layers {
+        if self.options.watches_layers && !pass.is_in_tower() {
             let stats = Box::new(self.state.stats(&self.speculation));
             self.output.send(Event::Layer { took, routes, stats });
         }

@@ -28,9 +28,9 @@ pub struct Request {
 }
 
 impl Request {
-    /// A chat turn, whose answer is parsed into thinking, content and tool calls.
+    /// A chat turn with any images, whose answer is parsed into thinking, content and tool calls.
     pub fn chat(prompt: Prompt) -> Self {
-        let request = Self::raw(prompt.ids.clone());
+        let request = Self::from_input((&prompt).into());
         Self { chat: Some(prompt), ..request }
     }
 

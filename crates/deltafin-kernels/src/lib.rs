@@ -16,6 +16,7 @@ mod attention;
 mod backend;
 mod buffer;
 mod carry;
+mod gelu;
 mod gpu;
 mod kda;
 mod kv_cache;
@@ -36,6 +37,7 @@ mod split;
 mod vector;
 
 pub use backend::Backend;
+pub use gelu::Gelu;
 #[cfg(all(feature = "cuda", feature = "emulation"))]
 pub use gpu::pace_uploads;
 pub use gpu::{

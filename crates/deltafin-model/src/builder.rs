@@ -17,6 +17,7 @@ use crate::exec::experts::Experts;
 use crate::exec::experts::discrete::DiscreteExperts;
 use crate::exec::experts::host::HostExperts;
 use crate::exec::experts::unified::UnifiedExperts;
+use crate::exec::images::tower::Tower;
 use crate::exec::model::Inner;
 use crate::exec::sharing::Budgets;
 use crate::exec::snapshot;
@@ -40,7 +41,7 @@ const BYTES_PER_LOADER: u64 = 16 << 20;
 const GPU_PROCESS_BYTES: u64 = 1 << 30;
 const SLOT_ALIGNMENT: u64 = 4096;
 
-/// Choices for opening a model. Only the spine's format and the device affect its output.
+/// Choices for opening a model. Only the spine's format, the device and the size of images affect its output.
 #[must_use]
 pub struct Builder<'a> {
     dir: PathBuf,
@@ -53,6 +54,7 @@ pub struct Builder<'a> {
     tokenizer: Option<Tokenizer>,
     expert_cache: u64,
     context: usize,
+    image_tokens: usize,
     set_aside: u64,
     upload_share: Option<f64>,
     storage: OpenOptions,
@@ -101,6 +103,7 @@ impl<'a> Builder<'a> {
             tokenizer: None,
             expert_cache: u64::MAX,
             context: 0,
+            image_tokens: usize::MAX,
             set_aside: 0,
             upload_share: None,
             storage: OpenOptions::default(),
@@ -156,6 +159,11 @@ impl<'a> Builder<'a> {
     /// when they come, and is loaded again afterwards.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: tokens, ..self }
+    }
+
+    /// Has its tokenizer scale each image down until it takes at most this many tokens, or one.
+    pub fn image_tokens(self, image_tokens: usize) -> Self {
+        Self { image_tokens, ..self }
     }
 
     /// Leaves this many bytes for drafters if it can, even if more of the spine must be streamed.
@@ -216,6 +224,12 @@ impl<'a> Builder<'a> {
         let meta_dir = catalog.weights.meta_dir().to_owned();
         let open = || Tokenizer::exists(&meta_dir).then(|| Tokenizer::open(&meta_dir));
         let tokenizer = self.tokenizer.map(Ok).or_else(open).transpose()?;
+        // A model whose tower is missing or unknown still takes text.
+        let tower = Tower::open(&catalog.weights);
+        let tokenizer = tokenizer.map(|tokenizer| match &tower {
+            Ok(_) => tokenizer.image_tokens(self.image_tokens),
+            Err(error) => tokenizer.without_images(&error.to_string()),
+        });
         let stop_ids = stop_ids(&config, &meta_dir, tokenizer.as_ref())?;
         (self.on_plan)(&plan);
         if plan.spine_streamed > 0 && encoding == Encoding::RowInt8 && !catalog.weights.has_int8() {
@@ -249,6 +263,8 @@ impl<'a> Builder<'a> {
             spared_threads: if self.threads.is_none() { plan.threads / 8 * 2 } else { 0 },
             budgets,
             experts,
+            tower,
+            images: Default::default(),
             family,
             graph,
             spine,

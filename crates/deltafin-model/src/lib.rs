@@ -75,6 +75,7 @@ pub use memory::vram::VramPlan;
 /// release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::exec::images::tower::{Tower, TowerPass};
     pub use crate::exec::snapshot::{PAGE, StateBytes};
     pub use crate::generate::constraint::Constraint;
     pub use crate::generate::request::{Chosen, Ending, RequestState};

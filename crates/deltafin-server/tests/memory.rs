@@ -116,7 +116,18 @@ fn bodies() -> Vec<(&'static str, &'static str, String)> {
     let schema = format!(r#"{{"enum":[{}]}}"#, many("0"));
     let large = format!(r#"{{"type":"function","name":"f","parameters":{schema}}}"#);
     let others = [
-        (MESSAGES, "images", blocks("user", r#"{"type":"image"}"#)),
+        (
+            MESSAGES,
+            "images",
+            blocks("user", r#"{"type":"image","source":{"type":"base64","data":""}}"#),
+        ),
+        (
+            RESPONSES,
+            "images",
+            items(
+                r#"{"role":"user","content":[{"type":"input_image","image_url":"data:;base64,"}]}"#,
+            ),
+        ),
         (
             MESSAGES,
             "results",

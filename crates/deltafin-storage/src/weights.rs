@@ -177,8 +177,13 @@ impl Weights {
 
     /// Checks that [`matrix`](Self::matrix) will find this matrix, without reading it.
     pub fn check_matrix(&self, name: &str, rows: usize, cols: usize) -> Result<()> {
-        check_dimensions(name, &[rows, cols])?;
-        self.released(name, Dtype::Bf16, &[rows, cols]).map(drop)
+        self.check_bf16(name, &[rows, cols])
+    }
+
+    /// The same for a BF16 tensor of any shape.
+    pub fn check_bf16(&self, name: &str, shape: &[usize]) -> Result<()> {
+        check_dimensions(name, shape)?;
+        self.released(name, Dtype::Bf16, shape).map(drop)
     }
 
     /// A BF16 matrix to be read a row at a time.

@@ -65,6 +65,18 @@ pub enum Error {
     #[error("the text has more than {0} tokens; shorten it")]
     TooLong(usize),
 
+    /// The same for a prompt with images, none of which has been decoded.
+    #[error(
+        "the prompt is too long: it has {tokens} tokens with its images, and {limit} fit; shorten \
+         it, or use fewer or smaller images"
+    )]
+    TooLongWithImages {
+        /// Those of the whole prompt.
+        tokens: usize,
+        /// The most that are allowed.
+        limit: usize,
+    },
+
     /// Constrained decoding could not go on.
     #[error(
         "constrained decoding failed: {0}; simplify the schema, or send the request without it"

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use crate::json::{Json, Kind};
 use crate::request::excerpt;
-use crate::{Error, Result};
+use crate::{Error, Image, Result};
 
 /// K3's format repeats a call's name in each of its results.
 const MAX_NAME_BYTES: usize = 256;
@@ -23,6 +23,32 @@ impl<'a> Field<'a> {
     /// `value`, which stands at `path`.
     pub fn new(path: impl Into<String>, value: Json<'a>) -> Self {
         Self { path: path.into(), value }
+    }
+
+    /// Where it stands.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// The image of this part, whose `image_url` is a `data:` URL or an object with one as its `url`.
+    pub fn image_url(&self) -> Result<Image> {
+        let url = match self.get("image_url")? {
+            Some(url) if url.value.kind() == Kind::Object => url.require("url")?,
+            Some(url) => url,
+            None => return Err(Image::not_data(&self.path)),
+        };
+        Image::from_data_url(&self.path, &url.text()?)
+    }
+
+    /// The error for this part, whose `type` is none of those that are `wanted`.
+    pub fn unknown_part(&self, wanted: &str) -> Error {
+        match self.require("type") {
+            Ok(kind) if kind.text().is_ok_and(|name| name.contains("video")) => {
+                self.error("is a video, which no model here can read; send stills as images")
+            }
+            Ok(kind) => kind.expected(wanted),
+            Err(error) => error,
+        }
     }
 
     /// `problem` continues a sentence that starts with the field's path.

@@ -4,6 +4,9 @@
 //! byte-level BPE `tokenizer.json` with its Jinja chat template. Either way the text of a chat
 //! message stays text: spelling a control token never produces one.
 //!
+//! A message to K3 may hold [images](Image), which are scaled here and keep their place in the
+//! [`Prompt`].
+//!
 //! The `constraints` feature adds `Tokenizer::constraint`, which guarantees a request's
 //! `response_format` and `tool_choice` while tokens are chosen.
 //!
@@ -32,6 +35,7 @@ mod decoder;
 mod error;
 mod field;
 mod files;
+mod image;
 #[doc(hidden)]
 pub mod json;
 mod k3;
@@ -45,12 +49,13 @@ mod tokenizer;
 mod turn;
 mod vocabulary;
 
+pub use self::image::{Canvas, Image, ImageLimits, PromptImage, ScaledImage};
 #[cfg(feature = "constraints")]
 pub use constraint::Constraint;
 pub use decoder::Decoder;
 pub use error::{Error, Result};
 pub use parser::{Event, FinishReason, Parser, Reply, ToolCall};
-pub use request::{ChatRequest, Message, ReasoningEffort, ResponseFormat, Tool, ToolChoice};
+pub use request::{ChatRequest, Message, Part, ReasoningEffort, ResponseFormat, Tool, ToolChoice};
 pub use stop::StopStrings;
 pub use tokenizer::{Controls, Prompt, Tokenizer};
 pub use turn::TurnParser;

@@ -5,7 +5,9 @@ use std::{fmt, path::Path, sync::Arc};
 #[cfg(feature = "constraints")]
 use crate::constraint::Compiler;
 use crate::{
-    ChatRequest, Decoder, Error, Parser, Result, k3,
+    ChatRequest, Decoder, Error, ImageLimits, Parser, PromptImage, Result, ScaledImage,
+    image::Digests,
+    k3,
     parser::Grammar,
     request::ToolChoice,
     segments::{Encoder, Segment},
@@ -27,11 +29,12 @@ pub enum Controls {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Prompt {
-    /// The whole prompt.
+    /// The whole prompt. If it has [images](Self::images), these alone do not describe it.
     pub ids: Vec<u32>,
     /// Whether the model starts by thinking rather than by answering.
     pub thinking: bool,
     boundaries: Vec<usize>,
+    images: Vec<PromptImage>,
     /// Whether the model was offered tools. If not, what looks like a call in its text is text.
     offers_tools: bool,
 }
@@ -42,6 +45,11 @@ impl Prompt {
     /// template that ends its turns without a stop id has none.
     pub fn boundaries(&self) -> &[usize] {
         &self.boundaries
+    }
+
+    /// Its images, in order.
+    pub fn images(&self) -> &[PromptImage] {
+        &self.images
     }
 }
 
@@ -54,6 +62,7 @@ struct Inner {
     vocabulary: Vocabulary,
     encoder: Encoder,
     format: Format,
+    digests: Digests,
     #[cfg(feature = "constraints")]
     compiler: Compiler,
 }
@@ -63,6 +72,8 @@ struct Inner {
 pub struct Tokenizer {
     inner: Arc<Inner>,
     limit: usize,
+    /// Or why the model reads no images.
+    image_limits: Result<ImageLimits, Arc<str>>,
 }
 
 impl Tokenizer {
@@ -79,21 +90,43 @@ impl Tokenizer {
         } else {
             return Err(Error::NoTokenizer(dir.to_owned()));
         };
+        // What is wrong with images does not keep text from working.
+        let image_limits = match &format {
+            Format::K3(k3::Format { media: Some(_), .. }) => {
+                ImageLimits::read(dir).map_err(|error| error.to_string().into())
+            }
+            _ => Err("it has no vision tower; leave the image out, or use Kimi K3".into()),
+        };
         let inner = Arc::new(Inner {
             vocabulary,
             encoder,
             format,
+            digests: Digests::default(),
             #[cfg(feature = "constraints")]
             compiler: Compiler::default(),
         });
-        Ok(Self { inner, limit: usize::MAX })
+        Ok(Self { inner, limit: usize::MAX, image_limits })
     }
 
     /// Tokenising a hundred megabytes takes minutes. With this, a text or conversation of over 1 MiB
-    /// fails with [`Error::TooLong`] as soon as it has made more than `tokens` ids.
+    /// fails with [`Error::TooLong`] as soon as it has made more than `tokens` ids. One with images
+    /// fails with [`Error::TooLongWithImages`] before any is decoded.
     #[must_use]
     pub fn give_up_beyond(self, tokens: usize) -> Self {
         Self { limit: tokens, ..self }
+    }
+
+    /// Scales each image down until it takes at most this many tokens, or one.
+    #[must_use]
+    pub fn image_tokens(self, tokens: usize) -> Self {
+        Self { image_limits: self.image_limits.map(|limits| limits.tokens(tokens)), ..self }
+    }
+
+    /// For a model whose vision tower cannot be used. `reason` names the cause and the remedy.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn without_images(self, reason: &str) -> Self {
+        Self { image_limits: self.image_limits.and(Err(reason.into())), ..self }
     }
 
     /// Whether `dir` holds a tokenizer, sound or not.
@@ -135,24 +168,55 @@ impl Tokenizer {
     ///
     /// K3 is told of a `response_format` or a forced call. A Jinja template has no place for
     /// either, so there they take effect through a constraint alone.
+    ///
+    /// A model without a vision tower refuses an image, except in a tool's result, where a line of
+    /// text takes its place.
     pub fn encode_chat(&self, request: &ChatRequest) -> Result<Prompt> {
         request.check()?;
         if request.messages.is_empty() {
             return Err(Error::request("the conversation is empty; send at least one message"));
         }
+        if let (Err(reason), Some(image)) = (&self.image_limits, request.first_own_image()) {
+            return Err(image.error(format!("is an image, which this model cannot read: {reason}")));
+        }
         let encoding = self.inner.encoder.begin(self.limit);
-        let ids = match &self.inner.format {
-            Format::K3(format) => format.encode(request, encoding)?,
-            Format::Template(format) => format.encode(&self.inner.vocabulary, request, encoding)?,
+        let (ids, images) = match &self.inner.format {
+            Format::K3(format) => {
+                let limits = self.image_limits.as_ref().ok().copied();
+                let (ids, images) = format.encode(request, encoding, limits)?;
+                match format.media {
+                    Some(media) if !images.is_empty() => self.place(&ids, images, media)?,
+                    _ => (ids, Vec::new()),
+                }
+            }
+            Format::Template(format) => {
+                (format.encode(&self.inner.vocabulary, request, encoding)?, Vec::new())
+            }
         };
         let offers_tools = request.tools.is_some() && request.tool_choice != ToolChoice::None;
-        let mut prompt = Prompt { offers_tools, ..self.prompt(ids) };
+        let mut prompt = Prompt { offers_tools, images, ..self.prompt(ids) };
         if let (Format::K3(_), Some(partial)) =
             (&self.inner.format, request.history_and_partial().1)
         {
             prompt.thinking = request.thinks() && !partial.has_text();
         }
         Ok(prompt)
+    }
+
+    /// Gives each image its positions among `ids`, and its digest.
+    fn place(
+        &self,
+        ids: &[u32],
+        images: Vec<ScaledImage>,
+        media: k3::MediaMarkers,
+    ) -> Result<(Vec<u32>, Vec<PromptImage>)> {
+        let tokens = ids.len() + images.iter().map(ScaledImage::tokens).sum::<usize>();
+        if tokens > self.limit {
+            return Err(Error::TooLongWithImages { tokens, limit: self.limit });
+        }
+        let (ids, starts) = media.pad(ids, &images);
+        let place = |(start, image)| self.inner.digests.place(start, image);
+        Ok((ids, starts.into_iter().zip(images).map(place).collect::<Result<_>>()?))
     }
 
     /// A prompt from ids that were encoded elsewhere. It is thinking if it ends by opening a thought.
@@ -163,7 +227,7 @@ impl Tokenizer {
         let stop_ids = self.stop_ids();
         let ends = (1..).zip(&ids).filter(|(_, id)| stop_ids.contains(id));
         let boundaries = ends.map(|(count, _)| count).collect();
-        Prompt { ids, thinking, boundaries, offers_tools: false }
+        Prompt { ids, thinking, boundaries, images: Vec::new(), offers_tools: false }
     }
 
     /// The tokens' bytes as text, with U+FFFD for whatever is not UTF-8.

@@ -1,5 +1,5 @@
-//! Finding memory for jobs. Snapshots give way first, then live sequences and parked prefills, then
-//! younger jobs, then drafters.
+//! Finding memory for jobs. The rows of recent images give way first, then snapshots, then live sequences
+//! and parked prefills, then younger jobs, then drafters.
 
 use std::mem::take;
 
@@ -75,12 +75,14 @@ impl Scheduler {
             holds(&parked.finished, parked.pass.as_ref().map_or(0, |pass| pass.rows()))
         });
         let ready = self.ready.iter().map(|job| snapshots(&job.snapshots));
-        self.cache.yields() + live.chain(parked).chain(ready).sum::<u64>()
+        self.model.image_bytes()
+            + self.cache.yields()
+            + live.chain(parked).chain(ready).sum::<u64>()
     }
 
     /// Frees something that only saves later work. Returns whether there was anything.
     pub(super) fn release_some(&mut self) -> bool {
-        if self.cache.yields() > 0 && self.cache.release() {
+        if self.model.forget_an_image() || self.cache.yields() > 0 && self.cache.release() {
             return true;
         }
         if !self.live.is_empty() {

@@ -2,6 +2,7 @@
 
 mod batching;
 mod endings;
+mod images;
 mod metal_gpu;
 mod prefixes;
 mod sessions;

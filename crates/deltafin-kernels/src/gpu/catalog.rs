@@ -334,6 +334,8 @@ kernels! {
         SCALE = "scale"([In, Out], Scale), WIDE, 2, 0;
         GATHER_ROWS = "gather_rows"([In, Indices, Out], GatherRows), WIDE, 2, 0;
         SIGMOID_GATE = "sigmoid_gate"([In, In, Out], Elementwise), WIDE, 2, 0;
+        GELU_TANH = "gelu_tanh"([In, Out], Elementwise), WIDE, 2, 0;
+        GELU_ERF = "gelu_erf"([In, Out], Elementwise), WIDE, 2, 0;
         JOIN = "join"([In, Out], Join), WIDE, 2, 0;
         TURN = "turn"([In, In, Out], Turn), WIDE, 2, 0;
         COPY_RUNS = "copy_runs"([In, Out], CopyRuns), WIDE, 2, 0;

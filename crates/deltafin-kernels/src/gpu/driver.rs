@@ -87,6 +87,11 @@ pub(super) trait Driver: Any + Send + Sync {
     /// The bytes that can still be allocated or, where memory is shared, kept resident.
     fn free_memory(&self) -> Result<u64>;
 
+    /// See [`Gpu::unused_memory`](super::Gpu::unused_memory).
+    fn unused_memory(&self) -> Result<u64> {
+        self.free_memory()
+    }
+
     /// See [`Gpu::excess`](super::Gpu::excess).
     fn excess(&self) -> u64 {
         0

@@ -19,6 +19,11 @@ impl Gpu {
         self.driver.free_memory()
     }
 
+    /// For benchmarks: the same without what a real GPU keeps for reuse, which it goes on keeping.
+    pub fn unused_memory(&self) -> Result<u64> {
+        self.driver.unused_memory()
+    }
+
     /// The bytes that it holds beyond what it can keep resident. Metal allocates those without
     /// complaint, and then loses the work that needs them.
     pub fn excess(&self) -> u64 {

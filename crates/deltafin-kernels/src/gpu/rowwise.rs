@@ -3,14 +3,14 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::catalog::{
-    ADD, ADD_SUM, BANK_SIZE, Elementwise, Kernel, MIX_NORM, MOST_EXPERTS, MixNorm, RMS_NORM, ROUTE,
-    RmsNorm, Route, SCALE, SHORT_RMS_NORM, SHORT_RUN, SIGMOID_GATE, Scale, ShortRmsNorm, TURN,
-    Turn, WIDE,
+    ADD, ADD_SUM, BANK_SIZE, Elementwise, GELU_ERF, GELU_TANH, Kernel, MIX_NORM, MOST_EXPERTS,
+    MixNorm, RMS_NORM, ROUTE, RmsNorm, Route, SCALE, SHORT_RMS_NORM, SHORT_RUN, SIGMOID_GATE,
+    Scale, ShortRmsNorm, TURN, Turn, WIDE,
 };
 use super::driver::Arg;
 use super::{Fence, Gpu, with_bank};
 use crate::op::ensure;
-use crate::{MixWeights, Routes, Scoring, Vector};
+use crate::{Gelu, MixWeights, Routes, Scoring, Vector};
 
 /// Routes that a GPU may still be working out: for each row, ids as floats and then weights.
 pub(crate) struct Choice {
@@ -76,6 +76,10 @@ impl Gpu {
 
     pub(crate) fn sigmoid_gate(&self, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
         self.elementwise(SIGMOID_GATE, &[x, gate])
+    }
+
+    pub(crate) fn gelu(&self, x: &Tensor, form: Gelu) -> Result<Tensor> {
+        self.elementwise(if form == Gelu::Tanh { GELU_TANH } else { GELU_ERF }, &[x])
     }
 
     fn elementwise(&self, kernel: &'static Kernel, inputs: &[&Tensor]) -> Result<Tensor> {

@@ -1,6 +1,8 @@
 use proptest::prelude::*;
 
 use super::{Draw, assert_same_bits, cases, dot, tensor};
+use crate::Gelu;
+use crate::gelu::{normal, normal_by_tanh};
 use crate::math::{sigmoid, softmax};
 
 const EPS: f32 = 1e-5;
@@ -31,6 +33,11 @@ proptest! {
 
         let expected = table(rows, heads * dim, |row, col| x[row][col] + gate[row][col]);
         assert_same_bits(&expected, |backend| backend.add(&tensor(&x), &tensor(&gate)));
+
+        for (form, share) in [(Gelu::Tanh, normal_by_tanh as fn(f32) -> f32), (Gelu::Erf, normal)] {
+            let expected = table(rows, heads * dim, |row, col| x[row][col] * share(x[row][col]));
+            assert_same_bits(&expected, |backend| backend.gelu(&tensor(&x), form));
+        }
 
         let positions: Vec<_> = (1000..1000 + rows).collect();
         let expected = table(rows, heads * dim, |row, col| {

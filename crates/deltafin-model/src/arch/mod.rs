@@ -9,6 +9,7 @@ pub(crate) mod dspark;
 pub(crate) mod graph;
 pub(crate) mod k3;
 pub(crate) mod transformer;
+pub(crate) mod vision;
 
 /// A model's architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,12 @@
 //! The rows that one sequence brings to a pass.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use deltafin_text::PromptImage;
+
+use super::images::recent::ImageRows;
+use super::images::tower::TowerPass;
 use crate::memory::costs::TILE_ROWS;
 use crate::{Error, HiddenStates, Model, Result, Sequence};
 
@@ -26,14 +31,44 @@ pub(super) struct Rows {
 pub(crate) enum RowSpan {
     Ids(Vec<u32>),
     Embeddings(Vec<f32>),
+    Image(Box<ImageSpan>),
+}
+
+/// Some of an image's rows. The tower computes them all, even if a pass ends within the image.
+pub(crate) struct ImageSpan {
+    pub(super) image: PromptImage,
+    pub(super) taken: Range<usize>,
+    /// Present while it is in the tower.
+    pub(super) pass: Option<TowerPass>,
+    /// Present after that.
+    pub(super) rows: Option<ImageRows>,
+}
+
+impl ImageSpan {
+    /// Of the whole image.
+    pub(super) fn tokens(&self) -> usize {
+        self.image.scaled().tokens()
+    }
 }
 
 impl RowSpan {
+    pub(crate) fn of_image(image: PromptImage, taken: Range<usize>) -> Self {
+        Self::Image(Box::new(ImageSpan { image, taken, pass: None, rows: None }))
+    }
+
+    pub(super) fn image(&self) -> Option<&ImageSpan> {
+        match self {
+            Self::Image(span) => Some(span),
+            _ => None,
+        }
+    }
+
     /// In a model of this width.
     pub(super) fn rows(&self, hidden: usize) -> usize {
         match self {
             Self::Ids(ids) => ids.len(),
             Self::Embeddings(values) => values.len() / hidden,
+            Self::Image(span) => span.taken.len(),
         }
     }
 }
@@ -111,6 +146,7 @@ impl Rows {
         for span in &self.spans {
             match span {
                 RowSpan::Ids(ids) => model.check_ids(ids)?,
+                RowSpan::Image(_) => {}
                 RowSpan::Embeddings(values) if !values.is_empty() && values.len() % hidden == 0 => {
                 }
                 RowSpan::Embeddings(_) => {

@@ -3,6 +3,7 @@
 pub(crate) mod experts;
 pub(crate) mod feed;
 pub(crate) mod hidden_states;
+pub(crate) mod images;
 pub(crate) mod model;
 pub(crate) mod pass;
 mod pinning;

@@ -4,12 +4,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use deltafin_kernels::Backend;
-use deltafin_text::Tokenizer;
+use deltafin_text::{PromptImage, Tokenizer};
 
 use super::experts::Experts;
+use super::images::recent::RecentImages;
+use super::images::tower::Tower;
 use super::sharing::Budgets;
 use super::spine::SpineMemory;
 use crate::arch::graph::{Common, Graph};
+use crate::memory::prompt::Need;
 use crate::{Error, Family, Feed, Pass, Plan, Result, Sequence};
 
 /// Up to this many rows, memory and not arithmetic sets a CPU's pace.
@@ -28,6 +31,9 @@ pub(crate) struct Inner {
     pub(crate) spine: Arc<SpineMemory>,
     /// Absent in a dense model.
     pub(crate) experts: Option<Arc<dyn Experts>>,
+    /// Or why the model has none that can be used.
+    pub(crate) tower: Result<Tower>,
+    pub(crate) images: RecentImages,
     pub(crate) plan: Plan,
     pub(crate) budgets: Budgets,
     pub(crate) fingerprint: String,
@@ -39,6 +45,27 @@ pub(crate) struct Inner {
 impl Inner {
     pub(crate) fn common(&self) -> &Common {
         &self.graph.shape().common
+    }
+
+    pub(crate) fn tower(&self) -> Result<&Tower> {
+        let refuse = |reason| Error::Invalid(format!("this model cannot read images: {reason}"));
+        self.tower.as_ref().map_err(refuse)
+    }
+
+    /// What the tower needs for the largest of `images`, and the rows of them all. `ram` is zero unless
+    /// that is another memory than the one in which the model computes.
+    pub(crate) fn tower_need<'a>(&self, images: impl Iterator<Item = &'a PromptImage>) -> Need {
+        let Ok(tower) = &self.tower else { return Need::default() };
+        let (mut working, mut ram, mut rows) = (0, 0, 0);
+        for image in images {
+            let need = tower.need(&self.ops, image.scaled());
+            (working, ram) = (need.working.max(working), need.ram.max(ram));
+            rows += image.scaled().tokens() as u64 * self.plan.costs.hidden_row;
+        }
+        match self.plan.vram {
+            Some(_) => Need { working, ram: ram + rows },
+            None => Need { working: working + ram + rows, ram: 0 },
+        }
     }
 
     /// The threads for a pass of `rows`. One of a few is many short jobs at memory's pace, each of which

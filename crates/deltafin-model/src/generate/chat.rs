@@ -29,8 +29,7 @@ impl Session {
     pub fn chat(&mut self, request: &ChatRequest, settings: &Settings) -> Result<Chat<'_>> {
         let tokenizer = self.model.tokenizer()?;
         let prompt = tokenizer.encode_chat(request)?;
-        let state =
-            RequestState::new(&self.model, prompt.ids.clone().into(), Some(&prompt), settings)?;
+        let state = RequestState::new(&self.model, (&prompt).into(), Some(&prompt), settings)?;
         let state = state.constrained(constraint::of(tokenizer, request, &prompt)?);
         Ok(Chat {
             generation: self.start(state, &[]),

@@ -1,17 +1,19 @@
-//! A prompt as spans of tokens and of embeddings.
+//! A prompt as spans of tokens, of images and of embeddings.
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use deltafin_sys::size::binary;
+use deltafin_text::{Prompt, PromptImage};
 use sha2::{Digest, Sha256};
 
 use crate::exec::feed::RowSpan;
 use crate::{Error, Model, Result};
 
-/// A prompt: spans of tokens, and spans whose embeddings are given, as an image's are.
+/// A prompt: spans of tokens, of images, and of embeddings that are given.
 ///
-/// Every position has an id. Those of given embeddings are placeholders, which drafters see. The
-/// digest of the embeddings tells such spans apart, so that a prefix is reused only if it is the same.
+/// Every position has an id. Those of images and embeddings are placeholders, which drafters see. A
+/// digest of the pixels or values tells such spans apart, so that a prefix is reused only if it is the same.
 #[derive(Clone, Debug, Default)]
 pub struct Input {
     ids: Vec<u32>,
@@ -21,8 +23,26 @@ pub struct Input {
 #[derive(Clone, Debug)]
 struct EmbeddedSpan {
     positions: Range<usize>,
-    values: Arc<[f32]>,
+    source: Source,
     digest: [u8; 32],
+}
+
+#[derive(Clone, Debug)]
+enum Source {
+    Values(Arc<[f32]>),
+    Image(PromptImage),
+}
+
+impl From<&Prompt> for Input {
+    /// Its ids and its images.
+    fn from(prompt: &Prompt) -> Self {
+        let span = |image: &PromptImage| EmbeddedSpan {
+            positions: image.positions(),
+            source: Source::Image(image.clone()),
+            digest: *image.digest(),
+        };
+        Self { ids: prompt.ids.clone(), embedded: prompt.images().iter().map(span).collect() }
+    }
 }
 
 impl From<Vec<u32>> for Input {
@@ -50,7 +70,7 @@ impl Input {
         self.ids.resize(positions.end, placeholder);
         self.embedded.push(EmbeddedSpan {
             positions,
-            values: values.into(),
+            source: Source::Values(values.into()),
             digest: hash.finalize().into(),
         });
         self
@@ -61,7 +81,7 @@ impl Input {
         &self.ids
     }
 
-    /// Where each span of embeddings starts, and its digest, in order.
+    /// Where each image or span of embeddings starts, and its digest, in order.
     pub fn digests(&self) -> impl Iterator<Item = (usize, &[u8; 32])> {
         self.embedded.iter().map(|span| (span.positions.start, &span.digest))
     }
@@ -80,8 +100,10 @@ impl Input {
 
     pub(super) fn check(&self, model: &Model) -> Result<()> {
         let hidden = model.0.common().hidden;
-        for EmbeddedSpan { positions, values, .. } in &self.embedded {
-            if positions.is_empty() || values.len() != positions.len() * hidden {
+        for EmbeddedSpan { positions, source, .. } in &self.embedded {
+            if let Source::Values(values) = source
+                && (positions.is_empty() || values.len() != positions.len() * hidden)
+            {
                 return Err(Error::Invalid(format!(
                     "a span of {} rows has {} values; give at least one row, and {hidden} values for each",
                     positions.len(),
@@ -90,13 +112,49 @@ impl Input {
             }
         }
         model.check_ids(&self.ids)?;
-        model.check_length(self.ids.len())
+        model.check_length(self.ids.len())?;
+        self.images_in(0..usize::MAX).try_for_each(|image| self.check_image(model, image))
+    }
+
+    /// Refuses now what would otherwise fail after the passes before the image.
+    fn check_image(&self, model: &Model, image: &PromptImage) -> Result<()> {
+        let (model, end) = (&model.0, image.positions().end);
+        model.tower()?;
+        if end > self.ids.len() {
+            return Err(Error::Invalid(
+                "the prompt's ids end within an image; keep them whole".into(),
+            ));
+        }
+        let need = model.tower_need([image].into_iter());
+        if model.plan.costs.sequence(end, 0) + need.working > model.budgets.working.most()
+            || need.ram > model.budgets.ram.most()
+        {
+            return Err(Error::Invalid(format!(
+                "{} is an image of {} tokens, for which the vision tower needs another {}; scale it \
+                 down, or allow more memory",
+                image.scaled().image().name(),
+                image.scaled().tokens(),
+                binary(need.working + need.ram)
+            )));
+        }
+        Ok(())
+    }
+
+    /// The images that have any of these positions.
+    pub(super) fn images_in(&self, range: Range<usize>) -> impl Iterator<Item = &PromptImage> {
+        let first = self.embedded.partition_point(|span| span.positions.end <= range.start);
+        let spans =
+            self.embedded[first..].iter().take_while(move |span| span.positions.start < range.end);
+        spans.filter_map(|span| match &span.source {
+            Source::Image(image) => Some(image),
+            Source::Values(_) => None,
+        })
     }
 
     /// The rows of a pass over `range`.
     pub(super) fn rows(&self, range: Range<usize>) -> Vec<RowSpan> {
         let (mut spans, mut at) = (Vec::new(), range.start);
-        for EmbeddedSpan { positions, values, .. } in &self.embedded {
+        for EmbeddedSpan { positions, source, .. } in &self.embedded {
             let (start, end) = (positions.start.max(at), positions.end.min(range.end));
             if start >= end {
                 continue;
@@ -104,9 +162,14 @@ impl Input {
             if at < start {
                 spans.push(RowSpan::Ids(self.ids[at..start].to_vec()));
             }
-            let offset =
-                |position: usize| (position - positions.start) * (values.len() / positions.len());
-            spans.push(RowSpan::Embeddings(values[offset(start)..offset(end)].to_vec()));
+            let taken = start - positions.start..end - positions.start;
+            spans.push(match source {
+                Source::Image(image) => RowSpan::of_image(image.clone(), taken),
+                Source::Values(values) => {
+                    let width = values.len() / positions.len();
+                    RowSpan::Embeddings(values[taken.start * width..taken.end * width].to_vec())
+                }
+            });
             at = end;
         }
         if at < range.end {

@@ -88,7 +88,7 @@ impl Session {
         Ok(self.start(request, prediction))
     }
 
-    /// The same for a prompt that may have spans of embeddings.
+    /// The same for a prompt that may have images, or spans of embeddings.
     pub fn generate_from(&mut self, input: Input, settings: &Settings) -> Result<Generation<'_>> {
         let request = RequestState::new(&self.model, input, None, settings)?;
         Ok(self.start(request, &[]))
@@ -165,6 +165,7 @@ impl Generation<'_> {
 
     fn begin_pass(&mut self) -> Pass {
         let (Session { model, speculator, .. }, request) = (&mut *self.session, &mut self.request);
+        while request.least_need() > model.free_memory() && model.forget_an_image() {}
         while request.least_need() > model.free_memory() && speculator.release_memory() {
             request.capture_for(&**speculator);
         }

@@ -158,7 +158,12 @@ impl Budget {
         self.plan.most().saturating_sub(state.demand().held + state.kept)
     }
 
-    /// The same if only the cache did.
+    /// The same if nothing were leased.
+    pub(crate) fn most(&self) -> u64 {
+        self.plan.most()
+    }
+
+    /// What could still be leased if only the cache gave way.
     pub(crate) fn free_beside_spine(&self) -> u64 {
         self.plan.spare.saturating_sub(self.state.lock().demand().held)
     }

@@ -13,8 +13,13 @@ impl Plan {
         let vram = self.vram.as_ref().map(|vram| &vram.division);
         let room =
             Room { working: vram.unwrap_or(&self.ram).most(), ram: vram.map(|_| self.ram.most()) };
-        let mut prefill =
-            Prefill { costs: &self.costs, computed: 0, waiting: tokens, hidden_layers: 0 };
+        let mut prefill = Prefill {
+            costs: &self.costs,
+            computed: 0,
+            waiting: tokens,
+            hidden_layers: 0,
+            tower: &|_| Default::default(),
+        };
         let mut passes = Vec::new();
         for size in prefill.passes(room).filter(|_| tokens <= self.max_context)? {
             let need = prefill.need(size)?;

@@ -3,6 +3,8 @@
 //! A pass whose rows cannot all be in a layer at once takes them through it in *chunks*. The others
 //! wait in RAM, and so do the layer's experts, which are thus still read once.
 
+use std::ops::Range;
+
 use super::costs::{Costs, most};
 
 /// Each chunk computes on every expert, and on a GPU with memory of its own uploads them all.
@@ -60,20 +62,25 @@ pub(crate) struct Prefill<'a> {
     pub(crate) waiting: usize,
     /// The layers whose hidden states are captured.
     pub(crate) hidden_layers: usize,
+    /// What the vision tower needs for a pass over these positions.
+    pub(crate) tower: &'a dyn Fn(Range<usize>) -> Need,
 }
 
 impl Prefill<'_> {
     /// For the sequence and the pass together.
     pub(crate) fn need(&self, PassSize { tokens, chunks }: PassSize) -> Option<Need> {
         let (costs, rows) = (self.costs, tokens.div_ceil(chunks));
-        let working = costs.sequence(self.computed + tokens, 0) + costs.pass(rows, 1);
+        let end = self.computed + tokens;
+        let tower = (self.tower)(self.computed..end);
+        // The tower has ended before the first layer begins.
+        let working = costs.sequence(end, 0) + costs.pass(rows, 1).max(tower.working);
         let hidden = (tokens * self.hidden_layers) as u64 * costs.hidden_row;
         match chunks {
             _ if rows > costs.chunk_rows => None,
-            1 => Some(Need { working: working + hidden, ram: 0 }),
+            1 => Some(Need { working: working + hidden, ram: tower.ram }),
             _ => {
                 let ram = tokens as u64 * costs.carried_row + hidden + costs.layer_experts?;
-                Some(Need { working, ram })
+                Some(Need { working, ram: ram + tower.ram })
             }
         }
     }

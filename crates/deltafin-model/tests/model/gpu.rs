@@ -7,13 +7,14 @@
 
 use std::collections::BTreeMap;
 
-use deltafin_kernels::{Arithmetic, Gpu, Target};
+use deltafin_kernels::{Arithmetic, Backend, Gpu, Target};
 use deltafin_model::{Builder, Device, Error, Feed, Model, Settings, Spine};
+use deltafin_tests::vision;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use crate::goldens::{Golden, LOGIT_TOLERANCE, check_k3_case, ids};
-use crate::{all_logits, assert_close, assert_same_bits, cases, fixture, generate, run};
+use crate::{all_logits, assert_close, assert_same_bits, cases, fixture, generate, images, run};
 
 fn on<'a>(device: Device, name: &str) -> Builder<'a> {
     Model::builder(fixture(name)).device(device)
@@ -40,6 +41,16 @@ fn tiny_k3_gives_the_golden_ids_and_logits_with_either_spine() {
         }
         let model = on(device, "tiny-k3").spine(Spine::Int8).open().unwrap();
         check_k3_case(&model, &golden, &golden.json["int8_case"]);
+    }
+}
+
+#[test]
+fn images_give_the_golden_rows_ids_and_logits() {
+    let dir = vision::checkpoint();
+    for (device, target) in Device::tested().into_iter().zip(Target::tested()) {
+        images::check_rows(&Backend::on(Gpu::open(target).unwrap()).unwrap());
+        let model = Model::builder(&dir).device(device).open().unwrap();
+        images::check_case(&model, &mut model.session(), &vision::case("two_images"));
     }
 }
 

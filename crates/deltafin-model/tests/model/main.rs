@@ -5,6 +5,7 @@ mod chat;
 mod full_size;
 mod goldens;
 mod gpu;
+mod images;
 mod long_passes;
 mod metal_gpu;
 mod reference;

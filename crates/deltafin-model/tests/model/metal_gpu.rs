@@ -11,7 +11,7 @@ use deltafin_tests::random_k3;
 use tempfile::TempDir;
 
 use crate::long_passes::prompt;
-use crate::{all_logits, assert_same_bits, fixture, generate, run};
+use crate::{all_logits, assert_same_bits, fixture, generate, images, run};
 
 /// Each test has a GPU of its own.
 fn on<'a>(number: u32, dir: impl AsRef<std::path::Path>) -> (Gpu, Builder<'a>) {
@@ -108,6 +108,21 @@ fn the_weights_are_wired_before_the_first_prompt_with_many_slots_to_a_buffer() {
     assert_eq!((residency_commits, wraps), (0, 0));
     drop(model);
     assert!(counts(&gpu).sets.concat().is_empty());
+}
+
+#[test]
+fn rows_of_an_image_whose_work_was_lost_are_neither_used_nor_remembered() {
+    let (gpu, builder) = on(17, fixture("tiny-k3"));
+    let (model, simulator) = (builder.open().unwrap(), gpu.simulator().unwrap());
+    let prompt = images::prompt(&model, "", "palette.png");
+    let expected = images::answer(&mut model.session(), &prompt, 1).1;
+    // The tower has the first few command buffers.
+    for after in 0..6 {
+        assert!(model.forget_an_image());
+        simulator.lose_after(after);
+        assert_same_bits(&images::answer(&mut model.session(), &prompt, 1).1, &expected);
+        assert!(!simulator.will_lose());
+    }
 }
 
 #[test]

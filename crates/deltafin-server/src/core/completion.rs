@@ -93,11 +93,15 @@ impl Completion {
             choices,
             prompt_field,
             prompt_tokens,
+            image_tokens,
             has_prediction,
             key,
             ..
         } = prepared;
-        let log = || RequestLog::new(server.counters.next_request(), route, prompt_tokens);
+        let log = || {
+            RequestLog::new(server.counters.next_request(), route, prompt_tokens)
+                .with_images(image_tokens)
+        };
         if let Some(transcript) = key.and_then(|key| server.responses.get(key)) {
             server.counters.cached_response();
             let mut log = log();

@@ -12,6 +12,7 @@ pub(crate) struct RequestLog {
     /// Such as `request 3 to /v1/messages`.
     name: String,
     prompt: usize,
+    image_tokens: usize,
     received: Instant,
     start: Option<Start>,
     /// When the first and the latest token came.
@@ -35,12 +36,19 @@ impl RequestLog {
         Self {
             name: format!("request {number} to {route}"),
             prompt,
+            image_tokens: 0,
             received: Instant::now(),
             start: None,
             tokens_came: None,
             generated: 0,
             ending: "the client left".into(),
         }
+    }
+
+    /// So many of the prompt's tokens stand for pixels.
+    pub(super) fn with_images(mut self, tokens: usize) -> Self {
+        self.image_tokens = tokens;
+        self
     }
 
     pub(super) fn started(&mut self, cached: usize, shared: usize) {
@@ -82,6 +90,9 @@ impl RequestLog {
 
     fn summary(&self) -> String {
         let mut facts = vec![format!("{} prompt tokens", self.prompt)];
+        if self.image_tokens > 0 {
+            facts.push(format!("{} of them for images", self.image_tokens));
+        }
         let left_queue = self.start.as_ref().map_or_else(Instant::now, |start| start.at);
         if let Some(Start { cached, shared, .. }) = self.start {
             facts.push(format!("{cached} cached"));

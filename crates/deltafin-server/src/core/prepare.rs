@@ -17,6 +17,8 @@ pub(crate) struct Prepared {
     pub(crate) choices: usize,
     pub(crate) prompt_field: &'static str,
     pub(crate) prompt_tokens: usize,
+    /// Those among them that stand for pixels.
+    pub(crate) image_tokens: usize,
     /// Whether the answer begins with thinking.
     pub(crate) is_thinking: bool,
     pub(crate) has_prediction: bool,
@@ -46,7 +48,8 @@ pub(crate) fn prepare(
     }
     check_ids(prompt_field, prompt.ids.iter().copied().max(), vocab)?;
     let (prompt_tokens, is_thinking) = (prompt.ids.len(), prompt.thinking);
-    let key = identity.map(|identity| Key::new(route, &identity, &prompt.ids));
+    let key = identity.map(|identity| Key::new(route, &identity, &prompt));
+    let image_tokens = prompt.images().iter().map(|image| image.scaled().tokens()).sum();
 
     let max_new = sampling.max_tokens.unwrap_or(usize::MAX).min(server.options.max_tokens);
     let is_traced = server.options.watcher.is_some();
@@ -77,6 +80,7 @@ pub(crate) fn prepare(
         choices,
         prompt_field,
         prompt_tokens,
+        image_tokens,
         is_thinking,
         has_prediction: prediction.is_some(),
         key,
@@ -85,7 +89,11 @@ pub(crate) fn prepare(
 
 /// The length of a request's prompt. It needs nothing of the engine, and so never waits for it.
 pub(crate) fn count_tokens(server: &Core, request: CompletionRequest) -> Result<usize, ApiError> {
-    Ok(encode(server, request.prompt, request.prompt_field)?.0.ids.len())
+    match encode(server, request.prompt, request.prompt_field) {
+        Ok((prompt, _)) => Ok(prompt.ids.len()),
+        Err(ApiError { overflow: Some([tokens, _]), .. }) => Ok(tokens),
+        Err(error) => Err(error),
+    }
 }
 
 /// The prompt's ids, and the conversation if it is one.
@@ -108,6 +116,10 @@ fn encode(
             "the prompt is too long: it has more than the {context} tokens that fit; shorten it"
         ))
         .about(field),
+        text::Error::TooLongWithImages { tokens, limit } => {
+            let error = ApiError::too_long(error.to_string()).about(field);
+            ApiError { overflow: Some([tokens, limit]), ..error }
+        }
         error => error.into(),
     })
 }

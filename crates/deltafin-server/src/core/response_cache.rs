@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use deltafin_model::text::Prompt;
 use lru::LruCache;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
@@ -13,10 +14,14 @@ pub(crate) struct Key([u8; 32]);
 
 impl Key {
     /// One body can be valid on two routes, whose defaults differ.
-    pub(super) fn new(route: &str, identity: &[u8; 32], ids: &[u32]) -> Self {
+    pub(super) fn new(route: &str, identity: &[u8; 32], prompt: &Prompt) -> Self {
         let mut hash = Sha256::new_with_prefix(Sha256::digest(route)).chain_update(identity);
-        for id in ids {
+        for id in &prompt.ids {
             hash.update(id.to_le_bytes());
+        }
+        // Images of one size have the same ids.
+        for image in prompt.images() {
+            hash.update(image.digest());
         }
         Self(hash.finalize().into())
     }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use deltafin_model::text::internal::Field;
 use deltafin_model::text::json::{Json, Kind, quote};
-use deltafin_model::text::{ChatRequest, Message};
+use deltafin_model::text::{ChatRequest, Message, Part};
 
 use super::MAX_MESSAGES;
 use crate::core::error::{ApiError, excerpt};
@@ -13,8 +13,8 @@ use crate::core::error::{ApiError, excerpt};
 /// Each takes a few hundred bytes to declare, however short it is.
 const MAX_TOOLS: usize = 4096;
 
-/// A model can ask for a picture itself, so refusing one would end its conversation.
-pub(super) const NOT_TEXT: &str = "[Left out: this model can read only text.]";
+/// A model can ask for a PDF itself, so refusing one would end its conversation.
+pub(super) const NOT_READ: &str = "[Left out: this model cannot read such a file.]";
 
 #[derive(Default)]
 pub(super) struct Conversation {
@@ -27,7 +27,7 @@ pub(super) struct Conversation {
 #[derive(Default)]
 pub(super) struct Turn {
     pub(super) reasoning: String,
-    pub(super) parts: Vec<String>,
+    pub(super) parts: Vec<Part>,
     /// The id, the tool's name and the arguments of each.
     pub(super) calls: Vec<[String; 3]>,
     pub(super) is_partial: bool,
@@ -106,17 +106,19 @@ fn with_array<T>(tools: Vec<String>, take: impl FnOnce(Json) -> T) -> Result<T, 
     Ok(take(json))
 }
 
-/// The parts of a content that is a string, or an array whose items `read` turns into text or passes over.
-pub(super) fn parts<'a>(
+/// The parts of a content that is a string, or an array each of whose items `read` turns into any number.
+pub(super) fn parts<'a, T: From<String>, Read: IntoIterator<Item = T>>(
     content: Option<Field<'a>>,
-    mut read: impl FnMut(&Field<'a>) -> Result<Option<String>, ApiError>,
-) -> Result<Vec<String>, ApiError> {
+    mut read: impl FnMut(&Field<'a>) -> Result<Read, ApiError>,
+) -> Result<Vec<T>, ApiError> {
     let Some(content) = content else { return Ok(Vec::new()) };
     match content.value.kind() {
-        Kind::String => Ok(vec![content.text()?.into_owned()]),
+        Kind::String => Ok(vec![content.text()?.into_owned().into()]),
         Kind::Array => {
-            let parts = content.items()?.filter_map(|item| read(&item).transpose());
-            let mut parts = parts.collect::<Result<Vec<_>, _>>()?;
+            let mut parts = Vec::new();
+            for item in content.items()? {
+                parts.extend(read(&item)?);
+            }
             parts.shrink_to_fit();
             Ok(parts)
         }

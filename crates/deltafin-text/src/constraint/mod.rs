@@ -59,7 +59,7 @@ impl Tokenizer {
         };
         let mut matcher = self.compiler().compile(self, rules, spell)?;
         if let (_, Some(partial)) = request.history_and_partial() {
-            let begun = self.encode_with(&partial.parts.concat(), Controls::AsText)?;
+            let begun = self.encode_with(&partial.text(), Controls::AsText)?;
             if begun.into_iter().any(|id| matcher.consume_token(id).is_err()) {
                 return Err(Error::request(
                     "the partial message is not the start of a reply that the format and \

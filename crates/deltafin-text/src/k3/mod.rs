@@ -2,6 +2,7 @@
 
 mod call;
 mod cuts;
+mod media;
 mod parse;
 mod ranks;
 mod render;
@@ -14,9 +15,9 @@ use serde::Deserialize;
 use tokenizers::utils::SysRegex;
 
 use self::render::Writer;
-pub(crate) use self::{cuts::cut, parse::Turn};
+pub(crate) use self::{cuts::cut, media::MediaMarkers, parse::Turn};
 use crate::{
-    ChatRequest, Error, Result, files,
+    ChatRequest, Error, ImageLimits, Result, ScaledImage, files,
     segments::{Encoder, Encoding},
     vocabulary::Vocabulary,
 };
@@ -49,6 +50,8 @@ pub(crate) struct Markers {
 
 pub(crate) struct Format {
     pub(crate) markers: Markers,
+    /// Absent if the vocabulary has no tokens for images.
+    pub(crate) media: Option<MediaMarkers>,
     pub(crate) stop_ids: Vec<u32>,
     /// How a prompt ends when the model is to think.
     pub(crate) start_thinking: Vec<u32>,
@@ -56,12 +59,18 @@ pub(crate) struct Format {
 }
 
 impl Format {
+    /// The ids, in which the frames of images are still empty, and those images in order. Without
+    /// `limits`, a line of text stands for each.
     pub(crate) fn encode<'a>(
         &self,
         request: &'a ChatRequest,
         encoding: Encoding<'a>,
-    ) -> Result<Vec<u32>> {
-        render::prompt(Writer::new(self.markers, encoding), request)
+        limits: Option<ImageLimits>,
+    ) -> Result<(Vec<u32>, Vec<ScaledImage>)> {
+        let mut out = Writer::new(self.markers, encoding);
+        out.media = self.media.zip(limits);
+        let ids = render::prompt(&mut out, request)?;
+        Ok((ids, out.images?))
     }
 }
 
@@ -89,6 +98,7 @@ pub(crate) fn open(dir: &Path) -> Result<(Vocabulary, Encoder, Format)> {
     let writer = || Writer::new(markers, encoder.begin(usize::MAX));
     let format = Format {
         markers,
+        media: MediaMarkers::of(&vocabulary),
         stop_ids: vec![markers.end_of_message, id("[EOS]")?],
         start_thinking: writer().open("think", &[]).finish()?,
         end_thinking: writer().close("think").open("response", &[]).finish()?,

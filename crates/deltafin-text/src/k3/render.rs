@@ -5,9 +5,9 @@
 
 use std::borrow::Cow;
 
-use super::{Markers, tags::escape, tools};
+use super::{Markers, MediaMarkers, tags::escape, tools};
 use crate::{
-    ChatRequest, Message, Result,
+    ChatRequest, Image, ImageLimits, Message, Part, Result, ScaledImage,
     json::{JsonBuf, Style},
     request::{ResponseFormat, Role, ToolChoice},
     segments::{Encoding, Segment},
@@ -28,7 +28,7 @@ const MUST_NOT_CALL: &str = "The system is invoked with `tool_choice=none`.\n\
 const RAW_JSON: &str = "Your response must be raw JSON data without markdown code blocks (```json) \
     or any additional formatting.";
 
-pub(super) fn prompt<'a>(mut out: Writer<'a>, request: &'a ChatRequest) -> Result<Vec<u32>> {
+pub(super) fn prompt<'a>(out: &mut Writer<'a>, request: &'a ChatRequest) -> Result<Vec<u32>> {
     let effort = request.effort.unwrap_or_default();
     let thinking = request.thinks();
 
@@ -44,9 +44,9 @@ pub(super) fn prompt<'a>(mut out: Writer<'a>, request: &'a ChatRequest) -> Resul
     for run in history.chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
         let message = &run[0];
         match (message.role, &message.tools) {
-            (Role::Tool, _) => results.write(&mut out, run)?,
+            (Role::Tool, _) => results.write(out, run)?,
             (Role::Assistant, _) => {
-                assistant(&mut out, message, thinking);
+                assistant(out, message, thinking);
                 results.follow(&message.calls);
             }
             (_, Some(tools)) => out.note("tool-declare", fenced(MORE_TOOLS.into(), tools)),
@@ -111,11 +111,15 @@ fn fenced(mut text: String, json: &JsonBuf) -> String {
 pub(super) struct Writer<'a> {
     markers: Markers,
     encoding: Encoding<'a>,
+    /// Present if the model reads images.
+    pub(super) media: Option<(MediaMarkers, ImageLimits)>,
+    /// Those that were written. After a failure, further ones are dropped.
+    pub(super) images: Result<Vec<ScaledImage>>,
 }
 
 impl<'a> Writer<'a> {
     pub(super) fn new(markers: Markers, encoding: Encoding<'a>) -> Self {
-        Self { markers, encoding }
+        Self { markers, encoding, media: None, images: Ok(Vec::new()) }
     }
 
     /// The ids of all that was written.
@@ -156,9 +160,26 @@ impl<'a> Writer<'a> {
 
     pub(super) fn content(&mut self, message: &'a Message) -> &mut Self {
         for part in &message.parts {
-            self.text(part);
+            match (part, self.media) {
+                (Part::Image(image), Some((markers, limits))) => self.image(image, markers, limits),
+                _ => _ = self.text(part.text()),
+            }
         }
         self
+    }
+
+    /// The label has the size before scaling.
+    fn image(&mut self, image: &Image, markers: MediaMarkers, limits: ImageLimits) {
+        let Ok(images) = &mut self.images else { return };
+        match limits.fit(image) {
+            Ok(scaled) => {
+                let [width, height] = scaled.original_size();
+                images.push(scaled);
+                self.control(markers.begin).text(format!("image {width}x{height}"));
+                self.control(markers.content).control(markers.end);
+            }
+            Err(error) => self.images = Err(error),
+        }
     }
 
     pub(super) fn end(&mut self) {

@@ -1,17 +1,19 @@
 //! A conversation to be turned into a prompt, and what form the reply may take.
 
 mod effort;
+mod part;
 mod read;
 mod tools;
 
 use std::{borrow::Cow, fmt, str::FromStr};
 
 pub use self::effort::Thinking;
+pub use self::part::Part;
 pub use self::read::response_format;
 use self::tools::to_buf;
 pub use self::tools::{ResponseFormat, Tool, ToolChoice};
 use crate::json::{Json, JsonBuf};
-use crate::{Error, Reply, Result, surrogates};
+use crate::{Error, Image, Reply, Result, surrogates};
 
 /// How much a model that can think should do so before it answers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -109,7 +111,7 @@ pub struct Message {
     pub(crate) role: Role,
     /// The speaker's name, or for a tool's result the tool's. Never empty.
     pub(crate) name: Option<String>,
-    pub(crate) parts: Vec<String>,
+    pub(crate) parts: Vec<Part>,
     pub(crate) reasoning: String,
     pub(crate) calls: Vec<PastCall>,
     /// The id of the call that a tool's result answers.
@@ -120,7 +122,7 @@ pub struct Message {
 }
 
 impl Message {
-    fn new(role: Role, parts: Vec<String>) -> Self {
+    fn new(role: Role, parts: Vec<Part>) -> Self {
         Self {
             role,
             name: None,
@@ -135,18 +137,18 @@ impl Message {
 
     /// Instructions for the model.
     pub fn system(text: impl Into<String>) -> Self {
-        Self::new(Role::System, vec![text.into()])
+        Self::new(Role::System, vec![Part::Text(text.into())])
     }
 
     /// What the user said.
     pub fn user(text: impl Into<String>) -> Self {
-        Self::new(Role::User, vec![text.into()])
+        Self::new(Role::User, vec![Part::Text(text.into())])
     }
 
     /// What the model answered. For a generated turn, convert its [`Reply`] instead: K3 expects to
     /// see its reasoning and its calls again.
     pub fn assistant(text: impl Into<String>) -> Self {
-        Self::new(Role::Assistant, vec![text.into()])
+        Self::new(Role::Assistant, vec![Part::Text(text.into())])
     }
 
     /// Adds the thinking that led to the model's answer.
@@ -165,13 +167,24 @@ impl Message {
 
     /// The result of the call whose [`id`](crate::ToolCall::id) is `call_id`.
     pub fn tool(call_id: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { call_id: Some(call_id.into()), ..Self::new(Role::Tool, vec![text.into()]) }
+        Self {
+            call_id: Some(call_id.into()),
+            ..Self::new(Role::Tool, vec![Part::Text(text.into())])
+        }
     }
 
-    /// Puts these parts in place of its text. K3 encodes each on its own.
+    /// Puts these parts in place of its content.
     #[must_use]
-    pub fn with_parts(self, parts: Vec<String>) -> Self {
+    pub fn with_parts(self, parts: Vec<Part>) -> Self {
         Self { parts, ..self }
+    }
+
+    /// Adds an image before its text, and after any images that it begins with.
+    #[must_use]
+    pub fn with_image(mut self, image: Image) -> Self {
+        let images = self.parts.iter().take_while(|part| matches!(part, Part::Image(_))).count();
+        self.parts.insert(images, Part::Image(image));
+        self
     }
 
     /// Marks the start of an answer, which the model is to continue. It must be the last message, and
@@ -188,7 +201,12 @@ impl Message {
     }
 
     pub(crate) fn has_text(&self) -> bool {
-        self.parts.iter().any(|part| !part.is_empty())
+        self.parts.iter().any(|part| !part.text().is_empty())
+    }
+
+    /// Its content, for a model without a vision tower.
+    pub(crate) fn text(&self) -> String {
+        self.parts.iter().map(Part::text).collect()
     }
 }
 
@@ -253,7 +271,7 @@ impl ChatRequest {
     ///
     /// It takes `messages`, `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
     /// `reasoning_effort` and other servers' fields for thinking, and leaves the rest to the caller.
-    /// Images are refused. An escape of half a character reads as U+FFFD.
+    /// An image must be a `data:` URL. An escape of half a character reads as U+FFFD.
     pub fn from_json(body: &str) -> Result<Self> {
         read::request(body)
     }
@@ -314,6 +332,15 @@ impl ChatRequest {
             Some((last, history)) if last.is_partial => (history, Some(last)),
             _ => (&self.messages, None),
         }
+    }
+
+    /// The first image that is not in a tool's result.
+    pub(crate) fn first_own_image(&self) -> Option<&Image> {
+        let own = self.messages.iter().filter(|message| message.role != Role::Tool);
+        own.flat_map(|message| &message.parts).find_map(|part| match part {
+            Part::Image(image) => Some(image),
+            Part::Text(_) => None,
+        })
     }
 
     /// Refuses a message that cannot be continued, and a choice of tool that cannot be met.

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 
 use super::{
-    Arguments, ChatRequest, Message, PastCall, ReasoningEffort, ResponseFormat, Role, Thinking,
-    ToolChoice, excerpt,
+    Arguments, ChatRequest, Message, Part, PastCall, ReasoningEffort, ResponseFormat, Role,
+    Thinking, ToolChoice, excerpt,
 };
 use crate::field::Field;
 use crate::json::{Json, JsonBuf, Kind};
@@ -79,22 +79,19 @@ fn message<'a>(field: Field<'a>, names: &mut Names<'a>) -> Result<Message> {
     Ok(message)
 }
 
-fn content(field: Field) -> Result<Vec<String>> {
+fn content(field: Field) -> Result<Vec<Part>> {
     match field.value.kind() {
-        Kind::String => Ok(vec![field.text()?.into_owned()]),
+        Kind::String => Ok(vec![Part::Text(field.text()?.into_owned())]),
         Kind::Array => field.items()?.map(part).collect(),
-        _ => Err(field.expected("a string or an array of text parts")),
+        _ => Err(field.expected("a string or an array of parts")),
     }
 }
 
-fn part(field: Field) -> Result<String> {
-    let kind = field.require("type")?;
-    match &*kind.text()? {
-        "text" => Ok(field.require("text")?.text()?.into_owned()),
-        "image_url" | "image" => {
-            Err(field.error("is an image, and only text is supported; remove the image"))
-        }
-        _ => Err(kind.expected("\"text\"")),
+fn part(field: Field) -> Result<Part> {
+    match &*field.require("type")?.text()? {
+        "text" => Ok(Part::Text(field.require("text")?.text()?.into_owned())),
+        "image_url" => field.image_url().map(Part::Image),
+        _ => Err(field.unknown_part("text or image_url")),
     }
 }
 

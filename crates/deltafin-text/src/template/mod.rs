@@ -13,7 +13,7 @@ use serde_json::Value;
 pub(crate) use self::calls::Turn;
 use self::values::Values;
 use crate::{
-    ChatRequest, Error, ReasoningEffort, Result, files,
+    ChatRequest, Error, Part, ReasoningEffort, Result, files,
     request::{Arguments, ToolChoice},
     segments::{Encoder, Encoding, Segment},
     vocabulary::Vocabulary,
@@ -84,8 +84,7 @@ impl Format {
     ) -> Result<Vec<u32>> {
         let mut texts = Vec::new();
         for message in &request.messages {
-            texts.extend(message.parts.iter().map(String::as_str));
-
+            texts.extend(message.parts.iter().map(Part::text));
             texts.extend(message.calls.iter().map(|call| match &call.arguments {
                 Arguments::Object(object) => object.json().source(),
                 Arguments::Text(text) => text,
@@ -125,7 +124,7 @@ impl Format {
         let mut text =
             jinja::render(source, minijinja::Value::from_pairs(variables), values.bytes)?;
         if let Some(partial) = partial {
-            text += &escape::escape(vocabulary, &partial.parts.concat());
+            text += &escape::escape(vocabulary, &partial.text());
         }
         Ok(text)
     }

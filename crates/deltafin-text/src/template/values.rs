@@ -28,7 +28,7 @@ impl<'a> Values<'a> {
 
     /// With `writes_calls`, past calls are part of the text, in the format that we read.
     pub(super) fn message(&mut self, message: &Message, writes_calls: bool) -> Result<Value> {
-        let mut content = message.parts.concat();
+        let mut content = message.text();
         if writes_calls && !message.calls.is_empty() {
             content += &calls::write(&message.calls);
         }

@@ -36,7 +36,9 @@ fn check_chats(tokenizer: &Tokenizer, dir: &Path) {
         let source: HashMap<&str, &RawValue> = serde_json::from_str(&line).unwrap();
         let request = ChatRequest::from_json(source["request"].get());
         if case["name"] == "image_placeholder" {
-            assert_contains(&request.unwrap_err().to_string(), "is an image");
+            // Its three bytes are no image.
+            let error = tokenizer.encode_chat(&request.unwrap()).unwrap_err();
+            assert_contains(&error.to_string(), "messages[0].content[1] is not a PNG");
             continue;
         }
         let prompt = tokenizer.encode_chat(&request.unwrap()).unwrap();

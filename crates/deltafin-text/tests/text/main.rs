@@ -3,6 +3,7 @@
 mod bad_files;
 #[cfg(feature = "constraints")]
 mod constraints;
+mod images;
 mod k3_cases;
 mod k3_chat;
 mod requests;

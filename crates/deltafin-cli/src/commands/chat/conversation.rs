@@ -5,13 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 use deltafin_engine::{Engine, Request};
 use deltafin_model::StopReason;
-use deltafin_text::{Message, Prompt};
+use deltafin_text::{Image, Message, Prompt};
 
 use super::Args;
 use super::transcript::Transcript;
 use crate::generate::{Driver, EndReason, ReplyView, Update};
 use crate::interrupt::Catch;
-use crate::{generate, terminal};
+use crate::{generate, images, terminal};
 
 pub(super) struct Conversation {
     args: Args,
@@ -19,6 +19,8 @@ pub(super) struct Conversation {
     engine: Engine,
     driver: Driver,
     transcript: Transcript,
+    /// Those that go with the next message.
+    images: Vec<Image>,
     mentioned_budget: bool,
 }
 
@@ -30,14 +32,26 @@ impl Conversation {
         args: Args,
     ) -> Result<Self> {
         let mentioned_budget = args.sampling.thinking_budget.is_some();
-        let conversation = Self { args, engine, driver, transcript, mentioned_budget };
+        let conversation =
+            Self { args, engine, driver, transcript, images: Vec::new(), mentioned_budget };
         // A model that cannot chat should say so before the user has typed anything.
-        conversation.prompt("Hello")?;
+        conversation.prompt("Hello", &[])?;
         Ok(conversation)
     }
 
     pub(super) fn clear(&mut self) {
         self.transcript = Transcript::new(self.args.system.as_deref());
+        self.images.clear();
+    }
+
+    /// Adds an image to the next message, if the model can read it.
+    pub(super) fn attach(&mut self, path: &Path) -> Result<()> {
+        let image = images::read(path)?;
+        let alone = self.args.sampling.request(vec![Message::user("").with_image(image.clone())]);
+        let prompt = self.engine.model().tokenizer()?.encode_chat(&alone)?;
+        prompt.images().iter().for_each(images::announce);
+        self.images.push(image);
+        Ok(())
     }
 
     pub(super) fn save(&self, path: &Path) -> Result<()> {
@@ -52,14 +66,16 @@ impl Conversation {
         Ok(())
     }
 
-    fn prompt(&self, text: &str) -> Result<Prompt> {
-        let messages = self.transcript.messages().chain([Message::user(text)]).collect();
+    fn prompt(&self, text: &str, images: &[Image]) -> Result<Prompt> {
+        let question = images.iter().cloned().fold(Message::user(text), Message::with_image);
+        let messages = self.transcript.messages().chain([question]).collect();
         Ok(self.engine.model().tokenizer()?.encode_chat(&self.args.sampling.request(messages))?)
     }
 
-    /// Answers `text`. After an error the conversation is as it was.
+    /// Answers `text`. After an error the conversation is as it was, without the message and its images.
     pub(super) fn turn(&mut self, text: &str, stop: &Catch) -> Result<EndReason> {
-        let prompt = self.prompt(text)?;
+        let images = std::mem::take(&mut self.images);
+        let prompt = self.prompt(text, &images)?;
         if prompt.thinking && !std::mem::replace(&mut self.mentioned_budget, true) {
             say!(
                 "This model thinks before it answers, which can take very long. \
@@ -79,7 +95,7 @@ impl Conversation {
 
         let answered = outcome.stats.generated > 0;
         if let Some(reply) = outcome.reply.take().filter(|_| answered) {
-            self.transcript.add(text, reply);
+            self.transcript.add(text, images, reply);
         }
         terminal::write_aside(match outcome.ending {
             EndReason::Interrupted if answered => "[stopped]\n",

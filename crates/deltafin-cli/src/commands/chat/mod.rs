@@ -24,6 +24,7 @@ use crate::{
 
 const HELP: &str = "\
 /clear        forget the conversation and start a new one
+/image FILE   show the model an image with your next message
 /save FILE    write the conversation to a file
 /resume FILE  go on with a saved one
 /exit         leave; so does Ctrl-D
@@ -60,6 +61,7 @@ enum Input<'a> {
     Help,
     Clear,
     Exit,
+    Image(&'a str),
     Save(&'a str),
     Resume(&'a str),
     Message(&'a str),
@@ -78,6 +80,7 @@ impl<'a> Input<'a> {
             "/clear" | "/new" | "/reset" => Self::Clear,
             "/exit" | "/quit" | "/bye" => Self::Exit,
             _ => (file_after("/save").map(Self::Save))
+                .or(file_after("/image").map(Self::Image))
                 .or(file_after("/resume").map(Self::Resume))
                 .unwrap_or(Self::Message(line.strip_suffix('\n').unwrap_or(line))),
         }
@@ -115,6 +118,9 @@ fn typed(mut conversation: Conversation, name: &str) -> Result<()> {
                 conversation.clear();
                 terminal::write_aside("[a new conversation]\n");
             }
+            Input::Image(name) => image_file(name)
+                .and_then(|path| conversation.attach(&path))
+                .unwrap_or_else(complain),
             Input::Save(name) => {
                 file(name).and_then(|path| conversation.save(&path)).unwrap_or_else(complain)
             }
@@ -146,6 +152,7 @@ fn piped(mut conversation: Conversation) -> Result<()> {
             Input::Exit => break,
             Input::Help => say!("{HELP}"),
             Input::Clear => conversation.clear(),
+            Input::Image(name) => conversation.attach(&image_file(name)?)?,
             Input::Save(name) => conversation.save(&file(name)?)?,
             Input::Resume(name) => conversation.resume(&file(name)?)?,
             Input::Message(text) => match conversation.turn(text, &Catch::start()) {
@@ -166,6 +173,16 @@ fn file(name: &str) -> Result<PathBuf> {
     ensure!(!matches!(name, "" | "-"), "the command needs a file; add one, as in /save talk.json");
     let in_home = name.strip_prefix("~/").zip(std::env::home_dir());
     Ok(in_home.map_or_else(|| Path::new(name).to_owned(), |(rest, home)| home.join(rest)))
+}
+
+/// The same for an image. A terminal quotes the name of a file that is dropped on it.
+fn image_file(name: &str) -> Result<PathBuf> {
+    ensure!(!matches!(name, "" | "-"), "the command needs a file; add one, as in /image cat.png");
+    let path = file(name)?;
+    match shlex::split(name).as_deref() {
+        Some([unquoted]) if !path.exists() => file(unquoted),
+        _ => Ok(path),
+    }
 }
 
 fn complain(error: anyhow::Error) {

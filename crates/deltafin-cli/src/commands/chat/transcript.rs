@@ -3,18 +3,20 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use deltafin_text::{Message, Reply};
+use deltafin_text::{Image, Message, Reply};
 use serde::{Deserialize, Serialize};
 
 use crate::input::Lines;
 
 const FORMAT: &str = "deltafin-conversation";
-const VERSION: u32 = 1;
+/// Version 2 adds images. A conversation without any is written as version 1, which any release reads.
+const VERSION: u32 = 2;
+const MAX_BYTES: u64 = 1 << 30;
 
 #[derive(Default)]
 pub(super) struct Transcript(Vec<Entry>);
 
-/// A message as OpenAI's protocol spells it.
+/// A message as OpenAI's protocol spells it, but for its images.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "role", rename_all = "lowercase")]
 enum Entry {
@@ -23,12 +25,38 @@ enum Entry {
     },
     User {
         content: String,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        images: Vec<SavedImage>,
     },
     Assistant {
         content: String,
         #[serde(default, skip_serializing_if = "String::is_empty")]
         reasoning_content: String,
     },
+}
+
+/// The whole file is saved, so the conversation does not depend on where that was.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(try_from = "DataUrl", into = "DataUrl")]
+struct SavedImage(Image);
+
+#[derive(Serialize, Deserialize)]
+struct DataUrl {
+    url: String,
+}
+
+impl From<SavedImage> for DataUrl {
+    fn from(image: SavedImage) -> Self {
+        Self { url: image.0.to_data_url() }
+    }
+}
+
+impl TryFrom<DataUrl> for SavedImage {
+    type Error = deltafin_text::Error;
+
+    fn try_from(DataUrl { url }: DataUrl) -> Result<Self, Self::Error> {
+        Image::from_data_url("a part of the saved conversation", &url).map(Self)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,16 +76,20 @@ impl Transcript {
     }
 
     /// The reply brings its thinking along, which K3 was trained to see again.
-    pub(super) fn add(&mut self, question: &str, reply: Reply) {
+    pub(super) fn add(&mut self, question: &str, images: Vec<Image>, reply: Reply) {
         let Reply { content, reasoning: reasoning_content, .. } = reply;
-        let question = Entry::User { content: question.into() };
+        let images = images.into_iter().map(SavedImage).collect();
+        let question = Entry::User { content: question.into(), images };
         self.0.extend([question, Entry::Assistant { content, reasoning_content }]);
     }
 
     pub(super) fn messages(&self) -> impl Iterator<Item = Message> {
         self.0.iter().map(|entry| match entry {
             Entry::System { content } => Message::system(content),
-            Entry::User { content } => Message::user(content),
+            Entry::User { content, images } => {
+                let images = images.iter().map(|image| image.0.clone());
+                images.fold(Message::user(content), Message::with_image)
+            }
             Entry::Assistant { content, reasoning_content } => {
                 Message::assistant(content).with_reasoning(reasoning_content)
             }
@@ -65,16 +97,16 @@ impl Transcript {
     }
 
     pub(super) fn load(path: &Path) -> Result<Self> {
-        let (text, name) = (Lines::open(path)?.read_all()?, path.display());
+        let (text, name) = (Lines::open_within(path, MAX_BYTES)?.read_all()?, path.display());
         let foreign = |error| {
             anyhow!("{name} is not a saved conversation ({error}); name a file that /save wrote")
         };
         let File::<serde::de::IgnoredAny> { format, version, .. } =
             serde_json::from_str(&text).map_err(foreign)?;
         ensure!(
-            (&*format, version) == (FORMAT, VERSION),
-            "{name} is {format:?} version {version}, and this Deltafin reads {FORMAT:?} version \
-             {VERSION}; upgrade it, or name another file"
+            format == FORMAT && (1..=VERSION).contains(&version),
+            "{name} is {format:?} version {version}, and this Deltafin reads {FORMAT:?} up to \
+             version {VERSION}; upgrade it, or name another file"
         );
         Ok(Self(serde_json::from_str::<File<_>>(&text).map_err(foreign)?.messages))
     }
@@ -86,10 +118,17 @@ impl Transcript {
             path.symlink_metadata().is_err() || path.is_file() && Self::load(path).is_ok(),
             "{name} exists and is not a saved conversation; name another file"
         );
-        let file = File { format: FORMAT.into(), version: VERSION, messages: &self.0 };
+        let has_images =
+            |entry: &Entry| matches!(entry, Entry::User { images, .. } if !images.is_empty());
+        let version = if self.0.iter().any(has_images) { VERSION } else { 1 };
+        let file = File { format: FORMAT.into(), version, messages: &self.0 };
+        let text = serde_json::to_string_pretty(&file)? + "\n";
+        ensure!(
+            text.len() as u64 <= MAX_BYTES,
+            "the conversation is beyond the limit of 1 GiB for a saved one; use smaller images"
+        );
         let write = || -> Result<()> {
             let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-            let text = serde_json::to_string_pretty(&file)? + "\n";
             Ok(deltafin_sys::file::replace(&path, text.as_bytes())?)
         };
         write().with_context(|| format!("cannot write {name}; name a file in a writable folder"))

@@ -59,7 +59,7 @@ impl Events {
     ) -> Result<()> {
         let fields = json!({
             "prompt": prompt.text,
-            "chat": prompt.chat,
+            "chat": prompt.chat.is_some(),
             "max_new": max_new,
             "input_token_ids": prompt.ids,
             "config": config,

@@ -74,7 +74,7 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
 
 fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
     // Whatever can be refused quickly is refused before the model is fetched and loaded.
-    let source = args.prompt.read()?;
+    let (source, images) = (args.prompt.read()?, args.prompt.read_images()?);
     let prediction = args.prediction.read()?;
     if prediction.is_some() && !args.engine.drafting.copies_from_context() {
         tracing::warn!("a prediction has no effect without --draft auto or --draft context");
@@ -82,7 +82,8 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
     let mut logits = args.logits_out.as_deref().map(OutputFile::create).transpose()?;
     let mut driver = Driver::new(&args.engine, &mut args.sampling, &args.instruments)?;
     let dir = args.engine.model.locate()?.dir;
-    let prompt = args.prompt.encode(source, &dir, &args.sampling)?;
+    let prompt =
+        args.prompt.encode(source, images, &dir, &args.sampling, args.engine.image_tokens())?;
     args.engine.tokenizer = prompt.tokenizer.clone();
     prompt.check_length(&args.engine, &dir)?;
 
@@ -92,9 +93,9 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
     }
     let engine = args.engine.open_engine(&dir, &args.prefixes, 0)?;
     let model = engine.model();
-    let request = match prompt.chat {
-        true => Request::chat(model.tokenizer()?.prompt(prompt.ids.clone())),
-        false => Request::raw(prompt.ids.clone()),
+    let request = match &prompt.chat {
+        Some(chat) => Request::chat(chat.clone()),
+        None => Request::raw(prompt.ids.clone()),
     };
     let request =
         request.prediction(prediction::encode(prediction, model)?).watch_tokens(logits.is_some());

@@ -36,12 +36,12 @@ impl<'a> Output<'a> {
     pub(super) fn new(model: &'a Model, prompt: &Encoded, stream: bool) -> Self {
         let completion = Completion {
             text: model.tokenizer().is_ok().then(String::new),
-            reasoning: prompt.chat.then(String::new),
+            reasoning: prompt.chat.is_some().then(String::new),
             ..Completion::default()
         };
         Self {
             stop_ids: model.stop_ids(),
-            view: prompt.chat.then(ReplyView::default),
+            view: prompt.chat.is_some().then(ReplyView::default),
             stream,
             completion,
         }

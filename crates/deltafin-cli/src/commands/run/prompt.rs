@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
-use deltafin_text::{Message, Tokenizer};
+use deltafin_text::{Image, Message, Prompt, Tokenizer};
 
 use crate::{
-    commands::tokenize::encode_raw, engine::EngineArgs, generate::SamplingArgs, input::Lines,
+    commands::tokenize::encode_raw, engine::EngineArgs, generate::SamplingArgs, images,
+    input::Lines,
 };
 
 pub(crate) const DEFAULT_PROMPT: &str = "The capital of France is";
@@ -15,6 +16,7 @@ pub(crate) const DEFAULT_PROMPT: &str = "The capital of France is";
 const CHECK_LENGTH_FROM: usize = 2048;
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("turn").args(["chat", "images"]).multiple(true))]
 pub(super) struct PromptArgs {
     /// The text to continue, or with --chat the question
     #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true, default_value = DEFAULT_PROMPT)]
@@ -29,7 +31,7 @@ pub(super) struct PromptArgs {
         long,
         value_name = "IDS",
         group = "source",
-        conflicts_with = "chat",
+        conflicts_with_all = ["chat", "images"],
         allow_hyphen_values = true
     )]
     prompt_ids: Option<String>,
@@ -38,12 +40,16 @@ pub(super) struct PromptArgs {
     #[arg(long)]
     chat: bool,
 
+    /// Show the model a PNG, JPEG, WebP or GIF file before the prompt; implies --chat, and may be repeated
+    #[arg(long = "image", value_name = "FILE", requires = "source")]
+    images: Vec<PathBuf>,
+
     /// A system message for --chat
-    #[arg(long, value_name = "TEXT", requires = "chat", allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", requires = "turn", allow_hyphen_values = true)]
     system: Option<String>,
 
     /// Turn spellings such as <|open|> in a raw prompt into control tokens
-    #[arg(long, conflicts_with_all = ["chat", "prompt_ids"])]
+    #[arg(long, conflicts_with_all = ["chat", "images", "prompt_ids"])]
     control_tokens: bool,
 }
 
@@ -55,7 +61,8 @@ pub(super) enum Source {
 pub(super) struct Encoded {
     pub(super) text: Option<String>,
     pub(super) ids: Vec<u32>,
-    pub(super) chat: bool,
+    /// Present if it opens a chat turn.
+    pub(super) chat: Option<Prompt>,
     pub(super) tokenizer: Option<Tokenizer>,
 }
 
@@ -79,15 +86,21 @@ impl PromptArgs {
         }
     }
 
+    pub(super) fn read_images(&self) -> Result<Vec<Image>> {
+        self.images.iter().map(|path| images::read(path)).collect()
+    }
+
     pub(super) fn encode(
         &self,
         source: Source,
+        images: Vec<Image>,
         dir: &Path,
         sampling: &SamplingArgs,
+        image_tokens: usize,
     ) -> Result<Encoded> {
         let text = match source {
             Source::Ids(ids) => {
-                return Ok(Encoded { text: None, ids, chat: false, tokenizer: None });
+                return Ok(Encoded { text: None, ids, chat: None, tokenizer: None });
             }
             Source::Text(text) => text,
         };
@@ -100,14 +113,17 @@ impl PromptArgs {
                 meta_dir.display()
             );
         }
-        let tokenizer = Tokenizer::open(meta_dir)?;
-        let ids = if self.chat {
-            let messages = self.system.iter().map(Message::system).chain([Message::user(&text)]);
-            tokenizer.encode_chat(&sampling.request(messages.collect()))?.ids
+        let tokenizer = Tokenizer::open(meta_dir)?.image_tokens(image_tokens);
+        let (ids, chat) = if self.chat || !images.is_empty() {
+            let question = images.into_iter().fold(Message::user(&text), Message::with_image);
+            let messages = self.system.iter().map(Message::system).chain([question]);
+            let prompt = tokenizer.encode_chat(&sampling.request(messages.collect()))?;
+            prompt.images().iter().for_each(images::announce);
+            (prompt.ids.clone(), Some(prompt))
         } else {
-            encode_raw(&tokenizer, &text, self.control_tokens)?
+            (encode_raw(&tokenizer, &text, self.control_tokens)?, None)
         };
-        Ok(Encoded { text: Some(text), ids, chat: self.chat, tokenizer: Some(tokenizer) })
+        Ok(Encoded { text: Some(text), ids, chat, tokenizer: Some(tokenizer) })
     }
 }
 

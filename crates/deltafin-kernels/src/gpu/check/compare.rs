@@ -7,8 +7,8 @@ use candle_core::{Result, Tensor, bail};
 use crate::gpu::catalog::{BF16, INT8};
 use crate::gpu::{Contents, Gpu};
 use crate::{
-    Activation, Backend, Isa, KdaInput, KdaState, KdaWeights, KvCache, Matrix, MixWeights, Mixture,
-    Mlp, Scoring, Vector,
+    Activation, Backend, Gelu, Isa, KdaInput, KdaState, KdaWeights, KvCache, Matrix, MixWeights,
+    Mixture, Mlp, Scoring, Vector,
 };
 
 /// Of the largest value. Exact products must give the CPU's very bits, since a pass mixes the two.
@@ -312,6 +312,12 @@ impl Check {
         self.each("gate", rows, &[width; 2], |ops, x| {
             ops.sigmoid_gate(&x[0], &ops.scale(&x[1], 50.0)?)
         })?;
+        for form in [Gelu::Tanh, Gelu::Erf] {
+            // The forms differ too little for the usual tolerance to tell them apart.
+            self.compare(("GELU", TOLERANCE / 50.0), rows, &[width], |ops, parts| {
+                parts.iter().map(|x| ops.gelu(&ops.scale(&x[0], 3.0)?, form)).collect()
+            })?;
+        }
         self.each("AttnRes", rows, &vec![width; blocks + 1], |ops, x| {
             let mut last = x[0].clone();
             let first = ops.mix_and_norm(&x[1..], &mut last, None, &weights)?;

@@ -89,6 +89,8 @@ pub(super) fn k3s_shapes(check: &Check) -> Result<()> {
     for (heads, rows) in [(96, 2), (40, 1), (8, 2)] {
         check.attention(KvCache::latent(512, 64), heads, 520, rows)?;
     }
+    // The vision tower's heads, each of which has keys of its own.
+    check.attention(KvCache::grouped(2, 128), 2, 520, 20)?;
     check.kda(2, 128, 4, 11)?;
     check.rowwise(2, 7168, 8)?;
     check.rowwise(2, 128, 0)?;

@@ -193,6 +193,10 @@ impl Driver for Cuda {
 
     fn free_memory(&self) -> Result<u64> {
         self.trim()?;
+        self.unused_memory()
+    }
+
+    fn unused_memory(&self) -> Result<u64> {
         let (free, total) = result::mem_get_info().w()?;
         // An integrated GPU counts the page cache as taken, and the system knows better.
         Ok(if self.properties.shares_memory { total } else { free } as u64)

@@ -120,6 +120,24 @@ FUNC void sigmoid_gate(IN x, IN gate, OUT out, CONTEXT(Elementwise)) {
     if (index < p.len) out[index] = x[index] * logistic(gate[index]);
 }
 
+// The CPU's two forms of u·Φ(u), operation for operation.
+FUNC void gelu_tanh(IN x, OUT out, CONTEXT(Elementwise)) {
+    uint index = group * WIDE + tid;
+    if (index >= p.len) return;
+    float u = x[index];
+    out[index] = u * logistic(u * fma(u * u, 0.071354814f, 1.5957692f));
+}
+
+FUNC void gelu_erf(IN x, OUT out, CONTEXT(Elementwise)) {
+    uint index = group * WIDE + tid;
+    if (index >= p.len) return;
+    float u = x[index], t = 1.0f / fma(u < 0.0f ? -u : u, 0.23164189f, 1.0f);
+    float series = fma(fma(1.0614054f, t, -1.4531521f), t, 1.4214138f);
+    series = fma(fma(series, t, -0.28449672f), t, 0.2548296f);
+    float tail = 0.5f * series * t * exponential(-0.5f * u * u);
+    out[index] = u * (u < 0.0f ? tail : 1.0f - tail);
+}
+
 // Joins a gated MLP's branches, which lie one after the other.
 FUNC void join(IN branches, OUT out, CONTEXT(Join)) {
     uint index = group * WIDE + tid;

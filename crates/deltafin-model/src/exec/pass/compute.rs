@@ -18,6 +18,13 @@ impl Pass {
             self.begin()?;
         }
         self.model.0.ops.check(self.losses)?;
+        if self.has_spans() {
+            self.claim(self.rows())?;
+            if self.run_tower()? {
+                return Ok(());
+            }
+            self.embed_spans()?;
+        }
         // A pass that was split off may have yet to claim the room for a layer's temporaries.
         self.claim(self.rows())?;
         self.ask_for_cache();

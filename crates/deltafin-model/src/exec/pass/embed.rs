@@ -3,17 +3,28 @@
 use candle_core::Tensor;
 
 use super::{Chunk, Pass};
-use crate::Result;
 use crate::arch::graph::Residual;
 use crate::exec::feed::RowSpan;
+use crate::memory::prompt::Need;
+use crate::{Error, Result};
 
 /// Embeddings are read this many at a time, so that they reach a GPU through a buffer that stays in
 /// the processor's cache.
 const ROWS_AT_ONCE: usize = 256;
 
 impl Pass {
+    /// Turns the feeds' spans into chunks, after any that it has.
+    pub(super) fn embed_spans(&mut self) -> Result<()> {
+        let spans =
+            self.feeds.iter_mut().flat_map(|rows| std::mem::take(&mut rows.spans)).collect();
+        let chunks = self.embed(self.chunks.last().map_or(0, |chunk| chunk.rows.end), spans)?;
+        self.chunks.extend(chunks);
+        self.tower = Need::default();
+        Ok(())
+    }
+
     /// The chunks for `spans`, whose first row is row `start` of the pass.
-    pub(super) fn embed(&self, mut start: usize, spans: Vec<RowSpan>) -> Result<Vec<Chunk>> {
+    fn embed(&self, mut start: usize, spans: Vec<RowSpan>) -> Result<Vec<Chunk>> {
         let (model, width) = (&self.model.0, self.model.0.common().hidden);
         let (mut chunks, mut parts, mut rows) = (Vec::new(), Vec::new(), 0);
         let mut left: usize = spans.iter().map(|span| span.rows(width)).sum();
@@ -21,11 +32,16 @@ impl Pass {
             let mut done = 0;
             while done < span.rows(width) {
                 let count = (span.rows(width) - done).min(self.chunk_rows - rows);
+                let upload = |all: &[f32], first: usize| {
+                    model.ops.upload(all[(first + done) * width..][..count * width].to_vec(), width)
+                };
                 parts.push(match span {
                     RowSpan::Ids(ids) => self.look_up(&ids[done..][..count])?,
-                    RowSpan::Embeddings(all) => {
-                        model.ops.upload(all[done * width..][..count * width].to_vec(), width)?
-                    }
+                    RowSpan::Embeddings(all) => upload(all, 0)?,
+                    RowSpan::Image(span) => match &span.rows {
+                        Some(all) => upload(all, span.taken.start)?,
+                        None => return Err(Error::Internal("an image has no rows".into())),
+                    },
                 });
                 (done, rows, left) = (done + count, rows + count, left - count);
                 if rows == self.chunk_rows || left == 0 {

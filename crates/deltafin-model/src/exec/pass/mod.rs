@@ -2,6 +2,7 @@
 
 mod compute;
 mod embed;
+mod images;
 pub(crate) mod reshape;
 
 use std::ops::Range;
@@ -14,6 +15,7 @@ use super::feed::{Feed, Rows};
 use super::work::Work;
 use crate::arch::graph::Residual;
 use crate::memory::budget::Lease;
+use crate::memory::prompt::Need;
 use crate::{Error, HiddenStates, Model, Result, Sequence};
 
 /// What a finished pass gives back for one [`Feed`].
@@ -41,6 +43,10 @@ pub struct Pass {
     chunk_rows: usize,
     /// Whether it has had more rows than that from the start, so that their memory is `waiting`.
     is_chunked: bool,
+    has_begun: bool,
+    has_images: bool,
+    /// What the vision tower needs, while any image is waiting for it.
+    tower: Need,
     failed: bool,
     /// Those that a GPU had had when the pass began.
     losses: Losses,
@@ -74,6 +80,9 @@ impl Pass {
             chunks: Vec::new(),
             chunk_rows: model.0.plan.costs.chunk_rows,
             is_chunked: false,
+            has_begun: false,
+            has_images: false,
+            tower: Need::default(),
             failed: false,
             losses: Losses::default(),
             routes: None,
@@ -96,15 +105,15 @@ impl Pass {
         start..start + self.feeds[feed].count
     }
 
-    /// The next layer to run. Only the last chunk can be behind the others.
+    /// The next layer to run. Only the last rows can be behind the others.
     fn layer(&self) -> usize {
-        self.chunks.last().map_or(0, |chunk| chunk.layer)
+        self.chunks.last().filter(|_| !self.has_spans()).map_or(0, |chunk| chunk.layer)
     }
 
     /// Whether it has claimed its memory.
     #[doc(hidden)]
     pub fn has_begun(&self) -> bool {
-        !self.chunks.is_empty()
+        self.has_begun
     }
 
     /// How many layers have run.
@@ -117,8 +126,8 @@ impl Pass {
         self.layer() > self.model.layers()
     }
 
-    /// Runs the next layer, or the head after the last. After an error, [`abandon`](Self::abandon)
-    /// still returns the sequences.
+    /// Runs the next layer, or the head after the last. The vision tower's layers come first, for each
+    /// image. After an error, [`abandon`](Self::abandon) still returns the sequences.
     pub fn advance(&mut self) -> Result<()> {
         if self.failed {
             return Err(Error::Invalid(
@@ -169,8 +178,12 @@ impl Pass {
     /// back to its [rollback point](Sequence::set_rollback_point), or to its start.
     pub fn abandon(mut self) -> Vec<Sequence> {
         self.model.0.release_experts();
-        if self.has_begun() {
+        if !self.chunks.is_empty() {
             self.sequences.iter_mut().for_each(Sequence::recover);
+        } else if self.has_begun {
+            for sequence in &mut self.sequences {
+                sequence.rewind(sequence.len());
+            }
         }
         self.sequences
     }
@@ -200,16 +213,22 @@ impl Pass {
     fn bytes(&self, rows: usize) -> u64 {
         let logits = self.feeds.iter().map(|rows| rows.logits).sum();
         let in_layer = if self.is_chunked { rows.min(self.chunk_rows) } else { rows };
-        self.model.0.plan.costs.pass(in_layer, logits)
+        let layers = self.model.0.plan.costs.pass(in_layer, logits);
+        // The rows of a reworded pass are there while its new images are in the tower.
+        if self.chunks.is_empty() {
+            layers.max(self.tower.working)
+        } else {
+            layers + self.tower.working
+        }
     }
 
     fn claim(&mut self, rows: usize) -> Result<()> {
         self.lease.resize(self.bytes(rows))?;
         let waiting = if self.is_chunked { rows as u64 } else { 0 };
-        self.waiting.resize(waiting * self.model.0.plan.costs.carried_row)
+        self.waiting.resize(waiting * self.model.0.plan.costs.carried_row + self.tower.ram)
     }
 
-    /// Checks the feeds, claims their memory and looks up their embeddings. No state changes.
+    /// Checks the feeds and claims their memory. No state changes.
     fn begin(&mut self) -> Result<()> {
         if self.feeds.is_empty() {
             return Err(Error::EmptyPrompt);
@@ -234,6 +253,7 @@ impl Pass {
                 rows.hidden.insert(hidden).reserve(rows.count)?;
             }
         }
+        self.tower = self.tower_need(self.feeds.iter().flat_map(|rows| &rows.spans));
         self.claim(total)?;
         let unallocated = free.saturating_sub(model.free_memory());
 
@@ -245,10 +265,7 @@ impl Pass {
         model.0.settle_memory(is_long, unallocated)?;
         self.work.spine_wait += asked.elapsed();
 
-        self.losses = model.0.ops.losses();
-        let spans =
-            self.feeds.iter_mut().flat_map(|rows| std::mem::take(&mut rows.spans)).collect();
-        self.chunks = self.embed(0, spans)?;
+        (self.losses, self.has_begun) = (model.0.ops.losses(), true);
         Ok(())
     }
 }

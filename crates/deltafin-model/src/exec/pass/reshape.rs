@@ -2,6 +2,7 @@
 
 use super::{Chunk, Pass};
 use crate::exec::feed::{Feed, RowSpan};
+use crate::memory::prompt::Need;
 use crate::{Error, Result};
 
 /// What takes the place of a pass's last rows.
@@ -21,7 +22,7 @@ impl Pass {
     }
 
     /// Moves one of several feeds into a pass of its own, at the same layer. This pass must have
-    /// run a layer, and not be done. After an error it is as it was.
+    /// begun, and not be done. After an error it is as it was.
     #[doc(hidden)]
     pub fn split_off(&mut self, feed: usize) -> Result<Self> {
         if !self.is_under_way() || self.is_chunked || self.feeds.len() <= 1.max(feed) {
@@ -34,12 +35,18 @@ impl Pass {
             let residual = self.select(&self.chunks[0].residual, &rows)?;
             Ok(Chunk { rows: 0..rows.len(), layer: self.layer(), residual })
         };
-        let (left, taken) = (select(false)?, select(true)?);
+        let (mut left, mut taken) = (Vec::new(), Vec::new());
+        if !self.is_in_tower() {
+            (left, taken) = (vec![select(false)?], vec![select(true)?]);
+        }
 
         let (sequence, rows) = (self.sequences.remove(feed), self.feeds.remove(feed));
         let mut other = Self::new(self.model.clone(), vec![Feed { sequence, rows }]);
-        (self.chunks, self.routes, other.chunks) = (vec![left], None, vec![taken]);
-        other.losses = self.losses;
+        (self.chunks, self.routes, other.chunks) = (left, None, taken);
+        (other.losses, other.has_begun, other.has_images) = (self.losses, true, self.has_images);
+        for pass in [&mut *self, &mut other] {
+            pass.tower = pass.tower_need(pass.feeds.iter().flat_map(|rows| &rows.spans));
+        }
         other.lease =
             self.lease.split_off(self.lease.bytes.saturating_sub(self.bytes(self.rows())));
         _ = other.claim(other.rows());
@@ -56,7 +63,8 @@ impl Pass {
             true => len.min(end),
             false => *rows.snapshots.iter().rfind(|&&at| at <= len)?,
         };
-        (self.is_under_way() && rows.staged == 0 && cut > sequence.len()).then_some(cut)
+        let has_rows = self.is_under_way() && !self.is_in_tower();
+        (has_rows && rows.staged == 0 && cut > sequence.len()).then_some(cut)
     }
 
     /// Cuts its one feed back to a length that [`last_cut`](Self::last_cut) has given, and goes on
@@ -65,16 +73,20 @@ impl Pass {
     pub(crate) fn reword(&mut self, end: NewEnd) -> Result<()> {
         let (start, before) = (self.sequences[0].len(), self.rows());
         let (kept, logits) = (end.shared - start, self.feeds[0].logits);
-        self.feeds[0].logits = end.logits;
+        (self.feeds[0].logits, self.tower) = (end.logits, self.tower_need(&end.spans));
         if let Err(error) = self.reserve(kept + end.rows) {
-            self.feeds[0].logits = logits;
+            (self.feeds[0].logits, self.tower) = (logits, Need::default());
             _ = self.reserve(before);
             return Err(error);
         }
 
         self.failed = true;
         self.cut_back(kept)?;
-        self.chunks.extend(self.embed(kept, end.spans)?);
+        let has_images = end.spans.iter().any(|span| span.image().is_some());
+        self.feeds[0].spans = end.spans;
+        if !has_images {
+            self.embed_spans()?;
+        }
         self.feeds[0].count = kept + end.rows;
         self.feeds[0].snapshots.extend(end.snapshots);
         self.reserve(self.rows())?;

@@ -1,5 +1,7 @@
 //! The memory that a request's next pass needs.
 
+use std::ops::Range;
+
 use super::RequestState;
 use crate::Sequence;
 use crate::generate::speculator::Speculator;
@@ -13,8 +15,9 @@ impl RequestState {
     /// in one chunk.
     pub fn needs(&self, tokens: usize, drafts: usize) -> u64 {
         let (costs, rows) = (&self.model.0.plan.costs, tokens + drafts);
+        let tower = self.tower_need(self.computed()..self.computed() + tokens);
         let needed = costs.sequence(self.computed() + rows, drafts)
-            + costs.pass(rows, 1 + drafts)
+            + costs.pass(rows, 1 + drafts).max(tower.working)
             + (rows * self.hidden_layers.len()) as u64 * costs.hidden_row;
         needed.saturating_sub(self.leased())
     }
@@ -26,19 +29,19 @@ impl RequestState {
 
     /// The longest pass over the waiting tokens that fits in `room`, or else one over a single token.
     pub fn next_pass(&self, room: Room) -> PassSize {
-        let size = self.prefill().next_pass(self.with_own(room));
+        let size = self.plan(|prefill| prefill.next_pass(self.with_own(room)));
         if size.tokens > 0 { size } else { PassSize::whole(1) }
     }
 
     /// What is left of `room` beside a pass of this size, if that fits.
     pub fn room_beside(&self, size: PassSize, room: Room) -> Option<Room> {
-        let need = self.prefill().need(size)?;
+        let need = self.plan(|prefill| prefill.need(size))?;
         room.after(Need { working: need.working.saturating_sub(self.leased()), ..need })
     }
 
     /// How many passes the waiting tokens take in `room`, if they fit at all.
     pub fn passes(&self, room: Room) -> Option<usize> {
-        self.prefill().passes(self.with_own(room)).map(|passes| passes.len())
+        self.plan(|prefill| prefill.passes(self.with_own(room))).map(|passes| passes.len())
     }
 
     /// Frees the copy of the recurrence that an interruption falls back to, so that a snapshot can
@@ -62,12 +65,17 @@ impl RequestState {
         Room { working: room.working + self.leased(), ..room }
     }
 
-    fn prefill(&self) -> Prefill<'_> {
-        Prefill {
+    fn tower_need(&self, positions: Range<usize>) -> Need {
+        self.model.0.tower_need(self.input.images_in(positions))
+    }
+
+    fn plan<T>(&self, ask: impl FnOnce(Prefill<'_>) -> T) -> T {
+        ask(Prefill {
             costs: &self.model.0.plan.costs,
             computed: self.computed(),
             waiting: self.waiting(),
             hidden_layers: self.hidden_layers.len(),
-        }
+            tower: &|positions| self.tower_need(positions),
+        })
     }
 }

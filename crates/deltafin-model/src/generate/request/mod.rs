@@ -349,8 +349,7 @@ impl RequestState {
             });
         }
         let (start, end) = self.lent.unwrap_or_default();
-        let share = pass.layers_done() as f64 / self.model.layers() as f64;
-        ((start - self.start) as f64 + (end - start) as f64 * share)
+        ((start - self.start) as f64 + (end - start) as f64 * pass.share_done())
             / (self.tokens().len() - self.start) as f64
     }
 

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use deltafin_model::text::internal::{Field, response_format};
-use deltafin_model::text::{ChatRequest, Message, ToolChoice};
+use deltafin_model::text::{ChatRequest, Image, Message, Part, ToolChoice};
 
 use crate::core::error::ApiError;
 use crate::protocol::conversation::{
-    Conversation, Function, NOT_TEXT, Turn, parts, refuse_chat_members, schema, text,
+    Conversation, Function, NOT_READ, Turn, parts, refuse_chat_members, schema, text,
 };
 use crate::protocol::fields::Fields;
 use crate::protocol::messages_of;
@@ -83,11 +83,15 @@ impl Reader {
     }
 
     fn system(&mut self, system: Option<Field>) -> Result<(), ApiError> {
-        let mut parts = parts(system, |block| block_text(block).map(Some))?;
-        for part in parts.iter_mut().filter(|part| part.starts_with(BILLING_LINE)) {
-            part.drain(..part.find('\n').map_or(part.len(), |end| end + 1));
+        let mut parts = parts(system, block_parts)?;
+        for part in &mut parts {
+            if let Part::Text(text) = part
+                && text.starts_with(BILLING_LINE)
+            {
+                text.drain(..text.find('\n').map_or(text.len(), |end| end + 1));
+            }
         }
-        if parts.iter().all(String::is_empty) {
+        if parts.iter().all(|part| matches!(part, Part::Text(text) if text.is_empty())) {
             return Ok(());
         }
         self.conversation.push(Message::system("").with_parts(parts))
@@ -107,7 +111,7 @@ impl Reader {
             "user" => self.user(content),
             "assistant" => self.assistant(content, is_last),
             "system" => {
-                let parts = parts(content, |block| block_text(block).map(Some))?;
+                let parts = parts(content, block_parts)?;
                 self.conversation.push(Message::system("").with_parts(parts))
             }
             _ => Err(role.expected("user, assistant or system").into()),
@@ -119,12 +123,12 @@ impl Reader {
         let mut has_results = false;
         let own = parts(content, |block| {
             if block.require("type")?.text()? != "tool_result" {
-                return block_text(block).map(Some);
+                return block_parts(block);
             }
             has_results = true;
-            let parts = parts(block.get("content")?, |block| self.result_text(block).map(Some))?;
+            let parts = parts(block.get("content")?, |block| self.result_parts(block))?;
             let result = Message::tool(text(block, "tool_use_id")?, "").with_parts(parts);
-            self.conversation.push(result).map(|()| None)
+            self.conversation.push(result).map(|()| Vec::new())
         })?;
         self.conversation.add_tools(std::mem::take(&mut self.loaded))?;
         if has_results && own.is_empty() {
@@ -133,13 +137,13 @@ impl Reader {
         self.conversation.push(Message::user("").with_parts(own))
     }
 
-    fn result_text(&mut self, block: &Field) -> Result<String, ApiError> {
+    fn result_parts(&mut self, block: &Field) -> Result<Vec<Part>, ApiError> {
         if block.require("type")?.text()? != "tool_reference" {
-            return block_text(block);
+            return block_parts(block);
         }
         let name = text(block, "tool_name")?;
         self.loaded.extend(self.deferred.remove(&name));
-        Ok(name + "\n")
+        Ok(vec![Part::Text(name + "\n")])
     }
 
     /// A last message of the assistant's asks to be continued.
@@ -148,7 +152,7 @@ impl Reader {
         turn.parts = parts(content, |block| {
             let kind = block.require("type")?;
             match &*kind.text()? {
-                "text" => return text(block, "text").map(Some),
+                "text" => return Ok(Some(Part::Text(text(block, "text")?))),
                 "thinking" => turn.reasoning += &block.require("thinking")?.text()?,
                 "redacted_thinking" => {}
                 "tool_use" if is_last => {
@@ -168,23 +172,40 @@ impl Reader {
     }
 }
 
-fn block_text(block: &Field) -> Result<String, ApiError> {
-    let kind = block.require("type")?;
-    match &*kind.text()? {
-        "text" => text(block, "text"),
-        "image" => Ok(NOT_TEXT.into()),
+fn block_parts(block: &Field) -> Result<Vec<Part>, ApiError> {
+    match &*block.require("type")?.text()? {
+        "text" => Ok(vec![text(block, "text")?.into()]),
+        "image" => {
+            let (source, name) = (block.require("source")?, block.path());
+            let image = match &*source.require("type")?.text()? {
+                "base64" => Image::from_base64(name, &source.require("data")?.text()?),
+                "url" => Image::from_data_url(name, &source.require("url")?.text()?),
+                _ => Err(Image::not_data(name)),
+            };
+            Ok(vec![image?.into()])
+        }
         "document" => {
             let source = block.require("source")?;
             match &*source.require("type")?.text()? {
-                "text" => text(&source, "data"),
-                "content" => {
-                    Ok(parts(source.get("content")?, |inner| block_text(inner).map(Some))?.concat())
-                }
-                _ => Ok(NOT_TEXT.into()),
+                "text" => Ok(vec![text(&source, "data")?.into()]),
+                "content" => Ok(join_texts(parts(source.get("content")?, block_parts)?)),
+                _ => Ok(vec![NOT_READ.into()]),
             }
         }
-        _ => Err(kind.expected("text, image or document").into()),
+        _ => Err(block.unknown_part("text, image or document").into()),
     }
+}
+
+/// A document is one text, but for its images.
+fn join_texts(mut parts: Vec<Part>) -> Vec<Part> {
+    parts.dedup_by(|next, earlier| match (earlier, next) {
+        (Part::Text(earlier), Part::Text(next)) => {
+            earlier.push_str(next);
+            true
+        }
+        _ => false,
+    });
+    parts
 }
 
 fn tool_choice(field: &Field) -> Result<ToolChoice, ApiError> {

@@ -3,13 +3,13 @@
 use axum::http::StatusCode;
 use deltafin_model::text::internal::Field;
 use deltafin_model::text::json::{Json, Kind, quote};
-use deltafin_model::text::{ChatRequest, Message};
+use deltafin_model::text::{ChatRequest, Message, Part};
 
 use super::store::{Item, Store, Stored, bytes_of};
 use super::tools::{self, Callees, INPUT};
 use crate::core::error::{ApiError, excerpt};
 use crate::protocol::conversation::{
-    Conversation, NOT_TEXT, Turn, parts, refuse_chat_members, text,
+    Conversation, NOT_READ, Turn, parts, refuse_chat_members, text,
 };
 use crate::protocol::fields::Fields;
 
@@ -118,7 +118,7 @@ impl<'a> Reader<'a> {
                 self.call(item, format!("{{\"{INPUT}\":{}}}", quote(&text(item, "input")?)))?;
             }
             "function_call_output" | "custom_tool_call_output" => {
-                let output = parts(Some(item.require("output")?), part_text)?;
+                let output = parts(Some(item.require("output")?), part)?;
                 self.push(Message::tool(text(item, "call_id")?, "").with_parts(output))?;
             }
             "additional_tools" => {
@@ -139,7 +139,7 @@ impl<'a> Reader<'a> {
     fn message(&mut self, item: &Field) -> Result<(), ApiError> {
         refuse_chat_members(item)?;
         let (role, is_partial) = (item.require("role")?, item.is_set("partial")?);
-        let parts = parts(item.get("content")?, part_text)?;
+        let parts = parts(item.get("content")?, part)?;
         let message = match &*role.text()? {
             "system" | "developer" => Message::system(""),
             "user" => Message::user(""),
@@ -191,15 +191,25 @@ fn kind_of(item: &Field) -> Result<String, ApiError> {
     Ok(item.first_text(&["type"])?.unwrap_or_else(|| implied.into()))
 }
 
+fn part(part: &Field) -> Result<Option<Part>, ApiError> {
+    match &*part.require("type")?.text()? {
+        "input_image" => Ok(Some(part.image_url()?.into())),
+        "input_file" => Ok(Some(NOT_READ.into())),
+        _ => Ok(part_text(part)?.map(Part::Text)),
+    }
+}
+
 fn part_text(part: &Field) -> Result<Option<String>, ApiError> {
-    let kind = part.require("type")?;
-    Ok(Some(match &*kind.text()? {
+    Ok(Some(match &*part.require("type")?.text()? {
         "input_text" | "output_text" | "summary_text" | "reasoning_text" | "text" => {
             text(part, "text")?
         }
         "refusal" => text(part, "refusal")?,
-        "input_image" | "input_file" => NOT_TEXT.into(),
-        _ => return Err(kind.expected("input_text, output_text or input_image").into()),
+        _ => {
+            return Err(part
+                .unknown_part("input_text, output_text or, in a message, input_image")
+                .into());
+        }
     }))
 }
 

@@ -1,0 +1,5 @@
+//! Running the vision tower, and remembering its results.
+
+pub(crate) mod recent;
+pub(crate) mod tower;
+mod weights;
