@@ -70,12 +70,10 @@ impl Tower {
     pub fn need(&self, ops: &Backend, image: &ScaledImage) -> Need {
         let layer = self.layer_bytes;
         let tensors = (self.config.floats(4 * image.tokens(), tile(ops)) * size_of::<f32>()) as u64;
-        let ram = image.decoding_bytes() + layer;
-        match ops.gpu() {
-            // Its allocator leaves gaps, and it has a copy of one layer while the next is read.
-            Some(_) => Need { working: tensors + tensors / 4 + layer, ram: ram + layer },
-            None => Need { working: tensors, ram },
-        }
+        let copy = if ops.gpu().is_some() { layer } else { 0 };
+        // Allocators leave gaps between tensors. One layer's weights are read while the last one's are
+        // in use, or not yet given back.
+        Need { working: tensors + tensors / 4 + copy, ram: image.decoding_bytes() + 2 * layer }
     }
 
     /// Nothing is computed until the result advances.
