@@ -9,6 +9,7 @@ mod drafting;
 mod exfat;
 mod formats;
 mod goldens;
+mod images;
 mod k31;
 mod rehearsal;
 mod screen;

@@ -160,9 +160,9 @@ fn the_store_is_bounded_keeps_what_is_in_use_and_explains_an_unknown_id() {
     );
 }
 
-fn with_image(bytes: usize) -> Value {
-    let image = json!({ "type": "input_image", "image_url": "A".repeat(bytes) });
-    json!({ "input": [{ "role": "user", "content": [image] }] })
+fn with_file(bytes: usize) -> Value {
+    let file = json!({ "type": "input_file", "file_data": "A".repeat(bytes) });
+    json!({ "input": [{ "role": "user", "content": [file] }] })
 }
 
 #[test]
@@ -171,7 +171,7 @@ fn what_an_open_reply_keeps_of_its_request_takes_the_room_for_bodies() {
     let endless = json!({ "logit_bias": { "0": 100 }, "stream": true });
     let echoed = json!({ "input": "Hi", "metadata": { "a": "A".repeat(LARGE) }, "store": false });
     for (body, stored_bytes, third) in
-        [(with_image(LARGE), 2 * LARGE, 429), (echoed, 0, 429), (with_image(LARGE), LARGE / 2, 200)]
+        [(with_file(LARGE), 2 * LARGE, 429), (echoed, 0, 429), (with_file(LARGE), LARGE / 2, 200)]
     {
         let server = Local::with(
             Options::default().max_request_bytes(1 << 20).stored_responses(stored_bytes),
@@ -190,7 +190,7 @@ fn what_an_open_reply_keeps_of_its_request_takes_the_room_for_bodies() {
 fn a_response_that_is_too_large_for_the_store_leaves_only_its_output_there() {
     let server = Scripted::with(Options::default().stored_responses(4000));
     server.say(turn("Yes.", &[]));
-    let first = server.post(RESPONSES, &with_image(5000)).json();
+    let first = server.post(RESPONSES, &with_file(5000)).json();
     server.post(RESPONSES, &json!({ "previous_response_id": first["id"] })).error(400);
     let reference = json!({ "id": first["output"][1]["id"] });
     server.ids_of(RESPONSES, &json!({ "input": [user("Hi"), reference, user("More.")] }));

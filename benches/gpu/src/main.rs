@@ -2,13 +2,15 @@
 //!
 //! `gpu-bench matmuls` times kernels, and `gpu-bench slice DIR` the K3 slice. `gpu-bench depth OPTIONS`
 //! times K3 at full size, with synthetic weights on emulated drives. Its [options](depth::Options) are a
-//! JSON object. `gpu-bench long-decode DIR` and `gpu-bench long-prompt DIR` compare slices of K3.1 and K3,
-//! which they write into that folder.
+//! JSON object, as are [those](tower::Options) of `gpu-bench tower OPTIONS`, which times the vision tower.
+//! `gpu-bench long-decode DIR` and `gpu-bench long-prompt DIR` compare slices of K3.1 and K3, which they
+//! write into that folder.
 
 mod depth;
 mod matmuls;
 mod slice;
 mod synthetic;
+mod tower;
 
 use anyhow::{Result, bail};
 use deltafin_benches::long_context;
@@ -21,10 +23,11 @@ fn main() -> Result<()> {
         ["matmuls"] => matmuls::run(),
         ["slice", dir] => slice::run(dir.as_ref()),
         ["depth", options] => depth::run(&serde_json::from_str(options)?),
+        ["tower", options] => tower::run(&serde_json::from_str(options)?),
         ["long-decode", dir] => long_context::decode(dir.as_ref(), Device::Cuda(0)).map(print),
         ["long-prompt", dir] => long_context::prompt(dir.as_ref(), Device::Cuda(0)).map(print),
         _ => bail!(
-            r#"give `matmuls`; `slice`, `long-decode` or `long-prompt` and a folder; or `depth` and options such as '{{"prompts": [512]}}'"#
+            r#"give `matmuls`; `slice`, `long-decode` or `long-prompt` and a folder; `tower '{{}}'`; or `depth` and options such as '{{"prompts": [512]}}'"#
         ),
     }
 }

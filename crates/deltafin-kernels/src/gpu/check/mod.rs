@@ -95,6 +95,8 @@ pub(super) fn k3s_shapes(check: &Check) -> Result<()> {
     }
     check.sparse_attention((512, 64), 96, 520, 2)?;
     check.indexer((32, 128), (4200, 5), 2048, 0.5)?;
+    // The vision tower's heads, each of which has keys of its own.
+    check.attention(KvCache::grouped(2, 128), 2, 520, 20)?;
     check.kda(2, 128, 4, 11)?;
     check.rowwise(2, 7168, 8)?;
     check.rowwise(2, 128, 0)?;
