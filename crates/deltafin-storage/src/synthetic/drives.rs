@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use deltafin_io::{AlignedBuf, BLOCK, Location, Readers};
-use deltafin_sys::disk::{device, nearest_existing};
+use deltafin_sys::disk::{nearest_existing, pool};
 use deltafin_sys::file::{OpenOptionsExt, PositionedIo, flush, set_direct};
 
 use crate::store::{DriveOptions, measure_drive, share};
@@ -37,7 +37,8 @@ pub fn survey(named: &[DriveOptions], store_bytes: u64) -> Result<Vec<ScratchDri
         let dir = std::path::absolute(dir).map_err(Error::io("examine", dir))?;
         let folder = nearest_existing(&dir).to_owned();
         let room = free_space(&folder)?.min(limit.unwrap_or(u64::MAX));
-        match drives.iter_mut().find(|drive| device(&drive.folder) == device(&folder)) {
+        let space = pool(&folder).map_err(Error::io("examine", &folder))?;
+        match drives.iter_mut().find(|drive| pool(&drive.folder).is_ok_and(|its| its == space)) {
             // Naming a folder again is how the first drive is given a limit.
             Some(drive) if drive.folder == folder => drive.room = drive.room.min(room),
             Some(drive) => drive.room = drive.room.saturating_add(room).min(free_space(&folder)?),
