@@ -7,6 +7,7 @@ use deltafin_hub::{KIMI_K3, KIMI_K31};
 use deltafin_tests::hub::MockHub;
 use deltafin_tests::upstream::files;
 use deltafin_tests::{Sandbox, assert_contains, commas, fixture, fixture_json, tiny_k31};
+use serde_json::{Map, Value};
 use tempfile::TempDir;
 
 use crate::sandbox;
@@ -128,4 +129,95 @@ fn in_k3s_old_folder_it_has_its_own_usage_counts_and_an_int8_spine_without_the_i
             false => assert_contains(&plan.error(), "another model"),
         }
     }
+}
+
+#[test]
+fn whatever_its_folder_holds_no_command_fetches_k3_into_it() {
+    let (sandbox, source) = (sandbox(), tiny_k31());
+    let mock = MockHub::serving(KIMI_K31.id, source.path());
+    let root = data_dir(&sandbox).join("kimi-k3.1");
+    fs::create_dir_all(&root).unwrap();
+    let aim = |command: &[&str]| finish(&mut online(&sandbox, &mock, &[command, &BY_NAME])).stderr;
+    for command in [&["fetch-weights", "--dry-run"], &["setup-k3", "--check"]] {
+        assert_contains(&aim(command), &format!("Looking at {}", KIMI_K31.id));
+    }
+    // As a setup leaves it that is stopped at its very start.
+    fs::write(root.join("deltafin.lock"), "").unwrap();
+    assert_contains(&aim(&["setup"]), &format!("Looking at {}", KIMI_K31.id));
+}
+
+#[test]
+fn k3s_root_and_name_never_mean_it() {
+    let (sandbox, source) = (sandbox(), tiny_k31());
+    let mock = MockHub::serving(KIMI_K31.id, source.path());
+    let setup = ["setup", "--repo", KIMI_K31.id, "--revision", "main"];
+    finish(online(&sandbox, &mock, &[&setup]).env("DELTAFIN_ROOT", "k3")).success();
+    assert!(!sandbox.path("k3").exists());
+    assert_contains(&sandbox.run(&["doctor"]).stderr, "`--model kimi-k3.1` chooses it");
+
+    let misnamed = sandbox.run(&["run", "--model", "kimi-k3", "--model-root", text(&source)]);
+    assert_contains(&misnamed.error(), "holds Kimi K3.1");
+    let flags = ["run", "--model", "kimi-k3.1", "--prompt-ids=5", "--max-new=1", "--draft=dspark"];
+    assert_contains(&sandbox.run(&flags).success().stderr, "K3 alone");
+}
+
+#[test]
+fn a_download_of_one_over_the_other_is_refused_until_it_has_finished() {
+    let (sandbox, k31) = (sandbox(), tiny_k31());
+    let k3 = sandbox.copy_fixture("tiny-k3", "k3");
+    let note = |dir: &Path, shard: usize, commit: &str| {
+        let notes = dir.join(".cache/huggingface/download");
+        let name = format!("model-{shard:05}-of-000013.safetensors.metadata");
+        fs::create_dir_all(&notes).unwrap();
+        fs::write(notes.join(name), format!("{commit}\n{}\n1.5\n", "0".repeat(64))).unwrap();
+    };
+    let later = "1".repeat(40);
+    for (dir, own, other) in
+        [(k31.path(), &*later, KIMI_K3.commit), (&k3, KIMI_K3.commit, KIMI_K31.commit)]
+    {
+        let model = dir.to_str().unwrap();
+        let run = ["run", "--model", model, "--prompt-ids=5", "--max-new=1"];
+        note(dir, 1, own);
+        note(dir, 11, other);
+        for command in [&run[..], &["verify", "--model", model], &["pack", model, "--out", "store"]]
+        {
+            assert_contains(&sandbox.run(command).error(), "may mix Kimi K3 and K3.1");
+        }
+        note(dir, 11, own);
+        sandbox.run(&run).success();
+    }
+    // K3 alone may come from several commits.
+    note(&k3, 11, &later);
+    sandbox.run(&["run", "--model", "k3", "--prompt-ids=5", "--max-new=1"]).success();
+}
+
+#[test]
+fn sidecars_of_the_model_that_was_there_before_are_named_and_never_used() {
+    let sandbox = sandbox();
+    let model = sandbox.copy_fixture("tiny-k3", "model");
+    let path = model.join("model-00002-of-000013.safetensors");
+    let mut shard = fs::read(&path).unwrap();
+    let start = 8 + u64::from_le_bytes(*shard.first_chunk().unwrap()) as usize;
+    let header: Map<String, Value> = serde_json::from_slice(&shard[8..start]).unwrap();
+    for (name, tensor) in header {
+        if name.ends_with("weight_packed") || name.ends_with("q_proj.weight") {
+            let [from, to]: [usize; 2] =
+                serde_json::from_value(tensor["data_offsets"].clone()).unwrap();
+            shard[start + from..start + to].iter_mut().step_by(2).for_each(|byte| *byte ^= 0x44);
+        }
+    }
+    fs::write(path, shard).unwrap();
+    let convert = |command: &[&str]| sandbox.run(&[command, &["--model", "model"]].concat());
+    convert(&["convert-spine-int8"]).success();
+    convert(&["convert-experts-scale4"]).success();
+
+    for fixture in ["tiny-k3", "tiny-k3.1"] {
+        sandbox.copy_fixture(fixture, "model");
+    }
+    for command in ["convert-spine-int8", "convert-experts-scale4"] {
+        assert_contains(&convert(&[command]).error(), "made from other weights");
+    }
+    assert_contains(&convert(&["run", "--prompt-ids=5", "--max-new=1"]).error(), "--no-resume");
+    convert(&["convert-experts-scale4", "--no-resume"]).success();
+    assert_golden(&sandbox, "model");
 }

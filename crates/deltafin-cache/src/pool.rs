@@ -75,10 +75,10 @@ impl Pool {
         let mut filled: Vec<_> = unused.map(|resident| &mut resident.slot).collect();
         filled.sort_by_key(|slot| slot.as_ptr());
         self.warm.sort_by_key(|slot| slot.as_ptr());
-        let mut ends: Vec<_> = filled.iter().map(|slot| slot.as_ptr()).collect();
-        ends.extend(self.warm.iter().map(|slot| slot.as_ptr()));
-        ends.sort();
-        let first_to_go = ends[ends.len() - count];
+        let mut starts: Vec<_> = filled.iter().map(|slot| slot.as_ptr()).collect();
+        starts.extend(self.warm.iter().map(|slot| slot.as_ptr()));
+        starts.sort();
+        let first_to_go = starts[starts.len() - count];
         let leaving = filled.into_iter().filter(|slot| slot.as_ptr() >= first_to_go);
         for (from, to) in leaving.zip(&mut self.warm) {
             to.copy_from_slice(from);

@@ -93,6 +93,7 @@ impl DraftArgs {
             let dir = kind.installed(root).into_iter().next();
             vec![(kind, dir.ok_or_else(|| not_installed(command)))]
         };
+        let is_k31 = deltafin_storage::is_kimi_k31(root) == Some(true);
         match (self.choice(), self.draft_model.clone()) {
             (choice @ (Choice::Off | Choice::Context), named) => {
                 if named.is_some() {
@@ -103,13 +104,20 @@ impl DraftArgs {
             (Choice::Auto, Some(dir)) => vec![(DrafterKind::of(&dir), Ok(dir))],
             (Choice::Dspark, Some(dir)) => vec![(DSpark, Ok(dir))],
             (Choice::Text, Some(dir)) => vec![(Text, Ok(dir))],
+            (Choice::Dspark, None) if is_k31 => {
+                vec![(
+                    DSpark,
+                    Err(anyhow::anyhow!("it drafts for Kimi K3 alone; pass --draft auto")),
+                )]
+            }
             (Choice::Dspark, None) => smallest(DSpark, "setup-dspark"),
             (Choice::Text, None) if is_granite(root) => vec![(Text, fetch_smollm2())],
             (Choice::Text, None) => smallest(Text, "setup-qwen"),
             (Choice::Auto, None) => {
                 let mut folders = Vec::new();
                 for (kind, choice) in [(DSpark, Choice::Dspark), (Text, Choice::Text)] {
-                    if self.draft.is_none() && compat::turns_off(choice) {
+                    if self.draft.is_none() && compat::turns_off(choice) || kind == DSpark && is_k31
+                    {
                         continue;
                     }
                     let mut dirs = kind.installed(root);

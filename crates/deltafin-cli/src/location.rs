@@ -52,6 +52,7 @@ impl ModelArgs {
         }
         if self.model.is_none() {
             say!("Kimi K3 is not installed; `deltafin setup` downloads it.");
+            mention_k31();
         }
         say!("Using the starter model, {}: a small model, not Kimi K3.", STARTER.id);
         Ok(Located { dir: fetch_starter()?, is_starter: true })
@@ -90,13 +91,9 @@ impl ModelArgs {
         }
     }
 
-    /// The folder that a flag or a variable names.
+    /// The folder that `--model` names, if it is no model's name.
     pub(crate) fn named_folder(&self) -> Option<PathBuf> {
-        // A root is Kimi K3's.
-        if self.names_k31() {
-            return None;
-        }
-        self.model.clone().filter(|name| name.as_os_str() != KIMI_K3).or_else(|| self.chosen_root())
+        self.model.clone().filter(|name| name.as_os_str() != KIMI_K3 && !self.names_k31())
     }
 
     pub(crate) fn names_k31(&self) -> bool {
@@ -118,6 +115,9 @@ impl ModelArgs {
             None => false,
         };
         let root = self.k3_root()?;
+        if by_name && is_kimi_k31(&root) == Some(true) {
+            bail!("{} holds Kimi K3.1, not K3; name that folder with --model", root.display());
+        }
         // A link to a drive that is unplugged is still an install, and gets that error.
         if self.chosen_root().is_some() || root.symlink_metadata().is_ok() {
             Ok(Some(model_folder(&root)))
@@ -160,6 +160,13 @@ fn installed_k31() -> Result<PathBuf> {
             root.display()
         )
     })
+}
+
+/// Kimi K3.1 runs only when it is named, so this tells those who have it and no K3.
+pub(crate) fn mention_k31() {
+    if installed_k31().is_ok() {
+        say!("Kimi K3.1 is installed; `--model {KIMI_K31}` chooses it.");
+    }
 }
 
 /// A model's checkpoint, if Hugging Face's tools have downloaded it into their cache.

@@ -8,7 +8,7 @@ use deltafin_hub::{
     DSPARK, Digest, Hub, KIMI_K3, KIMI_K31, QWEN3_LARGE, QWEN3_SMALL, RemoteFile, Repo, SMOLLM2,
     STARTER,
 };
-use deltafin_storage::internal::read_bounded;
+use deltafin_storage::internal::download_note;
 use deltafin_storage::{Error, Result};
 
 #[derive(Default)]
@@ -71,13 +71,13 @@ impl Hashes {
 }
 
 /// In the Hugging Face cache, a file is a link to a blob that is named by its hash. A download to a
-/// folder of the user's leaves a note for each file, with the hash in its second line.
+/// folder of the user's leaves a note for each file.
 fn recorded(dir: &Path, name: &str) -> Option<Digest> {
     if let Ok(blob) = fs::read_link(dir.join(name))
         && blob.parent().is_some_and(|blobs| blobs.ends_with("blobs"))
     {
         return Digest::parse(blob.file_name()?.to_str()?);
     }
-    let note = dir.join(format!(".cache/huggingface/download/{name}.metadata"));
-    Digest::parse(str::from_utf8(&read_bounded(&note, 4096).ok()?).ok()?.lines().nth(1)?.trim())
+    let [_, hash] = download_note(dir, name)?;
+    Digest::parse(&hash)
 }

@@ -18,8 +18,10 @@ pub struct InstallRequest {
     pub store: StoreOptions,
     /// The connections to download over.
     pub workers: usize,
-    /// By default Kimi K3's, or the one that the store is from.
+    /// By default the one that the store is from, or else Kimi K3's or K3.1's.
     pub repo: Option<String>,
+    /// Whether that default is K3.1's.
+    pub is_k31: bool,
     /// By default the store's, the pinned commit of Kimi K3 or K3.1, or else `main`.
     pub revision: Option<String>,
     /// The bytes that the experts of a streamed install may take.
@@ -73,6 +75,7 @@ impl InstallRequest {
             store: StoreOptions::new(dir),
             workers,
             repo: None,
+            is_k31: deltafin_storage::is_kimi_k31(dir) == Some(true),
             revision: None,
             budget: None,
             extent: None,
@@ -107,8 +110,8 @@ impl InstallRequest {
         if is_packed && self.repo.is_none() && self.revision.is_none() {
             return Ok(Target::Complete);
         }
-        let id =
-            self.repo.as_ref().or(origin.map(|origin| &origin.repo)).map_or(KIMI_K3.id, |id| id);
+        let default = if self.is_k31 { KIMI_K31.id } else { KIMI_K3.id };
+        let id = self.repo.as_ref().or(origin.map(|origin| &origin.repo)).map_or(default, |id| id);
         let begun = origin.filter(|origin| origin.repo == id).map(|origin| origin.revision.clone());
         let pinned = [KIMI_K3, KIMI_K31].into_iter().find(|model| model.id == id);
         let usual = pinned.map_or("main", |model| model.commit);

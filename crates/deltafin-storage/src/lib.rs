@@ -82,6 +82,7 @@ pub mod internal {
     pub use crate::inventory::{Contents, Inventory, Shard};
     pub use crate::layout::{InPlace, Int8Blobs, Layout};
     pub use crate::parallel::{Meter, in_parallel, in_parallel_with};
+    pub use crate::release::download_note;
     pub use crate::sidecar::Scale4Sums;
     pub use crate::sidecar::int8::verify as verify_int8;
     pub use crate::tensor::{Dtype, ShardRange, TensorInfo};

@@ -1,7 +1,9 @@
 //! Telling apart the releases that have K3's names for their files and tensors.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
+use deltafin_hub::KIMI_K31;
 use serde_json::Value;
 
 use crate::files::read_bounded;
@@ -22,6 +24,34 @@ pub(crate) fn config_in(meta_dir: &Path) -> Option<Value> {
 /// Whether a tensor is part of an indexer, which is all that K3.1 has and K3 lacks.
 pub(crate) fn is_indexers(name: &str) -> bool {
     name.contains(".self_attn.indexer.")
+}
+
+/// The commit and the hash that `hf download --local-dir` has noted for the file `name` in `dir`.
+pub fn download_note(dir: &Path, name: &str) -> Option<[String; 2]> {
+    let note = dir.join(format!(".cache/huggingface/download/{name}.metadata"));
+    let text = String::from_utf8(read_bounded(&note, 4096).ok()?).ok()?;
+    let mut lines = text.lines().map(|line| line.trim().to_owned());
+    Some([lines.next()?, lines.next()?])
+}
+
+/// Refuses a folder in which a download of K3.1 has replaced some of K3's `shards`, or the reverse. A
+/// download that finishes notes its commit for every file, even for those that were there already.
+pub(crate) fn refuse_mixture(dir: &Path, shards: &[String]) -> Result<()> {
+    let mut by_commit = BTreeMap::new();
+    for shard in shards {
+        if let Some([commit, _]) = download_note(dir, shard) {
+            by_commit.entry(commit).or_insert(shard);
+        }
+    }
+    let has_k31 = by_commit.contains_key(KIMI_K31.commit) || is_kimi_k31(dir) == Some(true);
+    match by_commit.into_values().collect::<Vec<_>>()[..] {
+        [one, other, ..] if has_k31 => Err(Error::Invalid(format!(
+            "{} may mix Kimi K3 and K3.1, since {one} and {other} were downloaded from different \
+             commits; run `hf download` for the whole of one model again",
+            dir.display()
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// Refuses NVIDIA's NVFP4 copies. `path` names the configuration in the error.

@@ -16,6 +16,9 @@ use crate::location::ModelArgs;
 use crate::terminal::progress::Bar;
 use crate::{compat, hub, location, terminal};
 
+const K31_LICENCE: &str =
+    "Kimi K3.1 Pro is under the Kimi K3.1 Pro License, which is not Kimi K3's.";
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Download everything [default: if it fits]
@@ -82,24 +85,20 @@ impl From<Workers> for usize {
     }
 }
 
-pub(crate) fn run(mut args: Args) -> Result<()> {
+pub(crate) fn run(args: Args) -> Result<()> {
     if args.model.names_starter() {
         if args.dry_run {
             return outln!("The starter goes into the Hugging Face cache, unless it is there.");
         }
         return outln!("The starter is in {}.", args.model.locate()?.dir.display());
     }
-    if args.model.names_k31() {
-        if args.repo.as_ref().is_some_and(|repo| repo != KIMI_K31.id) {
-            bail!("--model kimi-k3.1 means {}; leave --repo out, or name a folder", KIMI_K31.id);
-        }
-        // A store knows where it is from, if from anywhere.
-        if !store::is_store(&location::k31_root()?) {
-            args.repo = Some(KIMI_K31.id.into());
-        }
+    if args.model.names_k31() && args.repo.as_ref().is_some_and(|repo| repo != KIMI_K31.id) {
+        bail!("--model kimi-k3.1 means {}; leave --repo out, or name a folder", KIMI_K31.id);
     }
     let is_k31 = args.model.names_k31() || args.repo.as_deref() == Some(KIMI_K31.id);
-    let named = args.out.or_else(|| args.model.named_folder());
+    // A root is Kimi K3's.
+    let root = args.model.chosen_root().filter(|_| !is_k31);
+    let named = args.out.or_else(|| args.model.named_folder()).or(root);
     let is_named = named.is_some();
     let dir = match (&args.repo, named) {
         (_, Some(dir)) => dir,
@@ -121,17 +120,23 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
             dir.display()
         );
     }
-    args.copies.check_usage(deltafin_storage::is_kimi_k31(&dir).unwrap_or(is_k31))?;
     let mut installer = Installer::new(&dir, args.workers.into());
+    installer.request.is_k31 |= is_k31;
+    let is_k31 = installer.request.is_k31;
+    args.copies.check_usage(is_k31)?;
     (installer.request.dspark, installer.request.qwen) = (!args.no_dspark, args.include_qwen);
     installer.dry_run = args.dry_run;
     let (model, name) = if is_k31 { (KIMI_K31, "Kimi K3.1") } else { (KIMI_K3, "Kimi K3") };
+    let is_being_packed = |status: store::Status| !status.finished && status.origin.is_none();
     if args.repo.as_ref().is_none_or(|repo| repo == model.id)
         && args.revision.is_none()
-        && !dir.exists()
+        && (!dir.exists() || store::status(&dir).is_ok_and(is_being_packed))
         && let Some(cached) = location::cached(&model)
     {
         let (from, to) = (terminal::quoted(&cached), terminal::quoted(&dir));
+        if is_k31 {
+            say!("{K31_LICENCE} Its file is {}.", cached.join("LICENSE").display());
+        }
         let news = format!(
             "{name} is in the Hugging Face cache already, and runs from there.\n\
              `deltafin pack {from} --out {to}` makes a store of it without a download."
@@ -168,9 +173,11 @@ pub(crate) struct Installer {
 }
 
 impl Installer {
-    /// Kimi K3 without drafters, or the rest of what `dir` has.
+    /// The rest of what `dir` has, or else Kimi K3 without drafters, or K3.1 if `dir` is its folder.
     pub(crate) fn new(dir: &Path, workers: usize) -> Self {
-        Self { request: InstallRequest::new(dir, workers), dry_run: false, meta_only: false }
+        let mut request = InstallRequest::new(dir, workers);
+        request.is_k31 |= location::k31_root().is_ok_and(|root| root == dir);
+        Self { request, dry_run: false, meta_only: false }
     }
 
     pub(crate) fn run(&self) -> Result<()> {
@@ -196,8 +203,7 @@ impl Installer {
         self.describe(&setup)?;
         if repo.id() == KIMI_K31.id {
             self.tell(&format!(
-                "Kimi K3.1 Pro is under the Kimi K3.1 Pro License, which is not Kimi K3's. It is saved \
-                 first, as {}.",
+                "{K31_LICENCE} It is saved first, as {}.",
                 request.dir.join("LICENSE").display()
             ))?;
         }

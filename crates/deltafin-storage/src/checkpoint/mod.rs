@@ -83,8 +83,9 @@ impl Checkpoint {
 
     pub fn read_headers(dir: &Path, options: &OpenOptions) -> Result<Self> {
         let mut inventory = Inventory::new(dir);
-        let mut absent = None;
-        for name in shard_names(dir)? {
+        let (names, mut absent) = (shard_names(dir)?, None);
+        release::refuse_mixture(dir, &names)?;
+        for name in names {
             let path = dir.join(&name);
             let problem = match header::read(&path) {
                 Ok(Start::Header { file_bytes, json }) => {

@@ -234,7 +234,16 @@ pub fn convert_spine_int8(dir: &Path, workers: usize, progress: Progress) -> Res
     let is_done = |m: &Matrix| {
         m.is_on_disk() && (m.read_sums().is_some() || m.receipt.exists() && !m.sums.exists())
     };
-    let missing: Vec<_> = Matrix::all(dir, layout.tensors()).filter(|m| !is_done(m)).collect();
+    let (done, missing): (Vec<_>, Vec<_>) = Matrix::all(dir, layout.tensors()).partition(is_done);
+    for matrix in done {
+        if !matrix.agrees_with(&*layout)? {
+            return Err(Error::Invalid(format!(
+                "{} is damaged or was made from other weights; delete its files, or its whole folder \
+                 if you have replaced the model, and run the same command again",
+                matrix.values.display()
+            )));
+        }
+    }
     let files = missing.iter().flat_map(Matrix::files);
     if let Some((path, len)) =
         files.clone().find(|&(p, len)| p.exists() && file_len(p) != Some(len))

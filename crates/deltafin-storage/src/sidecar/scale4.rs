@@ -218,7 +218,10 @@ impl ExpertSource for Scale4Experts {
         let extension = error.failures.first().and_then(|copy| copy.path.extension()?.to_str());
         match extension {
             Some("ds4") => REBUILD.into(),
-            Some("safetensors") => self.source.remedy(error),
+            Some("safetensors") => format!(
+                "{}; or, if its folder held another model before, {REBUILD}",
+                self.source.remedy(error)
+            ),
             _ => "check that its drive is connected; if it is, move the file away and run \
                   `deltafin setup --full`"
                 .into(),
@@ -279,6 +282,27 @@ impl<'a> Scale4Sums<'a> {
     }
 }
 
+/// Fails if the first expert that has one of these `rows` is not what the row was made from.
+fn refuse_other_weights(
+    path: &Path,
+    spec: &ExpertSpec,
+    reader: &mut ExpertReader<'_>,
+    layer: usize,
+    rows: &[Option<Row>],
+) -> Result<()> {
+    if let Some(expert) = rows.iter().position(Option::is_some)
+        && let Some(runs) = reader.read(layer, expert)?
+        && Row::of(spec, &runs, &mut vec![0; spec.expert_bytes()]) != rows[expert]
+    {
+        return Err(Error::Invalid(format!(
+            "{} was made from other weights; if you have replaced the model, {REBUILD}, and \
+             otherwise `deltafin verify`",
+            path.display()
+        )));
+    }
+    Ok(())
+}
+
 /// Writes scale4 sidecars for the checkpoint or upstream install in `dir` into `out`, and returns
 /// the number of layers that it wrote. They are used if `out` is, or is linked from,
 /// [`SCALE4_DIR`]. With `resume`, layers that are done are left alone.
@@ -298,12 +322,18 @@ pub fn convert_experts_scale4(
         return Err(Error::Invalid("only Kimi K3's experts have scales to convert".into()));
     }
     let source = layout.experts(&spec)?;
-    let done = |layer: usize| resume && read_table(&file_of(out, layer), &spec).is_some();
-    let layers: Vec<_> = spec.layers().filter(|&layer| !done(layer)).collect();
+    let (warned, mut layers) = (Warned::default(), Vec::new());
+    let mut reader = ExpertReader::new(&*source, &warned)?;
+    for layer in spec.layers() {
+        let path = file_of(out, layer);
+        match read_table(&path, &spec).filter(|_| resume) {
+            Some(rows) => refuse_other_weights(&path, &spec, &mut reader, layer, &rows)?,
+            None => layers.push(layer),
+        }
+    }
     let new = layers.iter().filter(|&&layer| !file_of(out, layer).exists()).count();
     check_space(out, new as u64 * record_offset(&spec, spec.experts))?;
     let meter = Meter::new((layers.len() * spec.experts * spec.expert_bytes()) as u64, progress);
-    let warned = Warned::default();
     in_parallel(&layers, workers, |&layer| {
         let mut reader = ExpertReader::new(&*source, &warned)?;
         let file = NewFile::create(&file_of(out, layer))?;

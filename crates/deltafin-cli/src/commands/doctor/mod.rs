@@ -55,6 +55,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let Some(Located { dir, is_starter }) = args.engine.model.installed()? else {
         let root = args.engine.model.k3_root()?;
         outln!("model:   none")?;
+        crate::location::mention_k31();
         if let Ok(rate) = store::measure_drive(&root) {
             outln!(
                 "drive:   {}/s where Kimi K3 would go, {}",
