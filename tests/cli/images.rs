@@ -62,6 +62,21 @@ fn a_bad_image_is_refused_by_its_name_before_any_model_is_looked_for() {
 }
 
 #[test]
+fn a_checkpoint_without_its_tower_packs_with_a_warning_and_refuses_images_before_it_loads() {
+    let sandbox = sandbox();
+    let dir = sandbox.copy_fixture("tiny-k3", "model");
+    fs::remove_file(dir.join("model-00013-of-000013.safetensors")).unwrap();
+    let packed = sandbox.run(&["pack", "model", "--out", "store"]).success();
+    assert_contains(&packed.stderr, "the store will not read images");
+    let image = vision::image_path("dot.png");
+    for (model, cause) in [("model", "00013-of-000013"), ("store", "last two files")] {
+        let refused = sandbox.run(&["run", "--model", model, "--prompt=Hi", "--image", &image]);
+        assert!(!refused.stderr.contains("spine"), "{}", refused.stderr);
+        assert_contains(&refused.error(), cause);
+    }
+}
+
+#[test]
 fn a_saved_conversation_keeps_its_images() {
     let sandbox = sandbox();
     let flags = [&BRIEFLY[..], &["--prefix-cache-disk", "0"]].concat();

@@ -226,6 +226,11 @@ impl<'a> Builder<'a> {
         let tokenizer = self.tokenizer.map(Ok).or_else(open).transpose()?;
         // A model whose tower is missing or unknown still takes text.
         let tower = Tower::open(&catalog.weights);
+        let spine_weights: usize =
+            catalog.entries.iter().map(|entry| entry.rows * entry.cols).sum();
+        let expert_layers = graph.shape().experts.as_ref().map_or(0, |spec| spec.layers().len());
+        // Only K3 has a tower, and a byte of its experts holds about two weights.
+        let expert_weights = 2 * expert_layers as u64 * plan.expert_bytes_of_a_row();
         let tokenizer = tokenizer.map(|tokenizer| match &tower {
             Ok(_) => tokenizer.image_tokens(self.image_tokens),
             Err(error) => tokenizer.without_images(&error.to_string()),
@@ -267,6 +272,7 @@ impl<'a> Builder<'a> {
             experts,
             tower,
             images: Default::default(),
+            row_flops: 2.0 * (spine_weights as u64 + expert_weights) as f64,
             family,
             graph,
             spine,
@@ -344,7 +350,7 @@ impl<'a> Builder<'a> {
             processor: &processor,
         };
         let plan_on = |device| {
-            let plan = |needs| self.plan_on(device, needs, &*graph, catalog.vector_bytes);
+            let plan = |needs| self.plan_on(device, family, needs, &*graph, catalog.vector_bytes);
             plan(needs).or_else(|_| plan(Requirements { set_aside: 0, ..needs }))
         };
         if let Some(vram) = absent_gpu {
@@ -376,11 +382,14 @@ impl<'a> Builder<'a> {
     fn plan_on(
         &self,
         device: Device,
+        family: Family,
         needs: Requirements<'_>,
         graph: &(dyn Graph + 'static),
         vector_bytes: u64,
     ) -> Result<(Option<Gpu>, Plan)> {
-        let Some(gpu) = device.open()? else { return Ok((None, needs.plan()?)) };
+        let Some(gpu) = device.open(family == Family::KimiK31)? else {
+            return Ok((None, needs.plan()?));
+        };
         let (costs, free) = (graph.costs(true), gpu.free_memory()?);
         let needs = Requirements { device, processor: gpu.name(), costs, ..needs };
         let vram =

@@ -48,7 +48,7 @@ impl Device {
     }
 
     /// Opens the GPU that this names, which checks its kernels.
-    pub(crate) fn open(self) -> Result<Option<Gpu>> {
+    pub(crate) fn open(self, has_indexer: bool) -> Result<Option<Gpu>> {
         let (device, target) = match self {
             Self::Auto | Self::Cpu => return Ok(None),
             Self::Metal => ("Metal", Target::Metal),
@@ -57,7 +57,8 @@ impl Device {
         };
         let refuse =
             |error: candle_core::Error| Error::NoDevice { device, reason: error.to_string() };
-        Gpu::open(target).map(Some).map_err(refuse)
+        let open = if has_indexer { Gpu::open_with_indexer } else { Gpu::open };
+        open(target).map(Some).map_err(refuse)
     }
 
     fn of(target: Target) -> Self {

@@ -15,7 +15,7 @@ impl Plan {
     /// Measures the arithmetic operations a second of a prompt's matmuls on its device.
     #[doc(hidden)]
     pub fn measure_flops(&self) -> Result<f64> {
-        let gpu = self.device.open()?;
+        let gpu = self.device.open(false)?;
         let (bytes, scales) = (vec![1; WIDTH * WIDTH], vec![1.0; WIDTH]);
         let in_ram = Matrix::int8(&bytes, &scales, WIDTH)?;
         let on_gpu = gpu.as_ref().map(|gpu| gpu.copy(&[in_ram])).transpose()?;

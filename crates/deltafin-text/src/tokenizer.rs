@@ -5,7 +5,7 @@ use std::{fmt, path::Path, sync::Arc};
 #[cfg(feature = "constraints")]
 use crate::constraint::Compiler;
 use crate::{
-    ChatRequest, Decoder, Error, ImageLimits, Parser, PromptImage, Result, ScaledImage,
+    ChatRequest, Decoder, Error, Image, ImageLimits, Parser, PromptImage, Result, ScaledImage,
     image::Digests,
     k3,
     parser::Grammar,
@@ -213,6 +213,13 @@ impl Tokenizer {
         let tokens = ids.len() + images.iter().map(ScaledImage::tokens).sum::<usize>();
         if tokens > self.limit {
             return Err(Error::TooLongWithImages { tokens, limit: self.limit });
+        }
+        let pixels = images.iter().map(|image| image.original_size().iter().product::<usize>());
+        if pixels.sum::<usize>() > Image::MAX_PROMPT_PIXELS {
+            return Err(Error::request(format!(
+                "the images have more than {} pixels in all; use fewer or smaller files",
+                Image::MAX_PROMPT_PIXELS
+            )));
         }
         let (ids, starts) = media.pad(ids, &images);
         let place = |(start, image)| self.inner.digests.place(start, image);

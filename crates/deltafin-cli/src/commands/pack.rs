@@ -6,6 +6,7 @@ use std::sync::Once;
 use anyhow::{Context, Result};
 use deltafin_cache::Usage;
 use deltafin_install::DrafterFiles;
+use deltafin_model::internal::Tower;
 use deltafin_storage::Weights;
 use deltafin_storage::store::{self, DriveOptions, Pack, StoreOptions};
 use deltafin_sys::size;
@@ -127,6 +128,12 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
     let drafters = DrafterFiles::installed(&args.source);
     let extra = drafters.iter().map(|drafter| drafter.missing_bytes(&drafter.dir(&args.out))).sum();
     let pack = Pack::new(&source, &options.reserve(extra))?;
+    let config = crate::input::model_config(source.meta_dir());
+    if config.is_some_and(|config| config["vision_config"].is_object())
+        && let Err(error) = Tower::open(&source)
+    {
+        tracing::warn!("the store will not read images: {error}");
+    }
     if args.dry_run {
         return outln!("{}", pack.plan());
     }

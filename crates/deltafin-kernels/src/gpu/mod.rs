@@ -30,6 +30,7 @@ mod source;
 mod tests;
 mod weights;
 
+use std::panic::{UnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 
 use candle_core::{DType, Device, Error, Result, bail};
@@ -179,21 +180,41 @@ impl Gpu {
         Self { driver, is_tuned: false, lenders: Arc::default() }
     }
 
-    /// Compiles the kernels and checks each against the CPU. A process does that once for a target.
+    /// Compiles the kernels and checks each against the CPU, but for those of K3.1's indexer. A process
+    /// does that once for a target.
     pub fn open(target: Target) -> Result<Self> {
         static OPEN: Mutex<Vec<(Target, Gpu)>> = Mutex::new(Vec::new());
-        let mut open = OPEN.lock();
+        Self::once(&OPEN, target, || {
+            let suite =
+                if check::is_simulated(target) { check::small_shapes } else { check::all_shapes };
+            check::start_up(Self::new(target.driver()?), suite)
+        })
+    }
+
+    /// The same with the indexer's kernels, whose failure thus costs no other model its GPU.
+    pub fn open_with_indexer(target: Target) -> Result<Self> {
+        static OPEN: Mutex<Vec<(Target, Gpu)>> = Mutex::new(Vec::new());
+        Self::once(&OPEN, target, || {
+            let suite = if check::is_simulated(target) {
+                check::small_indexers
+            } else {
+                check::all_indexers
+            };
+            check::further(Self::open(target)?, suite)
+        })
+    }
+
+    fn once(
+        open: &Mutex<Vec<(Target, Gpu)>>,
+        target: Target,
+        check: impl FnOnce() -> Result<Self> + UnwindSafe,
+    ) -> Result<Self> {
+        let mut open = open.lock();
         if let Some((_, gpu)) = open.iter().find(|(known, _)| *known == target) {
             return Ok(gpu.clone());
         }
         // The bindings to a GPU's libraries panic at what they do not expect of a system.
-        let checked = std::panic::catch_unwind(|| {
-            // On the processor K3's shapes take a minute, so a test of their own runs them there.
-            let is_simulated = matches!(target, Target::SimulatedMetal(_) | Target::Host { .. });
-            let suite = if is_simulated { check::small_shapes } else { check::all_shapes };
-            check::start_up(Self::new(target.driver()?), suite)
-        });
-        let gpu = checked.unwrap_or_else(|_| bail!("its library has panicked"))?;
+        let gpu = catch_unwind(check).unwrap_or_else(|_| bail!("its library has panicked"))?;
         open.push((target, gpu.clone()));
         Ok(gpu)
     }

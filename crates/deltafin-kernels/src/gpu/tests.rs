@@ -16,7 +16,7 @@ use crate::reference::{Draw, bits, cases};
 use crate::{KvCache, Matrix};
 
 fn gpus() -> impl Iterator<Item = Gpu> {
-    Target::tested().into_iter().map(|target| Gpu::open(target).unwrap())
+    Target::tested().into_iter().map(|target| Gpu::open_with_indexer(target).unwrap())
 }
 
 /// The kernels are the same whichever way memory is reached, so one GPU of each arithmetic is enough.
@@ -371,7 +371,10 @@ fn slots_are_refilled_in_turn_within_their_limit_and_give_the_bits_of_copies() {
 mod faults {
     use std::sync::Arc;
 
-    use super::super::catalog::KERNELS;
+    use super::super::catalog::{
+        ADD_HEADS, ATTEND_CHOSEN, CENTRED_NORM, CHOOSE_POSITIONS, GATHER_ENTRIES, INDEX_SCORES,
+        KERNELS,
+    };
     use super::super::host::Host;
     use super::super::{Arithmetic, Gpu, check};
 
@@ -383,8 +386,20 @@ mod faults {
             let Some(&arithmetic) = exact else { continue };
             let host = Host::open(arithmetic, 1 << 30).unwrap();
             let gpu = Gpu::new(Arc::new(Host { skipped: Some(kernel.index), ..host }));
-            let error =
-                check::start_up(gpu, check::small_shapes).err().expect(kernel.name).to_string();
+            let for_k3 = check::start_up(gpu, check::small_shapes);
+            let is_k31s = [
+                CENTRED_NORM,
+                ADD_HEADS,
+                CHOOSE_POSITIONS,
+                GATHER_ENTRIES,
+                ATTEND_CHOSEN,
+                INDEX_SCORES,
+            ]
+            .iter()
+            .any(|own| own.index == kernel.index);
+            assert_eq!(for_k3.is_ok(), is_k31s, "{}", kernel.name);
+            let for_k31 = for_k3.and_then(|gpu| check::further(gpu, check::small_indexers));
+            let error = for_k31.err().expect(kernel.name).to_string();
             assert!(error.contains("kernel"), "{error}");
         }
     }
@@ -392,6 +407,7 @@ mod faults {
     #[test]
     fn exact_kernels_pass_the_start_up_check_at_k3s_shapes() {
         let gpu = Gpu::new(Arc::new(Host::open(Arithmetic::Dp4a, 1 << 30).unwrap()));
-        check::start_up(gpu, check::k3s_shapes).unwrap();
+        let gpu = check::start_up(gpu, check::k3s_shapes).unwrap();
+        check::further(gpu, check::k31s_indexer).unwrap();
     }
 }

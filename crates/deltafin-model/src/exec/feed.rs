@@ -44,13 +44,6 @@ pub(crate) struct ImageSpan {
     pub(super) rows: Option<ImageRows>,
 }
 
-impl ImageSpan {
-    /// Of the whole image.
-    pub(super) fn tokens(&self) -> usize {
-        self.image.scaled().tokens()
-    }
-}
-
 impl RowSpan {
     pub(crate) fn of_image(image: PromptImage, taken: Range<usize>) -> Self {
         Self::Image(Box::new(ImageSpan { image, taken, pass: None, rows: None }))

@@ -34,6 +34,8 @@ pub(crate) struct Inner {
     /// Or why the model has none that can be used.
     pub(crate) tower: Result<Tower>,
     pub(crate) images: RecentImages,
+    /// About the arithmetic of one row, against which the tower's is weighed.
+    pub(crate) row_flops: f64,
     pub(crate) plan: Plan,
     pub(crate) budgets: Budgets,
     pub(crate) fingerprint: String,

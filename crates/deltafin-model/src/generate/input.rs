@@ -45,6 +45,14 @@ impl From<&Prompt> for Input {
     }
 }
 
+impl Model {
+    /// Fails as a request with this prompt would at once, such as for its length or a large image.
+    #[doc(hidden)]
+    pub fn check_prompt(&self, prompt: &Prompt) -> Result<()> {
+        Input::from(prompt).check(self)
+    }
+}
+
 impl From<Vec<u32>> for Input {
     fn from(ids: Vec<u32>) -> Self {
         Self { ids, embedded: Vec::new() }

@@ -11,6 +11,7 @@ use deltafin_tests::{assert_contains, full_size, vision};
 use serde_json::{Value, json};
 
 use crate::goldens::{Golden, LOGIT_TOLERANCE, ids};
+use crate::indexer::MLA_SHARDS;
 use crate::{assert_close, assert_same_bits, edited_k3, fixture};
 
 fn image(name: &str) -> Image {
@@ -111,6 +112,33 @@ fn a_chat_takes_images_and_an_int8_spine_leaves_the_tower_as_released() {
     let mut generation = session.generate_from(given, &Settings::default().max_new(1)).unwrap();
     generation.next().unwrap().unwrap();
     assert_same_bits(&answer(&mut model.session(), &prompt, 1).1, &[generation.logits().to_vec()]);
+}
+
+#[test]
+fn k31_reads_images_and_its_indexers_choose_among_their_rows() {
+    let with_top_k = |top_k: usize| {
+        let (dir, k31) = (vision::checkpoint(), fixture("tiny-k3.1"));
+        for shard in MLA_SHARDS.map(|shard| format!("model-{shard}-of-000013.safetensors")) {
+            fs::copy(k31.join(&shard), dir.path().join(shard)).unwrap();
+        }
+        let (path, mut config) =
+            (dir.path().join("config.json"), crate::json(&k31.join("config.json")));
+        config["vision_config"] = crate::json(&path)["vision_config"].take();
+        config["text_config"]["dsa_config"]["index_topk"] = json!(top_k);
+        fs::write(path, config.to_string()).unwrap();
+        (Model::open(&dir).unwrap(), dir)
+    };
+    // Where every position is chosen, the other weights give K3's goldens.
+    let (dense, _dir) = with_top_k(2048);
+    check_case(&dense, &mut dense.session(), &vision::case("two_images"));
+
+    let (sparse, _dir) = with_top_k(19);
+    let [first, twin] = ["rgb.png", "rgb_twin.png"].map(|name| prompt(&sparse, "", name));
+    let mut session = sparse.session();
+    let [first_logits, twin_logits] = [&first, &twin].map(|it| answer(&mut session, it, 2).1);
+    assert_same_bits(&twin_logits, &answer(&mut sparse.session(), &twin, 2).1);
+    assert_ne!(first_logits, twin_logits);
+    assert_ne!(first_logits, answer(&mut dense.session(), &first, 2).1);
 }
 
 #[test]

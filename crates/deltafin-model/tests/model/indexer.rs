@@ -19,7 +19,7 @@ use crate::{all_logits, assert_close, assert_same_bits, cases, fixture, generate
 
 /// Tiny K3.1's.
 const TOP_K: usize = 19;
-const MLA_SHARDS: [&str; 3] = ["00004", "00008", "00010"];
+pub(crate) const MLA_SHARDS: [&str; 3] = ["00004", "00008", "00010"];
 
 fn edited(edit: impl FnOnce(&mut Value)) -> TempDir {
     let dir = tiny_k31();

@@ -1,14 +1,18 @@
 //! Reading an image file, which is untrusted.
 
+use std::fmt::Display;
 use std::io::Cursor;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
 
 use super::Image;
+use super::container::{jpeg_end, png_end, png_exif, webp_end};
 use crate::{Error, Result};
 
-/// What a decoder may allocate beside the pixels, such as for a PNG's colour profile.
+/// What a decoder may allocate beside the pixels and its copies of the file's text, such as for a PNG's
+/// colour profile.
 const MAX_METADATA_BYTES: u64 = 16 << 20;
 
 /// What is known of a file without decoding it.
@@ -26,7 +30,7 @@ pub(super) fn media_type(bytes: &[u8]) -> &'static str {
 }
 
 pub(super) fn header(image: &Image) -> Result<Header> {
-    let mut decoder = decoder(image, MAX_METADATA_BYTES)?;
+    let mut decoder = decoder(image, 0)?;
     let [width, height] = <[u32; 2]>::from(decoder.dimensions()).map(|side| side as usize);
     if width.max(height) > Image::MAX_SIDE || !(1..=Image::MAX_PIXELS).contains(&(width * height)) {
         return Err(image.error(format_args!(
@@ -36,7 +40,11 @@ pub(super) fn header(image: &Image) -> Result<Header> {
             Image::MAX_SIDE
         )));
     }
-    let exif = decoder.exif_metadata().map_err(|error| damaged(image, &error))?.unwrap_or_default();
+    let exif = match image::guess_format(image.bytes()) {
+        Ok(ImageFormat::Png) => png_exif(image.bytes()).map(<[u8]>::to_vec),
+        _ => decoder.exif_metadata().map_err(|error| damaged(image, &error))?,
+    };
+    let exif = exif.unwrap_or_default();
     // Some programs copy this prefix from a JPEG into a WebP or a PNG.
     let orientation = Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(&exif));
     let orientation = orientation.unwrap_or(Orientation::NoTransforms);
@@ -46,13 +54,16 @@ pub(super) fn header(image: &Image) -> Result<Header> {
 
 /// The upright pixels of a file that has this header.
 pub(super) fn pixels(image: &Image, header: Header) -> Result<DynamicImage> {
-    let decoder = decoder(image, header.bytes + MAX_METADATA_BYTES)?;
-    let mut pixels = DynamicImage::from_decoder(decoder).map_err(|error| damaged(image, &error))?;
+    let decoder = decoder(image, header.bytes)?;
+    // A fault in one of the decoders must not end a chat.
+    let decoded = catch_unwind(AssertUnwindSafe(|| DynamicImage::from_decoder(decoder)));
+    let decoded = decoded.map_err(|_| damaged(image, &"its decoder has failed"))?;
+    let mut pixels = decoded.map_err(|error| damaged(image, &error))?;
     pixels.apply_orientation(header.orientation);
     Ok(pixels)
 }
 
-fn decoder(image: &Image, most_bytes: u64) -> Result<impl ImageDecoder> {
+fn decoder(image: &Image, pixel_bytes: u64) -> Result<impl ImageDecoder> {
     let bytes = image.bytes();
     if bytes.len() > Image::MAX_BYTES {
         let limit = Image::MAX_BYTES >> 20;
@@ -75,54 +86,13 @@ fn decoder(image: &Image, most_bytes: u64) -> Result<impl ImageDecoder> {
     };
     let (mut reader, mut limits) =
         (ImageReader::with_format(Cursor::new(whole), format), Limits::default());
-    limits.max_alloc = Some(most_bytes);
+    limits.max_alloc = Some(pixel_bytes + 4 * whole.len() as u64 + MAX_METADATA_BYTES);
     reader.limits(limits);
     reader.into_decoder().map_err(|error| damaged(image, &error))
 }
 
-fn damaged(image: &Image, error: &ImageError) -> Error {
+fn damaged(image: &Image, error: &dyn Display) -> Error {
     // A decoder's message may quote the file.
     let reason: String = error.to_string().chars().filter(|c| !c.is_control()).take(160).collect();
     image.error(format_args!("is an image that cannot be decoded ({reason}); save it again"))
-}
-
-fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
-}
-
-/// Where the last chunk ends. Each is a length, a type, the data and a checksum.
-fn png_end(bytes: &[u8]) -> Option<usize> {
-    let mut at = 8;
-    loop {
-        let (len, kind) = (u32::from_be_bytes(array(bytes, at)?), array(bytes, at + 4)?);
-        at += len as usize + 12;
-        if kind == *b"IEND" {
-            return Some(at);
-        }
-    }
-}
-
-/// Where the marker for the end of the image ends. The decoder would fill a cut file up with grey.
-/// A thumbnail has such a marker too, so segments are skipped by their lengths.
-fn jpeg_end(bytes: &[u8]) -> Option<usize> {
-    let mut at = 2;
-    loop {
-        at += match array(bytes, at)? {
-            [0xff, 0xd9] => return Some(at + 2),
-            [0xff, 0xc0..=0xcf | 0xda..=0xfe] => {
-                2 + usize::from(u16::from_be_bytes(array(bytes, at + 2)?))
-            }
-            _ => 1,
-        };
-    }
-}
-
-/// Where the container ends, if no chunk claims to go beyond that. The decoder allocates what one claims.
-fn webp_end(bytes: &[u8]) -> Option<usize> {
-    let end_of = |at: usize| Some(at + 8 + u32::from_le_bytes(array(bytes, at + 4)?) as usize);
-    let (end, mut at) = (end_of(0)?, 12);
-    while at + 8 <= end {
-        at = end_of(at).filter(|&next| next <= end)?.next_multiple_of(2);
-    }
-    Some(end)
 }

@@ -1,6 +1,7 @@
 //! Images in a conversation, from the bytes of a file to the canvas that the vision tower reads.
 
 mod canvas;
+mod container;
 mod file;
 mod limits;
 mod placed;
@@ -33,6 +34,8 @@ impl Image {
     pub const MAX_BYTES: usize = 64 << 20;
     /// The most pixels in an image: 8,192 by 8,192.
     pub const MAX_PIXELS: usize = 1 << 26;
+    /// The most pixels in all the images of one prompt, since small files can take long to decode.
+    pub const MAX_PROMPT_PIXELS: usize = 1 << 32;
     /// The most pixels on one side.
     pub const MAX_SIDE: usize = 1 << 17;
 

@@ -39,11 +39,15 @@ impl PromptImage {
 }
 
 /// The digests of recent canvases, by those of their files and sizes.
-pub(crate) struct Digests(Mutex<LruCache<[u8; 32], [u8; 32]>>);
+pub(crate) struct Digests {
+    known: Mutex<LruCache<[u8; 32], [u8; 32]>>,
+    /// Held while a file is decoded, so that many requests take the memory of one image.
+    decoding: Mutex<()>,
+}
 
 impl Default for Digests {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::new(REMEMBERED_FILES)))
+        Self { known: Mutex::new(LruCache::new(REMEMBERED_FILES)), decoding: Mutex::new(()) }
     }
 }
 
@@ -52,10 +56,16 @@ impl Digests {
     /// one can stand for a large canvas.
     pub(crate) fn place(&self, start: usize, scaled: ScaledImage) -> Result<PromptImage> {
         let file = digest(scaled.size, scaled.image.bytes());
-        let decode =
-            || scaled.canvas().map(|canvas| digest(canvas.size, canvas.pixels.as_flattened()));
-        // Under the lock, so that many requests take the memory of one image.
-        let digest = *self.0.lock().try_get_or_insert(file, decode)?;
+        let known = self.known.lock().get(&file).copied();
+        let digest = match known {
+            Some(digest) => digest,
+            None => {
+                let _alone = self.decoding.lock();
+                let canvas = scaled.canvas()?;
+                digest(canvas.size, canvas.pixels.as_flattened())
+            }
+        };
+        self.known.lock().put(file, digest);
         Ok(PromptImage { start, scaled, digest })
     }
 }

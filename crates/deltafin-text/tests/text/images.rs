@@ -177,6 +177,52 @@ fn a_file_that_is_cut_is_refused_and_no_changed_byte_makes_a_panic() {
 }
 
 #[test]
+fn an_animation_whose_picture_is_not_of_its_frames_size_is_refused_from_the_header() {
+    let file = fs::read(fixture("animated.webp")).unwrap();
+    assert_eq!(canvas_of(&K3, &file).size, [56, 28]);
+    let picture = file.windows(4).position(|kind| kind == b"VP8 ").unwrap();
+    for at in 0..file.len() {
+        for bit in 0..8 {
+            let mut changed = file.clone();
+            changed[at] ^= 1 << bit;
+            let size = Image::new("", changed.clone()).size();
+            assert!(size.is_err() || ![picture + 14, picture + 16].contains(&at));
+            if size.is_ok_and(|[width, height]| width * height < 10_000)
+                && let Err(error) = prompt_of(&K3, &changed)
+            {
+                assert!(!error.to_string().contains("its decoder has failed"), "{at}, {bit}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_png_may_have_its_orientation_last_and_megabytes_of_text() {
+    let plain = saved(pattern(), ImageFormat::Png);
+    let with = |at: usize, kind: &[u8], data: &[u8]| {
+        let (len, chunk) = ((data.len() as u32).to_be_bytes(), [kind, data].concat());
+        let sum =
+            (crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32IsoHdlc, &chunk) as u32).to_be_bytes();
+        canvas_of(&K3, &[&plain[..at], &len, &chunk, &sum, &plain[at..]].concat())
+    };
+    let exif = [&b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x06"[..], &[0; 7]].concat();
+    let turned = saved(image::imageops::rotate90(&pattern()), ImageFormat::Png);
+    assert!(with(plain.len() - 12, b"eXIf", &exif) == canvas_of(&K3, &turned));
+    let text = [&b"XML:com.adobe.xmp\0\0\0\0\0"[..], &vec![b'x'; 20 << 20]].concat();
+    assert!(with(33, b"iTXt", &text) == canvas_of(&K3, &plain));
+}
+
+#[test]
+fn many_large_images_are_refused_before_any_is_decoded() {
+    let mut gif = saved(pattern(), ImageFormat::Gif);
+    gif[6..10].copy_from_slice(&[0, 32, 0, 32]);
+    let images = vec![Image::new("", gif); 65];
+    let request =
+        ChatRequest::new(vec![images.into_iter().fold(Message::user(""), Message::with_image)]);
+    assert_contains(&K3.encode_chat(&request).unwrap_err().to_string(), "pixels in all");
+}
+
+#[test]
 fn a_video_and_an_image_beyond_the_limits_are_refused_from_the_header() {
     assert_contains(&refusal(b"\0\0\0\x18ftypmp42\0\0\0\0"), "if it is a video");
     let mut gif = saved(pattern(), ImageFormat::Gif);

@@ -44,13 +44,14 @@ impl Conversation {
         self.images.clear();
     }
 
-    /// Adds an image to the next message, if the model can read it.
+    /// Adds an image to the next message, if the model can read it and there is room for it.
     pub(super) fn attach(&mut self, path: &Path) -> Result<()> {
         let image = images::read(path)?;
-        let alone = self.args.sampling.request(vec![Message::user("").with_image(image.clone())]);
-        let prompt = self.engine.model().tokenizer()?.encode_chat(&alone)?;
-        prompt.images().iter().for_each(images::announce);
-        self.images.push(image);
+        let waiting = [&self.images[..], &[image]].concat();
+        let prompt = self.prompt("", &waiting)?;
+        self.engine.model().check_prompt(&prompt)?;
+        prompt.images().last().into_iter().for_each(images::announce);
+        self.images = waiting;
         Ok(())
     }
 
@@ -72,10 +73,9 @@ impl Conversation {
         Ok(self.engine.model().tokenizer()?.encode_chat(&self.args.sampling.request(messages))?)
     }
 
-    /// Answers `text`. After an error the conversation is as it was, without the message and its images.
+    /// Answers `text`. After an error the conversation is as it was, and the images wait for the next message.
     pub(super) fn turn(&mut self, text: &str, stop: &Catch) -> Result<EndReason> {
-        let images = std::mem::take(&mut self.images);
-        let prompt = self.prompt(text, &images)?;
+        let prompt = self.prompt(text, &self.images)?;
         if prompt.thinking && !std::mem::replace(&mut self.mentioned_budget, true) {
             say!(
                 "This model thinks before it answers, which can take very long. \
@@ -95,7 +95,7 @@ impl Conversation {
 
         let answered = outcome.stats.generated > 0;
         if let Some(reply) = outcome.reply.take().filter(|_| answered) {
-            self.transcript.add(text, images, reply);
+            self.transcript.add(text, std::mem::take(&mut self.images), reply);
         }
         terminal::write_aside(match outcome.ending {
             EndReason::Interrupted if answered => "[stopped]\n",
@@ -106,6 +106,9 @@ impl Conversation {
             }
             EndReason::Model(_) => "",
         });
+        if !self.images.is_empty() {
+            terminal::write_aside("[its images will go with your next message]\n");
+        }
         if self.args.instruments.stats {
             say!("\n{}", generate::totals(&outcome.stats));
         }

@@ -85,7 +85,7 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
     let prompt =
         args.prompt.encode(source, images, &dir, &args.sampling, args.engine.image_tokens())?;
     args.engine.tokenizer = prompt.tokenizer.clone();
-    prompt.check_length(&args.engine, &dir)?;
+    prompt.check(&args.engine, &dir)?;
 
     events.loading();
     if driver.watches_layers() {

@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use deltafin_model::internal::Tower;
+use deltafin_storage::Weights;
 use deltafin_text::{Image, Message, Prompt, Tokenizer};
 
 use crate::{
-    commands::tokenize::encode_raw, engine::EngineArgs, generate::SamplingArgs, images,
+    commands::tokenize::encode_raw, compat, engine::EngineArgs, generate::SamplingArgs, images,
     input::Lines,
 };
 
@@ -128,8 +130,13 @@ impl PromptArgs {
 }
 
 impl Encoded {
-    /// Refuses a prompt that cannot fit, without the wait for the model to load.
-    pub(super) fn check_length(&self, engine: &EngineArgs, dir: &Path) -> Result<()> {
+    /// Refuses a prompt that cannot fit, or whose images cannot be read, without the wait for the model
+    /// to load.
+    pub(super) fn check(&self, engine: &EngineArgs, dir: &Path) -> Result<()> {
+        if self.chat.as_ref().is_some_and(|chat| !chat.images().is_empty()) {
+            let weights = Weights::open(dir, &compat::open_options())?;
+            Tower::open(&weights).context("this model cannot read images")?;
+        }
         let tokens = self.ids.len();
         if tokens > CHECK_LENGTH_FROM {
             let limit =

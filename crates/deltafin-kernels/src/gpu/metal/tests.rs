@@ -43,7 +43,8 @@ fn ones(ops: &Backend, rows: usize, width: usize) -> Tensor {
 
 #[test]
 fn both_libraries_pass_the_start_up_check_at_k3s_shapes() {
-    assert!(check::start_up(unchecked(Simulator::default()), check::k3s_shapes).unwrap().is_tuned);
+    let gpu = check::start_up(unchecked(Simulator::default()), check::k3s_shapes).unwrap();
+    assert!(check::further(gpu, check::k31s_indexer).unwrap().is_tuned);
 }
 
 #[test]

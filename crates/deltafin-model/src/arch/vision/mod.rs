@@ -49,6 +49,12 @@ impl Config {
             + patches.min(tile) * (widest + 4 * self.width)
     }
 
+    /// About the arithmetic of the blocks, for an image of so many patches.
+    pub(crate) fn flops(&self, patches: usize) -> f64 {
+        let matrices = self.width * (4 * self.attention + 2 * self.inner);
+        2.0 * (self.blocks * patches) as f64 * (matrices + 2 * self.attention * patches) as f64
+    }
+
     /// `z = projection·pixels + position`, in tiles of `tile` patches, which is a multiple of 4.
     pub(crate) fn embed(
         &self,

@@ -39,7 +39,7 @@ impl Inner {
         Some(rows)
     }
 
-    /// Keeps rows that the tower has just computed, unless the spine would have to give way.
+    /// Keeps rows that the tower has just computed, if there is room.
     pub(crate) fn remember_image(&self, digest: &[u8; 32], rows: &ImageRows) {
         self.images.computed.fetch_add(1, Ordering::Relaxed);
         let (mut entries, bytes) = (self.images.entries.lock(), size_of_val(&rows[..]) as u64);
@@ -48,7 +48,7 @@ impl Inner {
             && entries.pop_front().is_some()
         {}
         let mut lease = self.budgets.ram.lease();
-        if bytes <= self.budgets.ram.free_beside_spine() && lease.resize(bytes).is_ok() {
+        if lease.resize(bytes).is_ok() {
             entries.push_back(Entry { digest: *digest, rows: rows.clone(), lease });
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use deltafin_kernels::{Backend, Losses, Matrix};
-use deltafin_storage::Weights;
+use deltafin_storage::{Error as StorageError, Weights};
 use deltafin_text::ScaledImage;
 
 use super::weights::{self, LayerNames, LayerWeights};
@@ -13,6 +13,9 @@ use crate::arch::vision::patches::PADDED;
 use crate::arch::vision::{Block, Projector, Tile};
 use crate::memory::prompt::Need;
 use crate::{Error, Result};
+
+/// How the names of its tensors start.
+const PARTS: [&str; 2] = ["vision_tower.", "mm_projector."];
 
 /// The patches in a tile. A GPU needs more to keep all its processors busy.
 const TILE: usize = 1024;
@@ -46,14 +49,22 @@ impl Tower {
         let file = ConfigFile::read(&weights.meta_dir().join("config.json"))?;
         let config = Config::read(&file)?;
         let layers = weights::layers(&config);
-        layers.iter().try_for_each(|layer| layer.check(weights))?;
+        let names = weights.names();
+        let has_part = |part: &&str| names.iter().any(|name| name.starts_with(part));
+        match layers.iter().try_for_each(|layer| layer.check(weights)) {
+            Err(Error::Storage(StorageError::Mismatch { .. })) if !PARTS.iter().all(has_part) => {
+                return Err(Error::Invalid(
+                    "its vision tower is missing; download the checkpoint's last two files, and \
+                     then make any store of it again"
+                        .into(),
+                ));
+            }
+            checked => checked?,
+        }
         // Without such a tensor, the answer would be fluent and wrong.
         let known: HashSet<_> = layers.iter().flat_map(LayerNames::names).collect();
-        let is_ours =
-            |name: &str| name.starts_with("vision_tower.") || name.starts_with("mm_projector.");
-        if let Some(name) =
-            weights.names().iter().find(|name| is_ours(name) && !known.contains(*name))
-        {
+        let is_ours = |name: &str| PARTS.iter().any(|part| name.starts_with(part));
+        if let Some(name) = names.iter().find(|name| is_ours(name) && !known.contains(*name)) {
             return Err(file.refuse(format!("such a vision tower has no tensor {name:?}")));
         }
         let layer_bytes = layers.iter().map(LayerNames::bytes).max().unwrap_or(0);
@@ -63,6 +74,11 @@ impl Tower {
     /// The patch embedding and the projector count as a layer each.
     pub fn layers(&self) -> usize {
         self.layers.len()
+    }
+
+    /// About the arithmetic that `image` takes.
+    pub(crate) fn flops(&self, image: &ScaledImage) -> f64 {
+        self.config.flops(4 * image.tokens())
     }
 
     /// The memory that `image` takes while it is in the tower, without the rows that come out. A GPU's

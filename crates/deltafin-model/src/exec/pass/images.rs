@@ -8,9 +8,6 @@ use crate::Result;
 use crate::exec::feed::{ImageSpan, RowSpan};
 use crate::memory::prompt::Need;
 
-/// About the share of a pass's arithmetic that is the tower's, for a screenshot.
-const TOWER_SHARE: f64 = 0.05;
-
 impl Pass {
     fn images(&self) -> impl Iterator<Item = &ImageSpan> {
         self.feeds.iter().flat_map(|rows| &rows.spans).filter_map(RowSpan::image)
@@ -29,19 +26,23 @@ impl Pass {
     /// How much of its work is done, from 0 to 1.
     pub(crate) fn share_done(&self) -> f64 {
         let layers = self.layers_done() as f64 / self.model.layers() as f64;
-        let Some(tower) = self.model.0.tower.as_ref().ok().filter(|_| self.has_images) else {
+        if self.tower_share == 0.0 {
             return layers;
-        };
+        }
         if !self.has_spans() {
-            return 1.0 - (1.0 - TOWER_SHARE) * (1.0 - layers);
+            return 1.0 - (1.0 - self.tower_share) * (1.0 - layers);
         }
-        let (mut done, mut all) = (0, 0);
-        for span in self.images() {
-            let so_far = span.pass.as_ref().map_or(0, |pass| pass.layers_done());
-            done += span.tokens() * if span.rows.is_some() { tower.layers() } else { so_far };
-            all += span.tokens() * tower.layers();
-        }
-        TOWER_SHARE * done as f64 / all.max(1) as f64
+        let (left, rows) = (self.tower_flops_left(), self.rows() as f64 * self.model.0.row_flops);
+        (self.tower_share - (1.0 - self.tower_share) * left / rows).max(0.0)
+    }
+
+    fn tower_flops_left(&self) -> f64 {
+        let Ok(tower) = &self.model.0.tower else { return 0.0 };
+        let left = |span: &ImageSpan| {
+            let done = span.pass.as_ref().map_or(0, |pass| pass.layers_done());
+            tower.flops(span.image.scaled()) * (1.0 - done as f64 / tower.layers() as f64)
+        };
+        self.images().filter(|span| span.rows.is_none()).map(left).sum()
     }
 
     /// What the tower needs for the largest image among `spans`, and the rows of them all.
@@ -52,18 +53,24 @@ impl Pass {
 
     /// Runs a layer of the tower if an image lacks its rows. Returns whether one did.
     pub(super) fn run_tower(&mut self) -> Result<bool> {
-        let (model, mut next) = (&self.model.0, None);
+        let model = &self.model.0;
         // All are looked for first, since a new image's rows may push an earlier one's out.
         for span in self.feeds.iter_mut().flat_map(|rows| &mut rows.spans) {
             let RowSpan::Image(span) = span else { continue };
-            self.has_images = true;
             span.rows = span.rows.take().or_else(|| model.recall_image(span.image.digest()));
             if span.rows.is_some() {
                 span.pass = None;
-            } else if next.is_none() {
-                next = Some(span);
             }
         }
+        if self.tower_share == 0.0 {
+            let flops = self.tower_flops_left();
+            self.tower_share = flops / (flops + self.rows() as f64 * model.row_flops);
+        }
+        let next =
+            self.feeds.iter_mut().flat_map(|rows| &mut rows.spans).find_map(|span| match span {
+                RowSpan::Image(span) if span.rows.is_none() => Some(span),
+                _ => None,
+            });
         let Some(span) = next else { return Ok(false) };
         let (tower, ops) = (model.tower()?, &model.ops);
         let pass = span.pass.get_or_insert_with(|| tower.start(ops, span.image.scaled()));

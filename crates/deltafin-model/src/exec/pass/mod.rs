@@ -44,7 +44,8 @@ pub struct Pass {
     /// Whether it has had more rows than that from the start, so that their memory is `waiting`.
     is_chunked: bool,
     has_begun: bool,
-    has_images: bool,
+    /// The vision tower's part of its arithmetic.
+    tower_share: f64,
     /// What the vision tower needs, while any image is waiting for it.
     tower: Need,
     failed: bool,
@@ -81,7 +82,7 @@ impl Pass {
             chunk_rows: model.0.plan.costs.chunk_rows,
             is_chunked: false,
             has_begun: false,
-            has_images: false,
+            tower_share: 0.0,
             tower: Need::default(),
             failed: false,
             losses: Losses::default(),

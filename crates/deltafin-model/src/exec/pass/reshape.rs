@@ -43,7 +43,7 @@ impl Pass {
         let (sequence, rows) = (self.sequences.remove(feed), self.feeds.remove(feed));
         let mut other = Self::new(self.model.clone(), vec![Feed { sequence, rows }]);
         (self.chunks, self.routes, other.chunks) = (left, None, taken);
-        (other.losses, other.has_begun, other.has_images) = (self.losses, true, self.has_images);
+        (other.losses, other.has_begun, other.tower_share) = (self.losses, true, self.tower_share);
         for pass in [&mut *self, &mut other] {
             pass.tower = pass.tower_need(pass.feeds.iter().flat_map(|rows| &rows.spans));
         }

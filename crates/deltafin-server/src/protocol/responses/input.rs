@@ -222,8 +222,8 @@ fn part_text(part: &Field) -> Result<Option<String>, ApiError> {
 
 fn unknown(code: &'static str, what: &str, id: &str) -> ApiError {
     let message = format!(
-        "the {what} {:?} is not stored, since only recent ones are kept, and none over a restart; \
-         send the whole conversation in input, as clients do with `store: false`",
+        "the {what} {:?} is not stored, since only recent ones are kept, within a limit on their \
+         size, and none over a restart; send the whole conversation in input, as clients do with `store: false`",
         excerpt(id)
     );
     ApiError::new(StatusCode::BAD_REQUEST, code, message)
