@@ -105,10 +105,8 @@ impl DraftArgs {
             (Choice::Dspark, Some(dir)) => vec![(DSpark, Ok(dir))],
             (Choice::Text, Some(dir)) => vec![(Text, Ok(dir))],
             (Choice::Dspark, None) if is_k31 => {
-                vec![(
-                    DSpark,
-                    Err(anyhow::anyhow!("it drafts for Kimi K3 alone; pass --draft auto")),
-                )]
+                let error = anyhow::anyhow!("it drafts for Kimi K3 alone; pass --draft auto");
+                vec![(DSpark, Err(error))]
             }
             (Choice::Dspark, None) => smallest(DSpark, "setup-dspark"),
             (Choice::Text, None) if is_granite(root) => vec![(Text, fetch_smollm2())],
@@ -116,8 +114,8 @@ impl DraftArgs {
             (Choice::Auto, None) => {
                 let mut folders = Vec::new();
                 for (kind, choice) in [(DSpark, Choice::Dspark), (Text, Choice::Text)] {
-                    if self.draft.is_none() && compat::turns_off(choice) || kind == DSpark && is_k31
-                    {
+                    let is_off = self.draft.is_none() && compat::turns_off(choice);
+                    if is_off || kind == DSpark && is_k31 {
                         continue;
                     }
                     let mut dirs = kind.installed(root);

@@ -226,15 +226,11 @@ impl<'a> Builder<'a> {
         let tokenizer = self.tokenizer.map(Ok).or_else(open).transpose()?;
         // A model whose tower is missing or unknown still takes text.
         let tower = Tower::open(&catalog.weights);
-        let spine_weights: usize =
-            catalog.entries.iter().map(|entry| entry.rows * entry.cols).sum();
-        let expert_layers = graph.shape().experts.as_ref().map_or(0, |spec| spec.layers().len());
-        // Only K3 has a tower, and a byte of its experts holds about two weights.
-        let expert_weights = 2 * expert_layers as u64 * plan.expert_bytes_of_a_row();
         let tokenizer = tokenizer.map(|tokenizer| match &tower {
             Ok(_) => tokenizer.image_tokens(self.image_tokens),
             Err(error) => tokenizer.without_images(&error.to_string()),
         });
+        let row_flops = row_flops(&catalog, &*graph, &plan);
         let stop_ids = stop_ids(&config, &meta_dir, tokenizer.as_ref())?;
         (self.on_plan)(&plan);
         if plan.spine_streamed > 0 && encoding == Encoding::RowInt8 && !catalog.weights.has_int8() {
@@ -272,7 +268,7 @@ impl<'a> Builder<'a> {
             experts,
             tower,
             images: Default::default(),
-            row_flops: 2.0 * (spine_weights as u64 + expert_weights) as f64,
+            row_flops,
             family,
             graph,
             spine,
@@ -451,6 +447,13 @@ fn open_experts(
 
 fn slot_bytes(source: &dyn ExpertSource) -> u64 {
     (source.slot_bytes() as u64).next_multiple_of(SLOT_ALIGNMENT)
+}
+
+/// About the arithmetic of a row of K3, a byte of whose experts holds about two weights.
+fn row_flops(catalog: &Catalog, graph: &dyn Graph, plan: &Plan) -> f64 {
+    let spine: usize = catalog.entries.iter().map(|entry| entry.rows * entry.cols).sum();
+    let layers = graph.shape().experts.as_ref().map_or(0, |spec| spec.layers().len());
+    2.0 * (spine as u64 + 2 * layers as u64 * plan.expert_bytes_of_a_row()) as f64
 }
 
 fn family(config: &ConfigFile) -> Result<Family> {
