@@ -12,6 +12,8 @@ use deltafin_storage::store::DriveOptions;
 use deltafin_storage::synthetic::{self, Random, Scratch, Shape};
 use serde_json::{Value, json};
 
+use crate::spread;
+
 const MODELS: [(&str, Shape); 2] = [("K3", Shape::K3), ("K3.1", Shape::K31)];
 const SHORT: usize = 2_000;
 const LONG: usize = 32_000;
@@ -40,12 +42,12 @@ pub fn decode(work: &Path, device: Device) -> Result<Value> {
                 sequences.push(sequence);
             }
         }
-        let [(short, after_short), (long, after_long)] =
-            rates.map(|mut rates| spread(rates.split_off(WARM_UP)));
+        let [after_short, after_long] = rates.map(|mut rates| spread(rates.split_off(WARM_UP)));
+        let median = |rates: &Value| rates["median"].as_f64().context("a rate is not finite");
         Ok(json!({
             format!("tok_s_after_{SHORT}"): after_short,
             format!("tok_s_after_{LONG}"): after_long,
-            "long_over_short": long / short,
+            "long_over_short": median(&after_long)? / median(&after_short)?,
         }))
     })
 }
@@ -65,7 +67,7 @@ pub fn prompt(work: &Path, device: Device) -> Result<Value> {
                 generation.next().context("no token was generated")??;
                 rates.push(LONG as f64 / generation.stats().first_token_s);
             }
-            Ok(json!({ format!("prompt_of_{LONG}_tok_s"): spread(rates.split_off(1)).1 }))
+            Ok(json!({ format!("prompt_of_{LONG}_tok_s"): spread(rates.split_off(1)) }))
         },
     )
 }
@@ -112,11 +114,4 @@ fn with_context(model: &Model, len: usize) -> Result<Sequence> {
     let mut sequence = model.restore(len, &pages, &start.save_recurrence()?)?;
     sequence.set_rollback_point();
     Ok(sequence)
-}
-
-/// The median of some measurements, and that again with the least and the most.
-fn spread(mut values: Vec<f64>) -> (f64, Value) {
-    values.sort_by(f64::total_cmp);
-    let [min, median, max] = [0, values.len() / 2, values.len() - 1].map(|at| values[at]);
-    (median, json!({ "median": median, "min": min, "max": max, "runs": values.len() }))
 }

@@ -20,13 +20,23 @@ pub fn fixture(name: &str) -> String {
 
 /// A copy of tiny K3.1, whose fixture holds only the files that differ from tiny K3's.
 pub fn tiny_k31() -> TempDir {
+    over_tiny_k3("tiny-k3.1")
+}
+
+/// A new folder with the files of this fixture over those of `tiny-k3`.
+pub(crate) fn over_tiny_k3(name: &str) -> TempDir {
     let dir = TempDir::new().unwrap();
-    let files =
-        ["tiny-k3", "tiny-k3.1"].into_iter().flat_map(|name| fs::read_dir(fixture(name)).unwrap());
-    for entry in files.map(Result::unwrap) {
-        fs::write(dir.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+    for name in ["tiny-k3", name] {
+        copy_files(name, dir.path());
     }
     dir
+}
+
+fn copy_files(from: &str, to: &Path) {
+    let entries = fs::read_dir(fixture(from)).unwrap().map(Result::unwrap);
+    for entry in entries.filter(|entry| entry.path().is_file()) {
+        fs::write(to.join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+    }
 }
 
 /// A JSON file in `tests/fixtures`.
@@ -67,9 +77,7 @@ impl Sandbox {
     pub fn copy_fixture(&self, from: &str, name: impl AsRef<Path>) -> PathBuf {
         let to = self.path(name);
         fs::create_dir_all(&to).unwrap();
-        for entry in fs::read_dir(fixture(from)).unwrap().map(Result::unwrap) {
-            fs::write(to.join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
-        }
+        copy_files(from, &to);
         to
     }
 

@@ -6,17 +6,11 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::fixture;
+use crate::program::over_tiny_k3;
 
 /// A new checkpoint: the files of `tiny-k3-vision` over those of `tiny-k3`.
 pub fn checkpoint() -> TempDir {
-    let dir = TempDir::new().unwrap();
-    for name in ["tiny-k3", "tiny-k3-vision"] {
-        let files = fs::read_dir(fixture(name)).unwrap().map(Result::unwrap);
-        for file in files.filter(|file| file.path().is_file()) {
-            fs::write(dir.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
-        }
-    }
-    dir
+    over_tiny_k3("tiny-k3-vision")
 }
 
 /// The path of one of its images, such as `rgb.png`.

@@ -13,9 +13,9 @@ mod synthetic;
 mod tower;
 
 use anyhow::{Result, bail};
-use deltafin_benches::long_context;
+use deltafin_benches::{long_context, spread};
 use deltafin_model::Device;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 fn main() -> Result<()> {
     let args: Vec<_> = std::env::args().skip(1).collect();
@@ -34,12 +34,4 @@ fn main() -> Result<()> {
 
 fn print(result: Value) {
     println!("{result}");
-}
-
-/// The median, least and most of some measurements.
-fn spread(mut values: Vec<f64>) -> Value {
-    values.sort_by(f64::total_cmp);
-    let [min, median, max] =
-        [0, values.len() / 2, values.len() - 1].map(|at| (values[at] * 1e3).round() / 1e3);
-    json!({ "median": median, "min": min, "max": max, "runs": values.len() })
 }

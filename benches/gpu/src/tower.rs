@@ -103,7 +103,5 @@ fn reset_peak_ram() -> Option<u64> {
 }
 
 fn peak_ram() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
-    Some(kib.parse::<u64>().ok()? << 10)
+    deltafin_benches::status_bytes("VmHWM:").map(|bytes| bytes as u64)
 }

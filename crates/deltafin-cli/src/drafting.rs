@@ -168,7 +168,7 @@ fn not_installed(command: &str) -> anyhow::Error {
 /// Whether the model in `dir` is of the starter's family.
 fn is_granite(dir: &Path) -> bool {
     let config =
-        deltafin_storage::meta_dir(dir).ok().and_then(|dir| crate::input::model_config(&dir));
+        deltafin_storage::meta_dir(dir).ok().and_then(|dir| deltafin_storage::model_config(&dir));
     config.is_some_and(|config| config["model_type"] == "granitemoe")
 }
 

@@ -76,11 +76,6 @@ impl Iterator for Lines {
     }
 }
 
-/// A model's `config.json`, for a glance at it. Opening the model says what is wrong with one.
-pub(crate) fn model_config(meta_dir: &Path) -> Option<serde_json::Value> {
-    serde_json::from_str(&text::read(&meta_dir.join("config.json"), MAX_BYTES).ok()?).ok()
-}
-
 fn unreadable(name: &str, error: &io::Error) -> anyhow::Error {
     anyhow!("cannot read {name}: {error}; check that it is a readable text file")
 }

@@ -60,7 +60,7 @@ pub use options::OpenOptions;
 use origin::Downloader;
 pub use origin::Origin;
 pub use parallel::Progress;
-pub use release::is_kimi_k31;
+pub use release::{is_kimi_k31, model_config};
 pub use spec::ExpertSpec;
 pub use spine::{Bytes, Encoding, MatrixSet, SpineMatrix, Table};
 use tensor::{Dtype, ShardRange, TensorInfo};

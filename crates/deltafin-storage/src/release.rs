@@ -13,12 +13,13 @@ use crate::{Error, Result, meta_dir};
 /// Whether the model in `dir` is a Kimi K3.1, if its `config.json` can be read. Its `dsa_config` decides,
 /// since people change its `model_type` to get it into engines for K3.
 pub fn is_kimi_k31(dir: &Path) -> Option<bool> {
-    Some(!config_in(&meta_dir(dir).ok()?)?["text_config"]["dsa_config"].is_null())
+    Some(!model_config(&meta_dir(dir).ok()?)?["text_config"]["dsa_config"].is_null())
 }
 
-pub(crate) fn config_in(meta_dir: &Path) -> Option<Value> {
-    let bytes = read_bounded(&meta_dir.join("config.json"), MAX_CONFIG_BYTES).ok()?;
-    serde_json::from_str(&deltafin_sys::text::decode(&bytes).ok()?).ok()
+/// A model's `config.json`, for a glance at it. Opening the model says what is wrong with one.
+pub fn model_config(meta_dir: &Path) -> Option<Value> {
+    let text = deltafin_sys::text::read(&meta_dir.join("config.json"), MAX_CONFIG_BYTES).ok()?;
+    serde_json::from_str(&text).ok()
 }
 
 /// Whether a tensor is part of an indexer, which is all that K3.1 has and K3 lacks.
@@ -43,9 +44,9 @@ pub(crate) fn refuse_mixture(dir: &Path, shards: &[String]) -> Result<()> {
             by_commit.entry(commit).or_insert(shard);
         }
     }
-    let has_k31 = by_commit.contains_key(KIMI_K31.commit) || is_kimi_k31(dir) == Some(true);
-    match by_commit.into_values().collect::<Vec<_>>()[..] {
-        [one, other, ..] if has_k31 => Err(Error::Invalid(format!(
+    let has_k31 = || by_commit.contains_key(KIMI_K31.commit) || is_kimi_k31(dir) == Some(true);
+    match by_commit.values().collect::<Vec<_>>()[..] {
+        [one, other, ..] if has_k31() => Err(Error::Invalid(format!(
             "{} may mix Kimi K3 and K3.1, since {one} and {other} were downloaded from different \
              commits; run `hf download` for the whole of one model again",
             dir.display()

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
+use deltafin_benches::status_bytes;
 use deltafin_model::{Device, Feed, Model, Sequence};
 use serde_json::{Value, json};
 
@@ -54,12 +55,4 @@ pub(crate) fn run(model: &Path, tokens: usize) -> Result<Value> {
         "early_tok_s": early, "late_tok_s": generated.decode(WINDOW)?, "prompted_tok_s": prompted.decode(WINDOW)?,
         "short_prefill_tok_s": short_prefill, "long_prefill_tok_s": long_prefill, "growth_mb": growth,
     }}))
-}
-
-/// One of the sizes that Linux reports of this process.
-pub(crate) fn status_bytes(field: &str) -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib =
-        status.lines().find_map(|line| line.strip_prefix(field))?.trim().strip_suffix(" kB")?;
-    Some(kib.parse::<f64>().ok()? * 1024.0)
 }

@@ -5,14 +5,13 @@ use std::sync::mpsc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use deltafin_benches::status_bytes;
 use deltafin_engine::{Engine, Event, Outcome, Request};
 use deltafin_io::Emulation;
 use deltafin_model::text::{ChatRequest, Message, Prompt};
 use deltafin_model::{Device, Model, Settings, Spine};
 use deltafin_spec::Drafters;
 use serde_json::{Value, json};
-
-use crate::long::status_bytes;
 
 const FIRST_TURN_TOKENS: usize = 2000;
 

@@ -128,7 +128,7 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
     let drafters = DrafterFiles::installed(&args.source);
     let extra = drafters.iter().map(|drafter| drafter.missing_bytes(&drafter.dir(&args.out))).sum();
     let pack = Pack::new(&source, &options.reserve(extra))?;
-    let config = crate::input::model_config(source.meta_dir());
+    let config = deltafin_storage::model_config(source.meta_dir());
     if config.is_some_and(|config| config["vision_config"].is_object())
         && let Err(error) = Tower::open(&source)
     {

@@ -25,6 +25,20 @@ pub(super) const MOST_SCORES: usize = 1 << 26;
 /// A cache's `[position][group][stride]`, with room to grow. Clones share it until one appends.
 pub(crate) type Entries = Arc<Tensor>;
 
+/// The rows that take attention's two matmuls at once.
+struct Part {
+    /// How the batches find their entries.
+    matmul: Matmul,
+    /// The queries in a batch.
+    count: usize,
+    /// How many queries lie from one of a batch to its next, and from one batch to the next.
+    row_step: usize,
+    batch_step: usize,
+    /// The most entries that a query sees.
+    seen: usize,
+    softmax: Softmax,
+}
+
 impl Gpu {
     /// Writes `parts`, whose shapes the caller has checked, into the entries after the cache's last.
     pub(crate) fn append(&self, cache: &mut KvCache, parts: &[&Tensor]) -> Result<()> {
@@ -191,24 +205,6 @@ impl Gpu {
                 Some(all) if spans > 1 => all.narrow(1, 0, spans * out.elem_count())?,
                 _ => out.clone(),
             };
-
-            let between = |matmul: Matmul, from: usize, to: usize| Matmul {
-                x_stride: (batches * from) as u32,
-                x_batch: from as u32,
-                out_batch: to as u32,
-                ..matmul
-            };
-            let task = |at: usize, outputs, to: usize| Task {
-                weights: (Arg::Tensor(entries), at * bytes),
-                scales: (Arg::Tensor(entries), 0),
-                outputs,
-                first_x: 0,
-                count: count * items,
-                out_at: 0,
-                out_stride: batches * to,
-            };
-            let depth = cache.key_width as u32;
-            let keys = Matmul { depth, span: depth, ..between(matmul, cache.key_width, stride) };
             let softmax = Softmax {
                 queries: (count * heads) as u32,
                 heads: heads as u32,
@@ -217,25 +213,11 @@ impl Gpu {
                 causal: causal.into(),
                 scale,
             };
-            let values = Matmul {
-                transposed: 1,
-                depth: seen as u32,
-                span: SPAN as u32,
-                out_span: out.elem_count() as u32,
-                ..between(matmul, stride, value_width)
-            };
-            // SAFETY: the cache has `seen` positions, each query has `stride` scores, which the
-            // softmax pads with zeros, and `sums` has an output for each span.
-            unsafe {
-                self.multiply(keys, &[task(0, seen, stride)], &q, None, &scores)?;
-                self.launch(SOFTMAX, &[Arg::Tensor(&scores)], softmax)?;
-                let task = task(cache.value_start, value_width, value_width);
-                self.multiply(values, &[task], &scores, None, &sums)?;
-                if spans > 1 {
-                    let params = AddSpans { len: values.out_span, spans: spans as u32 };
-                    self.launch(ADD_SPANS, &[&sums, &out].map(Arg::Tensor), params)?;
-                }
-            }
+            let count = count * items;
+            let part = Part { matmul, count, row_step: batches, batch_step: 1, seen, softmax };
+            // SAFETY: the cache has `seen` positions, each query has `stride` scores, and `sums` has an
+            // output for each span.
+            unsafe { self.attend_part(part, cache, [&q, entries, &scores, &sums, &out]) }?;
         }
         Ok(out)
     }
@@ -266,27 +248,13 @@ impl Gpu {
                 entry_fours: (cache.stride / 4) as u32,
                 positions: cache.len as u32,
             };
-            let between = |from: usize, to: usize| Matmul {
+            let matmul = Matmul {
                 format: F32 as u32,
                 row_bytes: (cache.stride * bytes) as u32,
                 batches: count as u32,
                 weights_batch: (widths[0] * bytes) as u32,
-                x_stride: from as u32,
-                x_batch: (heads * from) as u32,
-                out_batch: (heads * to) as u32,
                 ..Matmul::single()
             };
-            let task = |at: usize, outputs, out_stride| Task {
-                weights: (Arg::Tensor(&copies), at * bytes),
-                scales: (Arg::Tensor(&copies), 0),
-                outputs,
-                first_x: 0,
-                count: heads,
-                out_at: 0,
-                out_stride,
-            };
-            let depth = cache.key_width as u32;
-            let keys = Matmul { depth, span: depth, ..between(cache.key_width, stride) };
             let softmax = Softmax {
                 queries: (count * heads) as u32,
                 heads: heads as u32,
@@ -295,27 +263,66 @@ impl Gpu {
                 causal: 0,
                 scale,
             };
-            let values = Matmul {
-                transposed: 1,
-                depth: top_k as u32,
-                span: SPAN as u32,
-                out_span: out.elem_count() as u32,
-                ..between(stride, value_width)
-            };
-            // SAFETY: each row has `top_k` copies, each query has `stride` scores, which the softmax
-            // pads with zeros, and `sums` has an output for each span.
+            let part =
+                Part { matmul, count: heads, row_step: 1, batch_step: heads, seen: top_k, softmax };
+            // SAFETY: each row has `top_k` copies, each query has `stride` scores, and `sums` has an
+            // output for each span.
             unsafe {
                 self.launch(GATHER_ENTRIES, &[entries, &chosen, &copies].map(Arg::Tensor), gather)?;
-                self.multiply(keys, &[task(0, top_k, stride)], &q, None, &scores)?;
-                self.launch(SOFTMAX, &[Arg::Tensor(&scores)], softmax)?;
-                let task = task(cache.value_start, value_width, value_width);
-                self.multiply(values, &[task], &scores, None, sums)?;
-                if spans > 1 {
-                    let params = AddSpans { len: values.out_span, spans: spans as u32 };
-                    self.launch(ADD_SPANS, &[sums, &out].map(Arg::Tensor), params)?;
-                }
+                self.attend_part(part, cache, [&q, &copies, &scores, sums, &out])?;
             }
         }
         Ok(out)
+    }
+
+    /// The scores, their softmax, which pads them with zeros, and the sums of the values.
+    ///
+    /// # Safety
+    /// The tensors must have all that `part` addresses, for entries that are laid out as in `cache`.
+    /// With one span, `sums` must be `out`.
+    unsafe fn attend_part(
+        &self,
+        Part { matmul, count, row_step, batch_step, seen, softmax }: Part,
+        cache: &KvCache,
+        [q, entries, scores, sums, out]: [&Tensor; 5],
+    ) -> Result<()> {
+        let (stride, value_width) = (softmax.stride as usize, cache.value_width);
+        // rustc 1.95 crashes on a closure that captures `matmul` for this.
+        let between = |matmul: Matmul, from: usize, to: usize| Matmul {
+            x_stride: (row_step * from) as u32,
+            x_batch: (batch_step * from) as u32,
+            out_batch: (batch_step * to) as u32,
+            ..matmul
+        };
+        let task = |at: usize, outputs, to: usize| Task {
+            weights: (Arg::Tensor(entries), at * size_of::<f32>()),
+            scales: (Arg::Tensor(entries), 0),
+            outputs,
+            first_x: 0,
+            count,
+            out_at: 0,
+            out_stride: row_step * to,
+        };
+        let (depth, spans) = (cache.key_width as u32, seen.div_ceil(SPAN));
+        let keys = Matmul { depth, span: depth, ..between(matmul, cache.key_width, stride) };
+        let values = Matmul {
+            transposed: 1,
+            depth: seen as u32,
+            span: SPAN as u32,
+            out_span: out.elem_count() as u32,
+            ..between(matmul, stride, value_width)
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.multiply(keys, &[task(0, seen, stride)], q, None, scores)?;
+            self.launch(SOFTMAX, &[Arg::Tensor(scores)], softmax)?;
+            let task = task(cache.value_start, value_width, value_width);
+            self.multiply(values, &[task], scores, None, sums)?;
+            if spans > 1 {
+                let params = AddSpans { len: values.out_span, spans: spans as u32 };
+                self.launch(ADD_SPANS, &[sums, out].map(Arg::Tensor), params)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -48,7 +48,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     pub fn open(dir: &Path, options: &OpenOptions) -> Result<Self> {
         // Its headers have types that we do not know, which would be a less helpful error.
-        if let Some(config) = release::config_in(dir) {
+        if let Some(config) = release::model_config(dir) {
             release::refuse_nvfp4(&dir.join("config.json"), &config)?;
         }
         let checkpoint = Self::read_headers(dir, options)?;

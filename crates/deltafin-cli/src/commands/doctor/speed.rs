@@ -166,7 +166,7 @@ pub(super) fn wait(seconds: f64) -> String {
 
 /// `None` for a model without routed experts.
 pub(super) fn experts_per_token(meta_dir: &Path) -> Option<usize> {
-    let config = crate::input::model_config(meta_dir)?;
+    let config = deltafin_storage::model_config(meta_dir)?;
     let k3 = config["text_config"]["num_experts_per_token"].as_u64();
     k3.or(config["num_experts_per_tok"].as_u64())?.try_into().ok()
 }

@@ -78,7 +78,7 @@ fn remove_if_abandoned(entry: &fs::DirEntry) -> io::Result<()> {
     if entry.file_name().to_string_lossy().starts_with(PREFIX)
         && entry.file_type()?.is_dir()
         && file.symlink_metadata()?.is_file()
-        && crate::input::model_config(&folder).is_some_and(|config| config[MARK] == 1)
+        && deltafin_storage::model_config(&folder).is_some_and(|config| config[MARK] == 1)
         && File::open(&file)?.try_lock().is_ok()
     {
         remove(&folder)?;
