@@ -160,3 +160,21 @@ fn demand_waits_no_longer_behind_other_reads_on_a_drive_that_has_gone_deep() {
         }
     }
 }
+
+#[test]
+fn scattered_rows_are_read_at_the_greatest_depth_and_an_expert_after_them_is_not() {
+    const ROW: usize = 14_336;
+    let (mut scheduler, mut rows) = (scheduler(1), ReadPlan::new());
+    for row in 0..MOST_DEPTH as u64 + 1 {
+        let path = std::path::Path::new("embedding").into();
+        rows.push(ROW, Check::None, vec![Location { volume: 0, path, offset: row << 20 }]);
+    }
+    assert!(scheduler.submit(0, Priority::Demand, rows).is_none());
+    (1..5).for_each(|id| assert!(scheduler.submit(id, Priority::Demand, mirrored(1)).is_none()));
+
+    let small: Vec<_> = std::iter::from_fn(|| scheduler.next(0.0)).collect();
+    assert_eq!(small.iter().map(|read| read.bytes).collect::<Vec<_>>(), [ROW; MOST_DEPTH]);
+    small.iter().for_each(|read| _ = scheduler.complete(1e-4, read, Vec::new()));
+    let jobs: Vec<_> = std::iter::from_fn(|| scheduler.next(1e-4)).map(|read| read.job).collect();
+    assert_eq!(jobs, [0, 1]);
+}

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Priority;
-use super::depth::{Depth, LEAST_DEPTH};
+use super::depth::{Depth, LEAST_DEPTH, MOST_DEPTH};
 
 /// What is left of the rate's history after each read.
 const MEMORY: f64 = 0.97;
@@ -22,6 +22,10 @@ const LATE_SLACK: f64 = 0.025;
 /// How long other copies are preferred after a failure. It doubles with each failure in a row.
 const FIRST_REST: f64 = 0.005;
 const LONGEST_REST: f64 = 5.0;
+
+fn is_large(bytes: usize) -> bool {
+    bytes as f64 >= ENOUGH_BYTES
+}
 
 /// A set of drives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,6 +97,8 @@ pub(super) struct Drive {
     pub(super) reads: usize,
     /// Those among them that are sure to be used.
     pub(super) sure_reads: usize,
+    /// Those among them of at least [`ENOUGH_BYTES`].
+    pub(super) large_reads: usize,
     pub(super) bytes_in_flight: usize,
     /// When the reads in flight should all be done.
     due: f64,
@@ -110,6 +116,12 @@ impl Drive {
     /// Seconds a byte, once a read has been timed.
     pub(super) fn cost(&self) -> Option<f64> {
         (self.recent_bytes > 0.0).then(|| self.recent_seconds / self.recent_bytes)
+    }
+
+    /// Whether it can start another read. Small reads wait for its latency alone, and side by side they
+    /// wait together.
+    pub(super) fn has_room(&self) -> bool {
+        self.reads < if self.large_reads == 0 { MOST_DEPTH } else { self.depth.limit() }
     }
 
     /// How many times shorter its reads are than at the least depth. The bytes in flight then stay
@@ -141,6 +153,7 @@ impl Drive {
         }
         self.reads += 1;
         self.sure_reads += usize::from(priority != Priority::Prefetch);
+        self.large_reads += usize::from(is_large(bytes));
         self.bytes_in_flight += bytes;
         self.due += bytes as f64 * cost;
         self.passed_over = 0.0;
@@ -155,9 +168,10 @@ impl Drive {
         self.counted = now;
         self.reads -= 1;
         self.sure_reads -= usize::from(priority != Priority::Prefetch);
+        self.large_reads -= usize::from(is_large(bytes));
         self.bytes_in_flight -= bytes;
-        // Neither a prefetch nor a lone small read is any faster for a greater depth.
-        if priority != Priority::Prefetch && bytes as f64 >= ENOUGH_BYTES {
+        // Neither prefetches nor small reads keep to the depth that is being learned.
+        if priority != Priority::Prefetch && is_large(bytes) {
             self.depth.record(bytes, seconds);
         }
         self.stats.busy += Duration::try_from_secs_f64(seconds).unwrap_or_default();

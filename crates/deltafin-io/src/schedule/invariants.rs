@@ -9,6 +9,7 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
     pub(crate) fn check_invariants(&self) {
         for drive in &self.drives {
             assert!(drive.sure_reads <= drive.reads && drive.reads <= MOST_DEPTH);
+            assert!(drive.large_reads <= drive.reads);
             assert!(drive.reads - drive.sure_reads <= LEAST_DEPTH);
             assert_eq!(drive.reads == 0, drive.bytes_in_flight == 0);
         }

@@ -196,8 +196,7 @@ impl<T: AsRef<ReadPlan>> Scheduler<T> {
         for (cost, drive) in costs.iter_mut().zip(&self.drives) {
             *cost = drive.cost().or(best).unwrap_or(FIRST_COST);
         }
-        let has_room = |drive: &Drive| drive.reads < drive.depth.limit();
-        let mut free = (0..self.drives.len()).filter(|&drive| has_room(&self.drives[drive]));
+        let mut free = (0..self.drives.len()).filter(|&drive| self.drives[drive].has_room());
         let (drive, share) =
             free.find_map(|drive| Some((drive, self.share(drive, now, &costs)?)))?;
 
