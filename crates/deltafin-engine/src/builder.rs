@@ -47,7 +47,8 @@ impl Builder {
     /// The most bytes of memory for snapshots, which come out of the expert cache; 0 keeps none. The
     /// default is a sixteenth of the spare memory at most, or one conversation if the disk holds none.
     ///
-    /// Unless both tiers are off, the latest two texts also stay in memory until something needs the room.
+    /// Unless both tiers are off, the latest text and one earlier one also stay in memory until something
+    /// needs the room.
     pub fn prefix_cache(self, bytes: u64) -> Self {
         Self { memory: Some(bytes), ..self }
     }
