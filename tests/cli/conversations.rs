@@ -122,6 +122,26 @@ fn what_was_taken_back_outlasts_the_process_and_an_edit_that_fails_replaces_noth
 }
 
 #[test]
+fn an_edit_whose_process_ended_before_any_answer_replaces_nothing() {
+    let sandbox = sandbox();
+    chat(&sandbox, "Hi\n/edit Ho\n").success();
+    edit_json(sandbox.data("conversations/1.json"), |file| {
+        file["messages"][1] = json!({"role": "assistant", "content": "", "unfinished": true});
+    });
+    sandbox.run(&["-c", "More", "--max-new=6"]).success();
+    assert_eq!(saved(&sandbox, 1)["messages"], messages_after("Hi\nMore\n"));
+}
+
+#[test]
+fn a_conversation_keeps_even_the_default_effort_unless_a_flag_names_another() {
+    let sandbox = sandbox();
+    let input = "Hi\n/clear\n/effort none\n/resume 1\n/effort\n";
+    let kept = sandbox.pipe(&on("tiny-k3", "chat", &["--max-new=1"]), input).success();
+    assert_contains(&kept.stderr, "The effort is max");
+    assert_contains(&chat(&sandbox, "/resume 1\n/effort\n").success().stderr, "The effort is none");
+}
+
+#[test]
 fn a_retry_of_a_greedy_answer_samples_and_can_be_repeated() {
     let run = |flags: &[&str], input| {
         sandbox().pipe(&on("tiny-k3", "chat", &[&BRIEFLY, flags].concat()), input).success()
@@ -132,6 +152,18 @@ fn a_retry_of_a_greedy_answer_samples_and_can_be_repeated() {
     assert_contains(&retried.stderr, "--temperature 1 --top-p 0.95 --seed 8");
     assert_ne!(greedy.stdout, sampled.stdout);
     assert_eq!(retried.stdout, greedy.stdout + &sampled.stdout);
+
+    // Whether it samples depends on the answer that is last now.
+    for (is_stopped, samples) in [(false, true), (true, false)] {
+        let sandbox = sandbox();
+        chat(&sandbox, "Hi\nMore\n").success();
+        edit_json(sandbox.data("conversations/1.json"), |file| {
+            file["messages"][1]["unfinished"] = json!(is_stopped);
+            file["messages"][3]["unfinished"] = json!(!is_stopped);
+        });
+        let retried = sandbox.pipe(&["-c", "--max-new=1"], "/undo\n/retry\n").success();
+        assert_eq!(retried.stderr.contains("--seed"), samples);
+    }
 }
 
 #[test]

@@ -59,6 +59,16 @@ fn a_store_is_listed_and_deleted_on_all_its_drives_after_a_yes_and_other_files_s
 }
 
 #[test]
+fn a_store_that_is_reached_through_a_link_goes_with_its_drafters() {
+    let sandbox = sandbox();
+    pack(&sandbox);
+    weights_of(&QWEN3_SMALL, &sandbox.path("store/k3-draft-qwen3-0.6b-base/model.safetensors"));
+    std::os::unix::fs::symlink(sandbox.path("store"), sandbox.data("kimi-k3")).unwrap();
+    sandbox.run(&["rm", "-y", "kimi-k3"]).success();
+    assert!(!sandbox.path("store").exists() && !sandbox.data("kimi-k3").is_symlink());
+}
+
+#[test]
 fn deleting_a_copy_of_a_store_s_folder_leaves_the_drives_to_the_original() {
     let sandbox = sandbox();
     pack(&sandbox);

@@ -142,11 +142,9 @@ def keeps_the_chat_the_draft_and_the_settings(page: Page) -> None:
 
     with page.expect_download() as download:
         page.click("#download")
-    resume = [PROGRAM, "--model", MODEL, "--no-server", "--resume", str(download.value.path())]
-    assert (
-        "> Why is the river blue?"
-        in subprocess.run(resume, check=True, input="", capture_output=True, text=True).stderr
-    )
+    resume = [PROGRAM, "--model", MODEL, "--no-server", "--max-new=1", "--resume", str(download.value.path())]
+    said = subprocess.run(resume, check=True, input="/effort\n/continue\n", capture_output=True, text=True).stderr
+    assert "> Why is the river blue?" in said and "The effort is low" in said
     page.click("#more summary")
     page.fill("#system", "")
 
@@ -171,8 +169,11 @@ def regenerates_edits_and_deletes(page: Page) -> None:
     send(page, "Four")
     facts(page, "8 tokens")
     assert [message["content"] for message in sent[-1]["messages"][::2]] == ["One", "Three", "Four"]
+    click(page, "Edit", 0)
+    page.fill(".editor textarea", "A secret")
     page.click("#chats [aria-current] button")
     expect(page.locator("article")).to_have_count(0)
+    assert "A secret" not in page.evaluate("JSON.stringify(localStorage)")
     send(page, "One")
     facts(page, "Repeated from the server's memory")
     expect(page.locator(".facts")).not_to_contain_text("a second")

@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use deltafin_storage::store::{self, Footprint};
+use deltafin_storage::store;
 
 use crate::{location, terminal};
 
@@ -25,11 +25,15 @@ pub(crate) fn folder_for(repo: &str) -> Result<PathBuf> {
     Ok(location::data_dir()?.join(repo.replace('/', "--")))
 }
 
+/// The repository whose usual folder `dir` is.
+fn repo_of(dir: &Path) -> Option<String> {
+    let repo = dir.file_name()?.to_str()?.replacen("--", "/", 1);
+    (repo.contains('/') && folder_for(&repo).is_ok_and(|usual| usual == dir)).then_some(repo)
+}
+
 /// What `--model` would be given for the store in `dir`.
 pub(crate) fn name_of(dir: &Path) -> PathBuf {
-    let repo = dir.file_name().unwrap_or_default().to_string_lossy().replacen("--", "/", 1);
-    let is_named = repo.contains('/') && folder_for(&repo).is_ok_and(|usual| usual == dir);
-    if is_named { repo.into() } else { dir.to_owned() }
+    repo_of(dir).map_or_else(|| dir.to_owned(), PathBuf::from)
 }
 
 /// Notes where a store is. Without the note it only goes unlisted, so a failure is no error.
@@ -76,10 +80,10 @@ pub(crate) fn resolve(name: &Path) -> Result<PathBuf> {
     };
     let (mut named, mut others) = (Vec::new(), Vec::new());
     for dir in all() {
-        if name_of(&dir) != dir && name_of(&dir).to_str().is_some_and(is_wanted) {
+        if repo_of(&dir).is_some_and(|repo| is_wanted(&repo)) {
             named.push(dir);
-        } else if Footprint::of(&dir)
-            .is_ok_and(|store| store.origin().is_some_and(|from| is_wanted(&from.repo)))
+        } else if let Ok(Some(origin)) = store::origin(&dir)
+            && is_wanted(&origin.repo)
         {
             others.push(dir);
         }

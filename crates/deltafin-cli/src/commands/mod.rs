@@ -1,4 +1,4 @@
-//! The subcommands. Each is one module with its `Args` and its `run`.
+//! The subcommands. Each is one module with its `run`, and any flags of its own.
 
 mod benchmark;
 mod chat;
@@ -21,11 +21,12 @@ mod warm;
 use anyhow::Result;
 
 use crate::conversation::ConversationArgs;
+use crate::generate::GenerateArgs;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Hold a conversation; this is the default
-    Chat(chat::Args),
+    Chat(GenerateArgs),
     /// Answer one question, or continue one prompt
     Run(run::Args),
     /// List the saved conversations
@@ -72,7 +73,7 @@ impl Command {
     pub(crate) fn conversation(&mut self) -> Option<&mut ConversationArgs> {
         match self {
             Self::Chat(args) => Some(&mut args.conversation),
-            Self::Run(args) => Some(&mut args.conversation),
+            Self::Run(args) => Some(&mut args.shared.conversation),
             _ => None,
         }
     }

@@ -136,7 +136,7 @@ impl Conversation {
                 self.resume_saved(library::find(number)?.number)
             }
             _ => {
-                self.load(name)?;
+                self.load(name, self.effort)?;
                 self.slot = None;
                 Ok(None)
             }
@@ -149,7 +149,7 @@ impl Conversation {
             return Ok(None);
         }
         let slot = if self.saves { Slot::take(number)? } else { None };
-        let model = self.load(&path)?;
+        let model = self.load(&path, None)?;
         if self.saves && slot.is_none() {
             say!("Conversation {number} is open in another chat, so this goes on as a copy.");
         }
@@ -157,10 +157,15 @@ impl Conversation {
         Ok(model)
     }
 
-    fn load(&mut self, path: &Path) -> Result<Option<String>> {
+    /// `effort` applies if the file names none.
+    fn load(&mut self, path: &Path, effort: Option<ReasoningEffort>) -> Result<Option<String>> {
         let file = File::load(path)?;
         (self.transcript, self.replaced) = (file.messages, file.replaced.unwrap_or_default());
-        self.effort = file.reasoning_effort.and_then(|name| name.parse().ok()).or(self.effort);
+        // The process ended during a `/retry` or an `/edit`, and a new message would lose both answers.
+        if self.replaced.gave_way_to_nothing(&self.transcript) {
+            self.replaced.bring_back(&mut self.transcript);
+        }
+        self.effort = file.reasoning_effort.and_then(|name| name.parse().ok()).or(effort);
         Ok(file.model)
     }
 
@@ -185,7 +190,9 @@ impl Conversation {
     /// Brings back the turn that was taken out last, if there is one.
     pub(crate) fn bring_back(&mut self) -> bool {
         let has_changed = self.replaced.bring_back(&mut self.transcript);
-        self.save();
+        if has_changed {
+            self.save();
+        }
         has_changed
     }
 

@@ -36,6 +36,12 @@ impl Replaced {
         Some(question)
     }
 
+    /// Whether the last question is unanswered, and stands where an answered one stood.
+    pub(super) fn gave_way_to_nothing(&self, transcript: &Transcript) -> bool {
+        let place = transcript.unanswered().map(|_| transcript.questions().count() - 1);
+        self.0.last().is_some_and(|turn| Some(turn.after) == place && !turn.answer.is_missing())
+    }
+
     /// Brings a turn back, if there is one. Those whose place it takes come back last.
     pub(crate) fn bring_back(&mut self, transcript: &mut Transcript) -> bool {
         let Some(Turn { after, question, answer }) = self.0.pop() else { return false };

@@ -1,5 +1,6 @@
 //! What `chat` and `run` share: one generation, with its progress bar, Ctrl-C and instruments.
 
+mod args;
 mod local;
 mod remote;
 mod report;
@@ -24,11 +25,12 @@ use crate::interrupt::Catch;
 use crate::terminal::progress::Bar;
 
 pub(crate) use self::{
+    args::GenerateArgs,
     report::totals,
-    responder::{Responder, ServerArgs},
+    responder::Responder,
     settings::SamplingArgs,
     trace::{RouterTrace, TraceArgs},
-    view::{ReplyView, ViewArgs},
+    view::ReplyView,
 };
 
 /// How soon Ctrl-C is noticed while the engine says nothing.
@@ -167,7 +169,7 @@ pub(crate) struct Driver {
 
 impl Driver {
     /// Opens the trace, so that a bad path is found before the model is loaded.
-    pub(crate) fn new(
+    fn new(
         engine: &EngineArgs,
         sampling: &mut SamplingArgs,
         instruments: &InstrumentArgs,
@@ -183,7 +185,7 @@ impl Driver {
         self.trace.is_some() || self.layer_profile
     }
 
-    pub(crate) fn measures(&self) -> bool {
+    fn measures(&self) -> bool {
         self.stats || self.watches_layers()
     }
 

@@ -15,7 +15,7 @@ use crate::terminal;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Conversation")]
-pub(crate) struct ServerArgs {
+pub(super) struct ServerArgs {
     /// Load the model here, even if your server is running it
     #[arg(long)]
     no_server: bool,
@@ -38,7 +38,7 @@ pub(crate) struct Choice {
 
 impl ServerArgs {
     /// A command `needs_engine` if it has a flag that no server can follow, such as one that measures.
-    pub(crate) fn choose(
+    pub(super) fn choose(
         &self,
         engine: &mut EngineArgs,
         prefix: &PrefixArgs,

@@ -82,7 +82,7 @@ impl SamplingArgs {
     }
 
     /// Whether a server would refuse them.
-    pub(crate) fn is_beyond_servers(&self) -> bool {
+    pub(super) fn is_beyond_servers(&self) -> bool {
         self.max_new == Some(0) || self.temperature > 2.0
     }
 

@@ -24,6 +24,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::Shared;
+use super::body::Received;
 use super::reply::{json_response, respond};
 use crate::core::Core;
 use crate::core::answers::{Answer, AnswerId, Answers};
@@ -51,18 +52,18 @@ async fn start(
     id: Parsed<String>,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let id = read_id(id)?;
-    let prepared = read(&server, Route::Chat, body).await?;
+    let (id, body) = (read_id(id)?, server.body_limit.receive(body).await?);
+    // A client may repeat a request whose reply it missed.
     let answer = match server.answers.get(id).await {
         Some(answer) => answer,
-        None => Answers::start(&server.core, id, prepared, false)?,
+        None => Answers::start(&server.core, id, read(&server, Route::Chat, body).await?, false)?,
     };
     report(answer, [0, 0])
 }
 
 fn attend(route: Route) -> MethodRouter<Arc<Shared>> {
     post(move |State(server): Server, id: Parsed<String>, body: Body| async move {
-        let id = read_id(id)?;
+        let (id, body) = (read_id(id)?, server.body_limit.receive(body).await?);
         // A remembered answer has neither its ids nor its statistics.
         let prepared = Prepared { key: None, ..read(&server, route, body).await? };
         let answer = Answers::start(&server.core, id, prepared, true)?;
@@ -114,8 +115,8 @@ fn steer(order: fn(&Ticket)) -> MethodRouter<Arc<Shared>> {
     })
 }
 
-async fn read(server: &Shared, route: Route, body: Body) -> Result<Prepared, ApiError> {
-    let (core, limit) = (server.core.clone(), &server.body_limit);
+async fn read(server: &Shared, route: Route, body: Received) -> Result<Prepared, ApiError> {
+    let core = server.core.clone();
     let read = move |bytes: &[u8]| {
         let (request, _) = route.parse(&protocol::decode(bytes)?, &core.options)?;
         if request.choices > 1 {
@@ -123,7 +124,7 @@ async fn read(server: &Shared, route: Route, body: Body) -> Result<Prepared, Api
         }
         prepare(&core, "/answers", request)
     };
-    limit.parse(limit.receive(body).await?, read).await
+    server.body_limit.parse(body, read).await
 }
 
 fn report(mut answer: Answer, since: [usize; 2]) -> Result<Response, ApiError> {

@@ -27,6 +27,7 @@ pub use format::is_store;
 pub use format::status::{DriveStatus, Status, status};
 #[doc(hidden)]
 pub use format::{DOWNLOAD_FOLDER, forget_checks};
+pub use read::origin;
 pub(crate) use read::{Store, meta_dir};
 pub use write::options::StoreOptions;
 #[doc(hidden)]

@@ -12,53 +12,23 @@ use anyhow::Result;
 use self::command::{Command, Line};
 use self::{editor::Editor, state::Chat};
 use crate::{
-    conversation::ConversationArgs,
-    engine::EngineArgs,
-    generate::{self, Driver, EndReason, InstrumentArgs, SamplingArgs, ServerArgs, ViewArgs},
+    generate::{self, EndReason, GenerateArgs},
     input::Lines,
     interrupt::{self, Catch},
-    serving::PrefixArgs,
     terminal::{self, ClosedPipe, Exit},
 };
 
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    #[command(flatten)]
-    pub(crate) conversation: ConversationArgs,
-
-    #[command(flatten)]
-    sampling: SamplingArgs,
-
-    #[command(flatten)]
-    view: ViewArgs,
-
-    #[command(flatten)]
-    engine: EngineArgs,
-
-    #[command(flatten)]
-    server: ServerArgs,
-
-    #[command(flatten)]
-    prefix: PrefixArgs,
-
-    #[command(flatten)]
-    instruments: InstrumentArgs,
-}
-
-pub(crate) fn run(mut args: Args) -> Result<()> {
-    let driver = Driver::new(&args.engine, &mut args.sampling, &args.instruments)?;
-    let (saves, is_typed) = (args.prefix.saves(), io::stdin().is_terminal());
-    let mut conversation =
-        args.conversation.open(&mut args.engine.model, args.sampling.reasoning_effort, saves)?;
-    let needs_engine = driver.measures() || args.sampling.is_beyond_servers();
-    let choice = args.server.choose(&mut args.engine, &args.prefix, needs_engine)?;
-    let responder = choice.open(&args.engine, &args.prefix)?;
+pub(crate) fn run(mut args: GenerateArgs) -> Result<()> {
+    let (saves, is_typed) = (args.prefixes.saves(), io::stdin().is_terminal());
+    let mut conversation = args.open_conversation(true)?;
+    let (driver, choice) = args.choose(false)?;
+    let responder = choice.open(&args.engine, &args.prefixes)?;
     conversation.set_model(&choice.located);
     if is_typed {
         let keys = "Ctrl-C stops an answer, Ctrl-D leaves, /help lists the rest.";
         say!("\nChatting with {}. {keys}", choice.located.name());
     }
-    let chat = Chat::new(responder, driver, conversation, (args, is_typed))?;
+    let chat = Chat::new(responder, driver, conversation, args, is_typed)?;
     chat.show_end()?;
     if is_typed { typed(chat, Editor::open(saves)?) } else { piped(chat) }
 }

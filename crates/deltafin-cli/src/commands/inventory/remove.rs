@@ -114,7 +114,8 @@ fn find(name: &Path, mut items: Vec<Item>) -> Result<Vec<Item>> {
     }
     match &items[..] {
         [Item { holding: Holding::Store(_), name, dir, .. }] => {
-            let mut all = model_items(name.clone(), dir);
+            // A link to the store goes with it, and so cannot lead to its drafters afterwards.
+            let mut all = model_items(name.clone(), &dir.canonicalize()?);
             all.retain(|item| !matches!(item.holding, Holding::Foreign));
             Ok(all)
         }

@@ -16,14 +16,8 @@ use self::events::Events;
 use self::output::{Output, OutputFile};
 use self::prediction::PredictionArgs;
 use self::prompt::PromptArgs;
-use crate::conversation::ConversationArgs;
-use crate::engine::EngineArgs;
-use crate::generate::{
-    Driver, EndReason, Input, InstrumentArgs, Responder, SamplingArgs, ServerArgs, Task, Update,
-    ViewArgs,
-};
+use crate::generate::{EndReason, GenerateArgs, Input, Responder, Task, Update};
 use crate::interrupt::Catch;
-use crate::serving::PrefixArgs;
 use crate::terminal::Exit;
 use crate::{engine, generate, interrupt, terminal};
 
@@ -51,25 +45,7 @@ pub(crate) struct Args {
     events_jsonl: Option<PathBuf>,
 
     #[command(flatten)]
-    pub(crate) conversation: ConversationArgs,
-
-    #[command(flatten)]
-    sampling: SamplingArgs,
-
-    #[command(flatten)]
-    view: ViewArgs,
-
-    #[command(flatten)]
-    engine: EngineArgs,
-
-    #[command(flatten)]
-    server: ServerArgs,
-
-    #[command(flatten)]
-    prefixes: PrefixArgs,
-
-    #[command(flatten)]
-    instruments: InstrumentArgs,
+    pub(super) shared: GenerateArgs,
 }
 
 pub(crate) fn run(mut args: Args) -> Result<()> {
@@ -86,39 +62,34 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
 }
 
 fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
+    let shared = &mut args.shared;
     // Whatever can be refused quickly is refused before the model is fetched and loaded.
-    let question = (args.prompt.read(args.conversation.resumes())?, args.prompt.read_images()?);
+    let question = (args.prompt.read(shared.conversation.resumes())?, args.prompt.read_images()?);
     // The default prompt is nobody's conversation.
-    let saves = args.prefixes.saves() && !args.prompt.is_default;
-    let mut conversation =
-        args.conversation.open(&mut args.engine.model, args.sampling.reasoning_effort, saves)?;
-    args.sampling.reasoning_effort = conversation.effort;
+    let mut conversation = shared.open_conversation(!args.prompt.is_default)?;
     let prediction = args.prediction.read()?;
-    if prediction.is_some() && !args.engine.drafting.copies_from_context() {
+    if prediction.is_some() && !shared.engine.drafting.copies_from_context() {
         tracing::warn!("a prediction has no effect without --draft auto or --draft context");
     }
     let mut logits = args.logits_out.as_deref().map(OutputFile::create).transpose()?;
-    let mut driver = Driver::new(&args.engine, &mut args.sampling, &args.instruments)?;
-    let needs_engine = driver.measures()
-        || args.sampling.is_beyond_servers()
-        || logits.is_some()
-        || args.events_jsonl.is_some();
-    let choice = args.server.choose(&mut args.engine, &args.prefixes, needs_engine)?;
-    let (dir, earlier) = (&choice.located.dir, conversation.transcript.clone());
-    let image_tokens = args.engine.image_tokens();
+    let (mut driver, choice) = shared.choose(logits.is_some() || args.events_jsonl.is_some())?;
+    // Its end is shown after the model has loaded, just above the answer.
+    let earlier = conversation.transcript.clone();
+    let dir = &choice.located.dir;
+    let image_tokens = shared.engine.image_tokens();
     let prompt =
-        args.prompt.encode(question, &mut conversation, dir, &args.sampling, image_tokens)?;
-    args.engine.tokenizer = prompt.tokenizer.clone();
+        args.prompt.encode(question, &mut conversation, dir, &shared.sampling, image_tokens)?;
+    shared.engine.tokenizer = prompt.tokenizer.clone();
     if choice.is_local() {
-        prompt.check(&args.engine, dir)?;
+        prompt.check(&shared.engine, dir)?;
     }
 
     events.loading();
     if driver.watches_layers() {
-        args.prefixes.turn_off();
+        shared.prefixes.turn_off();
     }
-    let responder = choice.open(&args.engine, &args.prefixes)?;
-    args.view.show_end(&earlier)?;
+    let responder = choice.open(&shared.engine, &shared.prefixes)?;
+    shared.view.show_end(&earlier)?;
     let input = match &prompt.chat {
         Some(chat) => Input::Chat(chat.clone(), conversation.transcript.clone()),
         None => Input::Raw(&prompt.ids),
@@ -126,7 +97,7 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
     let prediction = prediction::encode(prediction, &responder)?;
     let task = Task {
         input,
-        sampling: &args.sampling,
+        sampling: &shared.sampling,
         prediction,
         watches_logits: Some(logits.is_some()),
     };
@@ -136,11 +107,11 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
 
     let hears_enter =
         !args.json && prompt.chat.is_some() && terminal::is_screen() && io::stdin().is_terminal();
-    let view = args.view.open(hears_enter);
-    let view = if args.instruments.stats { view.plain() } else { view };
+    let view = shared.view.open(hears_enter);
+    let view = if shared.instruments.stats { view.plain() } else { view };
     let (mut output, stop) = (Output::new(&responder, &prompt, view, !args.json), Catch::start());
     if let Responder::Engine(engine) = &responder {
-        events.started(&prompt, args.sampling.max_new, config(args, engine.model(), dir))?;
+        events.started(&prompt, shared.sampling.max_new, config(shared, engine.model(), dir))?;
     }
     let mut totals = None;
     let outcome = driver.generate(&responder, task, (&stop, hears_enter), |update| match update {
@@ -149,7 +120,7 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
             if let Some(file) = &mut logits {
                 file.write(&token.logits.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>())?;
             }
-            if args.instruments.stats && token.ends_pass {
+            if shared.instruments.stats && token.ends_pass {
                 totals = Some(generate::totals(&token.stats));
             }
             output.push(token.id)
@@ -191,7 +162,7 @@ fn answer(args: &mut Args, events: &mut Events) -> Result<EndReason> {
     Ok(outcome.ending)
 }
 
-fn config(args: &Args, model: &Model, dir: &Path) -> Value {
+fn config(args: &GenerateArgs, model: &Model, dir: &Path) -> Value {
     let (plan, sampling) = (model.plan(), &args.sampling);
     json!({
         "version": env!("CARGO_PKG_VERSION"),

@@ -165,8 +165,7 @@ impl Answers {
         })
     }
 
-    /// Starts an answer, unless it has been started: a client may repeat a request whose reply it missed.
-    /// It goes to disk unless it `is_attended`.
+    /// Starts an answer, unless a twin of its request has done so meanwhile. It goes to disk unless it `is_attended`.
     pub(crate) fn start(
         core: &Arc<Core>,
         id: AnswerId,

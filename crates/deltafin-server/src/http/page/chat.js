@@ -206,8 +206,11 @@ function stop() {
 // The file is one that `deltafin --resume` opens.
 async function download() {
   const toQuestion = (content, urls) => ({ content, images: urls.map((url) => ({ url })) });
-  const messages = await answers.messagesOf(composer.settings().system, current().turns, toQuestion);
-  const text = JSON.stringify({ format: "deltafin-conversation", version: 2, messages }, null, 2);
+  const [{ system, effort }, { turns }] = [composer.settings(), current()];
+  const messages = await answers.messagesOf(system, turns, toQuestion);
+  if (messages.at(-1).role === "user") messages.push({ role: "assistant", content: "" });
+  if (!isWhole(turns.at(-1).answer)) messages.at(-1).unfinished = true;
+  const text = JSON.stringify({ format: "deltafin-conversation", version: 3, reasoning_effort: effort || undefined, messages }, null, 2);
   const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
   Object.assign(element("a", ""), { href, download: "conversation.json" }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);

@@ -57,8 +57,20 @@ function changed(id, chat, isByOtherTab = false) {
   for (const listener of listeners) listener(id, isByOtherTab);
 }
 
-function imagesOf(turns = []) {
-  return turns.flatMap((turn) => [...turn.images, ...[...(turn.earlier ?? []), ...(turn.later ?? [])].flatMap((tail) => imagesOf(tail))]);
+function withVersions(turns) {
+  return turns.flatMap((turn) => [turn, ...[...(turn.earlier ?? []), ...(turn.later ?? [])].flatMap(withVersions)]);
+}
+
+// The name under which a turn's editor keeps what is typed.
+export const editOf = (turnId) => `edit.${turnId}`;
+
+// Deletes what was kept for the turns that are no longer there.
+function forget(before, after, images) {
+  const kept = new Set(after.flatMap((turn) => [turn.id, ...turn.images]));
+  for (const turn of before.filter(({ id }) => !kept.has(id))) {
+    remember(editOf(turn.id), null);
+    for (const image of turn.images) if (!kept.has(image)) images.delete(image);
+  }
 }
 
 // Lets `change` edit a chat as it is now, whatever other tabs have done. One without turns is deleted.
@@ -68,10 +80,9 @@ export async function update(id, change) {
     const request = all.get(id);
     request.onsuccess = () => {
       chat = request.result ?? { version: VERSION, id, turns: [] };
-      const before = imagesOf(chat.turns);
+      const before = withVersions(chat.turns);
       change(chat);
-      const after = new Set(imagesOf(chat.turns));
-      for (const image of before) if (!after.has(image)) images.delete(image);
+      forget(before, withVersions(chat.turns), images);
       if (chat.turns.length) all.put(chat);
       else all.delete(id);
     };

@@ -4,7 +4,7 @@ import { live } from "./answers.js";
 import { server } from "./api.js";
 import { $, button, copyButton, duration, element, focusInput, isTouchScreen, once, setChildren, setText } from "./dom.js";
 import { Markdown } from "./markdown.js";
-import { getImage, recall, remember } from "./store.js";
+import { editOf, getImage, recall, remember } from "./store.js";
 import { position } from "./versions.js";
 
 const PHASES = { sending: "Sending", queued: "Waiting in the queue", thinking: "Thinking", answering: "Answering" };
@@ -118,7 +118,7 @@ export class TurnView {
     this.ending = element("div", "tools", this.copy, this.regenerate, this.continue, this.facts);
     const answer = element("div", "assistant", this.thinking, this.content.node, this.waiting, this.problem, this.ending);
     this.node = element("article", "", this.question, answer);
-    if (recall(`edit.${id}`)) this.openEditor(id, recall(`edit.${id}`), actions);
+    if (recall(editOf(id))) this.openEditor(id, recall(editOf(id)), actions);
   }
 
   // Nothing can be changed while the chat `isBusy` with an answer. Unless it `thinks`, the model's format
@@ -162,9 +162,9 @@ export class TurnView {
   openEditor(id, { text, images }, actions) {
     const field = Object.assign(element("textarea", "", text), { ariaLabel: "Edit the message" });
     const message = () => ({ text: field.value, images });
-    const keep = () => remember(`edit.${id}`, message());
+    const keep = () => remember(editOf(id), message());
     const close = () => {
-      remember(`edit.${id}`, null);
+      remember(editOf(id), null);
       setChildren(this.question, [this.bubble, this.tools]);
       focusInput();
     };

@@ -7,7 +7,7 @@ use crate::store::format::catalog::Home;
 use crate::store::format::drive::resolve;
 use crate::store::format::lock::{self, Lock};
 use crate::store::format::{BACKUP_FOLDER, disk, forget_checks, is_mutable, manifest, owner};
-use crate::{Error, Origin, Result};
+use crate::{Error, Result};
 
 /// What keeps Spotlight away.
 const NO_INDEX_FILE: &str = ".metadata_never_index";
@@ -58,11 +58,6 @@ impl Footprint {
             Share { folder, bytes, stays_because }
         };
         Ok(Self { shares: folders.into_iter().map(share).collect(), home })
-    }
-
-    /// Where its weights were released, if that is known.
-    pub fn origin(&self) -> Option<&Origin> {
-        self.home.as_ref()?.manifest.origin.as_ref()
     }
 
     /// Deletes the store, unless a process uses it. The manifest goes last, so a deletion that is

@@ -25,6 +25,11 @@ pub(crate) fn meta_dir(dir: &Path) -> Result<PathBuf> {
     sound_meta_dir(&Home::load(dir)?)
 }
 
+/// Where the weights of the store in `dir` were released, if that is known.
+pub fn origin(dir: &Path) -> Result<Option<Origin>> {
+    Ok(Home::load(dir)?.manifest.origin)
+}
+
 fn sound_meta_dir(home: &Home) -> Result<PathBuf> {
     let mut first_damage = None;
     for folder in home.folders() {

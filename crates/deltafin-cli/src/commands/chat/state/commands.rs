@@ -60,9 +60,17 @@ impl Chat {
         Ok((unanswered.or_else(|| self.conversation.take_back()).context(NO_MESSAGE)?, turn))
     }
 
+    /// Whether the last answer is what the same question would get now.
+    fn would_repeat(&self) -> bool {
+        let last = self.conversation.transcript.last_turn();
+        !self.has_changed
+            && last.is_some_and(|(_, answer)| !answer.is_unfinished || self.was_cut_short)
+    }
+
     fn retry(&mut self) -> Result<Turn> {
+        let would_repeat = self.would_repeat();
         let (question, mut turn) = self.reopen()?;
-        if self.would_repeat && turn.replaces_answer {
+        if would_repeat && turn.replaces_answer {
             self.retries += 1;
             turn.sampling = turn.sampling.resampled(self.retries);
         }
@@ -141,7 +149,7 @@ impl Chat {
 
     /// The system prompt and the effort stand at the start of a prompt.
     fn note_change(&mut self, change: &str) {
-        self.would_repeat = false;
+        self.has_changed = true;
         self.conversation.save();
         let has_begun = self.conversation.transcript.last_turn().is_some();
         let cost =
@@ -178,7 +186,10 @@ impl Chat {
 
     fn resume(&mut self, name: &Path) -> Result<()> {
         let held_with = self.conversation.resume(name)?;
-        self.would_repeat = true;
+        (self.has_changed, self.was_cut_short) = (false, false);
+        if self.args.conversation.is_effort_given {
+            self.conversation.effort = self.args.sampling.reasoning_effort;
+        }
         if let Some(model) = held_with.filter(|model| !self.conversation.is_held_with(model)) {
             say!(
                 "It was held with another model, {model}, and a message here goes to this one. To keep \

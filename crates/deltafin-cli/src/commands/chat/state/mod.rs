@@ -8,17 +8,16 @@ use anyhow::Result;
 use deltafin_model::StopReason;
 use deltafin_text::{Event, Prompt};
 
-use super::Args;
 use super::attachments::Attachments;
 use crate::conversation::{Conversation, Question, Transcript};
 use crate::generate::{
-    self, Driver, EndReason, Generated, Input, Responder, SamplingArgs, Task, Update,
+    self, Driver, EndReason, GenerateArgs, Generated, Input, Responder, SamplingArgs, Task, Update,
 };
 use crate::interrupt::Catch;
 use crate::terminal;
 
 pub(super) struct Chat {
-    args: Args,
+    args: GenerateArgs,
     /// Computes only what a turn adds to the ones before it.
     responder: Responder,
     driver: Driver,
@@ -26,8 +25,10 @@ pub(super) struct Chat {
     attachments: Attachments,
     /// Whether somebody is at the keyboard.
     is_typed: bool,
-    /// Whether the last answer is what the same question would get now.
-    would_repeat: bool,
+    /// Whether the system prompt or the effort has changed since the latest answer.
+    has_changed: bool,
+    /// Whether the latest answer ran into a limit, as it would again.
+    was_cut_short: bool,
     retries: u64,
     mentioned_budget: bool,
 }
@@ -44,7 +45,8 @@ impl Chat {
         responder: Responder,
         driver: Driver,
         conversation: Conversation,
-        (args, is_typed): (Args, bool),
+        args: GenerateArgs,
+        is_typed: bool,
     ) -> Result<Self> {
         let chat = Self {
             mentioned_budget: args.sampling.thinking_budget.is_some(),
@@ -54,7 +56,8 @@ impl Chat {
             conversation,
             attachments: Attachments::default(),
             is_typed,
-            would_repeat: true,
+            has_changed: false,
+            was_cut_short: false,
             retries: 0,
         };
         // A model that cannot chat should say so before the user has typed anything.
@@ -116,7 +119,8 @@ impl Chat {
         }
         self.conversation.end_answer(result.as_ref().is_ok_and(|done| done.ending.is_whole()));
         let outcome = result?;
-        self.would_repeat = outcome.ending != EndReason::Interrupted;
+        self.has_changed = false;
+        self.was_cut_short = outcome.ending != EndReason::Interrupted && !outcome.ending.is_whole();
         let transcript = &self.conversation.transcript;
         let is_thinking =
             transcript.last_turn().is_some_and(|(_, answer)| answer.content.is_empty());
