@@ -33,6 +33,7 @@ pub mod internal {
     pub use crate::core::answers::{Ending, Failure, Phase, Report, answer_files};
     pub use crate::core::completion::Details;
     pub use crate::markdown::events as markdown_events;
+    pub use crate::protocol::sampling::MOONSHOT_SAMPLING;
 }
 
 /// Runs every route's parser of request bodies, and returns the conversations that they have read.

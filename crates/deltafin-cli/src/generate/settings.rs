@@ -1,11 +1,9 @@
 //! The flags that shape an answer.
 
 use deltafin_model::Settings;
+use deltafin_server::internal::MOONSHOT_SAMPLING;
 use deltafin_text::{ChatRequest, Message, ReasoningEffort};
 use serde_json::{Value, json};
-
-/// Moonshot's temperature and top-p, for another answer where a greedy one would only repeat itself.
-const SAMPLED: (f32, f32) = (1.0, 0.95);
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Answer")]
@@ -59,7 +57,7 @@ impl SamplingArgs {
     pub(crate) fn resampled(&self, attempt: u64) -> Self {
         let mut other = self.clone();
         if self.temperature == 0.0 {
-            (other.temperature, other.top_p) = SAMPLED;
+            (other.temperature, other.top_p) = MOONSHOT_SAMPLING;
         }
         let Self { temperature, top_p, .. } = other;
         let seed = self.seed.map_or_else(new_seed, |seed| seed.wrapping_add(attempt));

@@ -6,7 +6,7 @@ mod fields;
 pub(crate) mod messages;
 pub(crate) mod openai;
 pub(crate) mod responses;
-mod sampling;
+pub(crate) mod sampling;
 mod scan;
 mod unsupported;
 

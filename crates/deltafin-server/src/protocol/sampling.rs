@@ -11,7 +11,7 @@ use crate::core::error::ApiError;
 use crate::core::request::Sampling;
 
 /// The temperature and top-p with which Moonshot evaluates K3.
-const MOONSHOT: (f32, f32) = (1.0, 0.95);
+pub const MOONSHOT_SAMPLING: (f32, f32) = (1.0, 0.95);
 /// How far back llama.cpp's `repeat_penalty` looks, unless `repeat_last_n` says.
 const REPEAT_WINDOW: usize = 64;
 
@@ -27,7 +27,7 @@ pub(super) fn read(fields: &Fields, options: &Options, unset: Unset) -> Result<S
         match (fields.number("temperature", 0.0..=2.0)?.or(options.temperature), unset) {
             (Some(temperature), _) => (temperature, 1.0),
             (None, Unset::Greedy) => (0.0, 1.0),
-            (None, Unset::Sampled) => MOONSHOT,
+            (None, Unset::Sampled) => MOONSHOT_SAMPLING,
         };
     let top_p = fields.number("top_p", 0.0..=1.0)?.or(options.top_p).unwrap_or(usual_top_p);
     let (seed, bias) = (seed(fields)?, logit_bias(fields)?);

@@ -165,7 +165,8 @@ impl Answers {
         })
     }
 
-    /// Starts an answer, unless a twin of its request has done so meanwhile. It goes to disk unless it `is_attended`.
+    /// Starts an answer, unless a twin of its request has done so meanwhile.
+    /// It goes to disk unless it `is_attended`.
     pub(crate) fn start(
         core: &Arc<Core>,
         id: AnswerId,
