@@ -28,7 +28,7 @@ pub(crate) enum Command {
     /// Hold a conversation; this is the default
     Chat(GenerateArgs),
     /// Answer one question, or continue one prompt
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// List the saved conversations
     #[command(alias = "chats")]
     Conversations,
@@ -81,7 +81,7 @@ impl Command {
     pub(crate) fn run(self) -> Result<()> {
         match self {
             Self::Chat(args) => chat::run(args),
-            Self::Run(args) => run::run(args),
+            Self::Run(args) => run::run(*args),
             Self::Conversations => conversations::run(),
             Self::List(args) => inventory::list(&args),
             Self::Rm(args) => inventory::remove::run(&args),
