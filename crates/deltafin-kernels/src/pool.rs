@@ -163,18 +163,21 @@ impl Job {
     }
 }
 
-/// Whether `ready` came true within [`SPIN`].
+/// Whether `ready` came true within [`SPIN`]. It is asked before the clock is, or a worker that is
+/// preempted just after waking would go back to sleep without a look at its job.
 fn spin_until(ready: impl Fn() -> bool) -> bool {
     let start = Instant::now();
-    while start.elapsed() < SPIN {
+    loop {
         for _ in 0..32 {
             if ready() {
                 return true;
             }
             std::hint::spin_loop();
         }
+        if start.elapsed() >= SPIN {
+            return false;
+        }
     }
-    false
 }
 
 #[cfg(test)]
